@@ -1,0 +1,68 @@
+// The dropout mask: a function of (seed, offset, batch, head, query, key) alone, so that every back
+// end, pass and tile shape draws the same one.
+//
+// One Philox-2x32 block gives 16 bits to each of the queries {i, i + 8} x keys {j, j + 8}. Those
+// four scores share a thread in a tensor-core fragment, whether it holds S or its transpose.
+#pragma once
+
+#include "core/problem.h"
+
+namespace oneflash {
+
+// A probability is dropped when its 16 random bits are below this.
+constexpr uint32_t dropout_threshold(double share) {
+  return min_of(static_cast<uint32_t>(share * 65536.0 + 0.5), 65535U);  // NOLINT(*-roundings)
+}
+
+struct DropoutBlock {
+  uint32_t word[2];
+
+  // Both arguments are 0 or 1.
+  OF_PORTABLE constexpr bool keeps(int query_half, int key_half, uint32_t threshold) const {
+    return (key_half == 0 ? word[query_half] << 16 : word[query_half]) >= threshold << 16;
+  }
+};
+
+// The random bits of one (batch, head).
+struct DropoutStream {
+  static constexpr int kRounds = 7;
+  static constexpr uint32_t kMultiplier = 0xD256D193U;
+  static constexpr uint32_t kKeyStep = 0x9E3779B9U;
+
+  uint32_t key;
+  uint32_t salt;
+
+  OF_PORTABLE static DropoutStream of(const Dropout& dropout, int32_t batch, int32_t head) {
+    uint64_t state = mix(static_cast<uint64_t>(dropout.rng_state(0)));
+    state = mix(state ^ static_cast<uint64_t>(dropout.rng_state(1)));
+    state = mix(state ^ (static_cast<uint64_t>(batch) << 32 | static_cast<uint32_t>(head)));
+    return {static_cast<uint32_t>(state), static_cast<uint32_t>(state >> 32)};
+  }
+
+  // Bit 3 of both indices must be clear.
+  OF_PORTABLE constexpr DropoutBlock block(int32_t query, int32_t key_index) const {
+    uint32_t left = static_cast<uint32_t>(query) ^ salt;
+    auto right = static_cast<uint32_t>(key_index);
+    for (int round = 0; round < kRounds; ++round) {
+      const uint64_t product = uint64_t{left} * kMultiplier;
+      left = static_cast<uint32_t>(product >> 32) ^ (key + round * kKeyStep) ^ right;
+      right = static_cast<uint32_t>(product);
+    }
+    return {{left, right}};
+  }
+
+  OF_PORTABLE constexpr bool keeps(int32_t query, int32_t key_index, uint32_t threshold) const {
+    return block(query & ~8, key_index & ~8).keeps(query >> 3 & 1, key_index >> 3 & 1, threshold);
+  }
+
+ private:
+  // The SplitMix64 step.
+  OF_PORTABLE static constexpr uint64_t mix(uint64_t value) {
+    value += 0x9E3779B97F4A7C15ULL;
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9ULL;
+    value = (value ^ value >> 27) * 0x94D049BB133111EBULL;
+    return value ^ value >> 31;
+  }
+};
+
+}  // namespace oneflash
