@@ -1,0 +1,65 @@
+# Finds nvcc, and resolves ONEFLASH_CUDA_ARCHITECTURES into the list ONEFLASH_ARCHITECTURES.
+
+find_program(ONEFLASH_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+             PATH_SUFFIXES bin)
+set(ONEFLASH_ARCHITECTURES "")
+set(ONEFLASH_NVCC_VERSION "")
+
+if(ONEFLASH_NVCC AND NOT ONEFLASH_CUDA_ARCHITECTURES STREQUAL "none")
+  execute_process(COMMAND ${ONEFLASH_NVCC} --version OUTPUT_VARIABLE text COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" _ "${text}")
+  set(ONEFLASH_NVCC_VERSION ${CMAKE_MATCH_1})
+  execute_process(COMMAND ${ONEFLASH_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
+
+  if(ONEFLASH_CUDA_ARCHITECTURES STREQUAL "all")
+    # Machine code also runs on later chips of its major version, and PTX on all later chips.
+    set(wanted 61 70 75 80 90a 100 120 80-ptx)
+    if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+      list(APPEND wanted 87)
+    endif()
+  elseif(ONEFLASH_CUDA_ARCHITECTURES STREQUAL "native")
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                    OUTPUT_VARIABLE text ERROR_QUIET)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" wanted "${text}")
+    list(TRANSFORM wanted REPLACE "\\." "")
+    list(TRANSFORM wanted REPLACE "^90$" "90a")
+    list(REMOVE_DUPLICATES wanted)
+  else()
+    set(wanted ${ONEFLASH_CUDA_ARCHITECTURES})
+  endif()
+
+  foreach(architecture IN LISTS wanted)
+    string(REGEX MATCH "^[0-9]+" number ${architecture})
+    if(number AND known MATCHES "sm_${number}[\r\n]")
+      list(APPEND ONEFLASH_ARCHITECTURES ${architecture})
+    elseif(NOT ONEFLASH_CUDA_ARCHITECTURES STREQUAL "all")
+      string(REGEX MATCHALL "[0-9]+" known "${known}")
+      message(FATAL_ERROR "ONEFLASH_CUDA_ARCHITECTURES asks for '${architecture}', but nvcc "
+                          "${ONEFLASH_NVCC_VERSION} knows only ${known}")
+    endif()
+  endforeach()
+elseif(NOT ONEFLASH_CUDA_ARCHITECTURES MATCHES "^(all|native|none)$")
+  message(FATAL_ERROR "ONEFLASH_CUDA_ARCHITECTURES is '${ONEFLASH_CUDA_ARCHITECTURES}', but there "
+                      "is no nvcc: put it on PATH, set CUDA_HOME, or choose 'none'")
+endif()
+message(STATUS "oneflash: GPU architectures: [${ONEFLASH_ARCHITECTURES}]")
+
+function(oneflash_architectures_between least greatest out)
+  set(chosen "")
+  foreach(architecture IN LISTS ONEFLASH_ARCHITECTURES)
+    string(REGEX MATCH "^[0-9]+" number ${architecture})
+    if(number GREATER_EQUAL least AND number LESS_EQUAL greatest)
+      list(APPEND chosen ${architecture})
+    endif()
+  endforeach()
+  set(${out} "${chosen}" PARENT_SCOPE)
+endfunction()
+
+# The C++ initialiser of a list of cuda::Target.
+function(oneflash_architecture_initialiser architectures out)
+  list(TRANSFORM architectures REPLACE "^([0-9]+)-ptx$" "{\\1, Target::kPtx}")
+  list(TRANSFORM architectures REPLACE "^([0-9]+)a$" "{\\1, Target::kExact}")
+  list(TRANSFORM architectures REPLACE "^([0-9]+)$" "{\\1, Target::kMajor}")
+  list(JOIN architectures ", " text)
+  set(${out} "{${text}}" PARENT_SCOPE)
+endfunction()

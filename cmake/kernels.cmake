@@ -1,0 +1,113 @@
+# Turns the rows of src/kernels/manifest.cmake into one source file and one fatbin each, and into
+# the host's table of them.
+
+set(ONEFLASH_CUDA_ARCHITECTURES "all" CACHE STRING
+  "GPUs to compile for: all, native, none, or a list such as 80;90a;80-ptx")
+set(ONEFLASH_KERNEL_FILTER "" CACHE STRING "For development: build only the kernels that match")
+include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
+
+set(ONEFLASH_KERNEL_DIR ${PROJECT_BINARY_DIR}/kernels)
+file(MAKE_DIRECTORY ${ONEFLASH_KERNEL_DIR})
+
+function(_oneflash_append property text)
+  set_property(GLOBAL APPEND_STRING PROPERTY ${property} "${text}")
+endfunction()
+
+# "head_dim=64 options=1" gives the C++ for that KernelSpec, and "_hd64_o1" for the kernel's name.
+function(_oneflash_read_spec dtype spec out_code out_suffix)
+  set(code "[] { ::oneflash::KernelSpec spec{};")
+  set(suffix "")
+  if(NOT dtype STREQUAL "any")
+    string(TOUPPER ${dtype} upper)
+    string(APPEND code " spec.dtype = ::oneflash::DType::k${upper};")
+    set(suffix "_${dtype}")
+  endif()
+  string(REGEX MATCHALL "[a-z_]+=[0-9]+" fields "${spec}")
+  foreach(field IN LISTS fields)
+    string(APPEND code " spec.${field};")
+    string(REGEX REPLACE "([a-z])[a-z][a-z]+_?" "\\1" short ${field})
+    string(REPLACE "=" "" short ${short})
+    string(APPEND suffix "_${short}")
+  endforeach()
+  set(${out_code} "${code} return spec; }()" PARENT_SCOPE)
+  set(${out_suffix} "${suffix}" PARENT_SCOPE)
+endfunction()
+
+function(_oneflash_compile name architectures hot)
+  set(flags -std=c++20 -O3 --expt-relaxed-constexpr -Wno-deprecated-gpu-targets -fatbin
+            -Xfatbin -compress-all -Xptxas -v -I${PROJECT_SOURCE_DIR}/src ${ONEFLASH_NVCC_FLAGS})
+  foreach(architecture IN LISTS architectures)
+    if(architecture MATCHES "^(.*)-ptx$")
+      list(APPEND flags -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
+    else()
+      list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+    endif()
+  endforeach()
+  set(stem ${ONEFLASH_KERNEL_DIR}/${name})
+  add_custom_command(
+    OUTPUT ${stem}.fatbin
+    COMMAND ${CMAKE_COMMAND} -DNVCC=${ONEFLASH_NVCC} "-DFLAGS=${flags}" -DSTEM=${stem} -DHOT=${hot}
+            -P ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake
+    DEPENDS ${stem}.cu ${PROJECT_SOURCE_DIR}/cmake/compile_kernel.cmake
+    DEPFILE ${stem}.d
+    COMMENT "Compiling kernel ${name}"
+    VERBATIM)
+  set_property(GLOBAL APPEND PROPERTY ONEFLASH_FATBINS ${stem}.fatbin)
+  _oneflash_append(ONEFLASH_IMAGES "EMBED(oneflash_image_${name}, \"${stem}.fatbin\")\n")
+  _oneflash_append(ONEFLASH_DECLARATIONS "extern \"C\" const unsigned char oneflash_image_${name}[];\n")
+endfunction()
+
+function(oneflash_kernels family)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "HOT" "KERNEL;LAYOUT;SOURCE;LAYOUT_SOURCE" "SM;DTYPES;SPECS")
+  list(GET arg_SM 0 least)
+  list(GET arg_SM 1 greatest)
+  oneflash_architectures_between(${least} ${greatest} architectures)
+  oneflash_architecture_initialiser("${architectures}" targets)
+  if(NOT arg_DTYPES)
+    set(arg_DTYPES any)
+  endif()
+  if(NOT arg_SPECS)
+    set(arg_SPECS "-")
+  endif()
+  _oneflash_append(ONEFLASH_DECLARATIONS "#include \"kernels/${arg_LAYOUT_SOURCE}\"\n")
+  foreach(dtype IN LISTS arg_DTYPES)
+    foreach(spec IN LISTS arg_SPECS)
+      _oneflash_read_spec(${dtype} "${spec}" code suffix)
+      set(name ${family}${suffix})
+      if(NOT name MATCHES "${ONEFLASH_KERNEL_FILTER}")
+        continue()
+      endif()
+      file(CONFIGURE OUTPUT ${ONEFLASH_KERNEL_DIR}/${name}.cu @ONLY CONTENT
+"#include \"kernels/${arg_SOURCE}\"
+namespace {
+constexpr ::oneflash::KernelSpec kSpec = ${code};
+}
+using Kernel = ::oneflash::${arg_KERNEL}<kSpec>;
+OF_DEFINE_KERNEL(${name}, Kernel)
+")
+      # The emulator's build reads these.
+      set_property(GLOBAL APPEND PROPERTY ONEFLASH_KERNEL_NAMES ${name})
+      set_property(GLOBAL PROPERTY ONEFLASH_KERNEL_SM_${name} ${least} ${greatest})
+      if(architectures)
+        _oneflash_compile(${name} "${architectures}" ${arg_HOT})
+        _oneflash_append(ONEFLASH_ROWS "describe<${arg_LAYOUT}, ${code}>(\"${family}\", \"${name}\", oneflash_image_${name}, ${targets}),\n")
+      endif()
+    endforeach()
+  endforeach()
+endfunction()
+
+# Builds the manifest's kernels into `target`.
+function(oneflash_embed_kernels target)
+  include(${PROJECT_SOURCE_DIR}/src/kernels/manifest.cmake)
+  foreach(part IN ITEMS FATBINS IMAGES DECLARATIONS ROWS)
+    get_property(${part} GLOBAL PROPERTY ONEFLASH_${part})
+  endforeach()
+  oneflash_architecture_initialiser("${ONEFLASH_ARCHITECTURES}" ALL_TARGETS)
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/images.S.in ${ONEFLASH_KERNEL_DIR}/images.S @ONLY)
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/table.cpp.in ${ONEFLASH_KERNEL_DIR}/table.cpp @ONLY)
+  add_library(oneflash_kernels OBJECT ${ONEFLASH_KERNEL_DIR}/images.S
+                                      ${ONEFLASH_KERNEL_DIR}/table.cpp ${FATBINS})
+  set_source_files_properties(${ONEFLASH_KERNEL_DIR}/images.S PROPERTIES OBJECT_DEPENDS "${FATBINS}")
+  target_link_libraries(oneflash_kernels PRIVATE oneflash_settings)
+  target_link_libraries(${target} PRIVATE oneflash_kernels)
+endfunction()

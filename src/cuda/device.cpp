@@ -1,0 +1,122 @@
+#include "cuda/device.h"
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+
+#include "core/error.h"
+
+namespace oneflash::cuda {
+namespace {
+
+std::deque<Device>& all_devices() {
+  // Never destroyed: other threads may still call while the process exits.
+  static auto& devices = *[] {
+    int count = 0;
+    check(driver().cuDeviceGetCount(&count), "counting the devices");
+    auto found = std::make_unique<std::deque<Device>>();
+    for (int ordinal = 0; ordinal < count; ++ordinal) found->emplace_back(ordinal);
+    return found.release();
+  }();
+  return devices;
+}
+
+// Loading allocates, which a graph capture in progress would otherwise forbid.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  int mode_ = kCaptureModeRelaxed;
+};
+
+}  // namespace
+
+int Device::count() { return static_cast<int>(all_devices().size()); }
+
+Device& Device::get(int ordinal) {
+  if (ordinal < 0 || ordinal >= count()) {
+    fail(ONEFLASH_INVALID_ARGUMENT, "device.index is ", ordinal, ", but the driver sees ", count(),
+         " GPUs, numbered from 0");
+  }
+  return all_devices()[ordinal];
+}
+
+Device::Device(int ordinal) : functions_(manifest().kernels.size()) {
+  const Driver& api = driver();
+  const char* what = "reading a device's properties";
+  check(api.cuDeviceGet(&handle_, ordinal), what);
+  const auto attribute = [&](int which) {
+    int value = 0;
+    check(api.cuDeviceGetAttribute(&value, which, handle_), what);
+    return value;
+  };
+  char name[256] = {};
+  check(api.cuDeviceGetName(name, sizeof name - 1, handle_), what);
+  name_ = name;
+  size_t memory_bytes = 0;
+  check(api.cuDeviceTotalMem_v2(&memory_bytes, handle_), what);
+  memory_bytes_ = memory_bytes;
+  architecture_ = 10 * attribute(kAttributeMajor) + attribute(kAttributeMinor);
+  multiprocessors_ = attribute(kAttributeMultiprocessors);
+  l2_bytes_ = attribute(kAttributeL2Bytes);
+
+  const int shared_bytes = attribute(kAttributeSharedBytesOptIn);
+  for (const Kernel& kernel : manifest().kernels) {
+    const bool compiled = std::ranges::any_of(
+        kernel.targets, [&](const Target& target) { return target.runs_on(architecture_); });
+    if (compiled && kernel.shared_bytes <= shared_bytes) families_[kernel.family].push_back(&kernel);
+  }
+}
+
+std::span<const Kernel* const> Device::kernels(std::string_view family) const {
+  const auto found = families_.find(family);
+  if (found == families_.end()) return {};
+  return found->second;
+}
+
+Context Device::context() {
+  if (Context known = context_.load(std::memory_order_acquire)) return known;
+  const std::lock_guard lock(loading_);
+  if (context_.load() == nullptr) {
+    Context retained = nullptr;
+    check(driver().cuDevicePrimaryCtxRetain(&retained, handle_), "opening the device");
+    context_.store(retained, std::memory_order_release);
+  }
+  return context_.load();
+}
+
+Function Device::function(const Kernel& kernel) {
+  std::atomic<Function>& slot = functions_[&kernel - manifest().kernels.data()];
+  if (Function known = slot.load(std::memory_order_acquire)) return known;
+  const std::lock_guard lock(loading_);
+  if (slot.load() == nullptr) {
+    const Driver& api = driver();
+    const RelaxedCapture relaxed;
+    const std::string what = concat("loading ", kernel.name, " on ", name_);
+    Module module = nullptr;
+    Function loaded = nullptr;
+    check(api.cuModuleLoadData(&module, kernel.image), what.c_str());
+    check(api.cuModuleGetFunction(&loaded, module, kernel.name), what.c_str());
+    check(api.cuFuncSetAttribute(loaded, kFunctionMaxDynamicShared, kernel.shared_bytes),
+          what.c_str());
+    slot.store(loaded, std::memory_order_release);
+  }
+  return slot.load();
+}
+
+ContextScope::ContextScope(Device& device) {
+  Context wanted = device.context();
+  check(driver().cuCtxGetCurrent(&previous_), "reading the current context");
+  switched_ = previous_ != wanted;
+  if (switched_) check(driver().cuCtxSetCurrent(wanted), "binding the device's context");
+}
+
+ContextScope::~ContextScope() {
+  if (switched_) driver().cuCtxSetCurrent(previous_);
+}
+
+}  // namespace oneflash::cuda

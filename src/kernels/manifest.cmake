@@ -1,0 +1,10 @@
+# Every GPU kernel. The build compiles these rows, and the host chooses among them.
+#
+# oneflash_kernels(<family> KERNEL <struct> LAYOUT <struct> SOURCE <header> LAYOUT_SOURCE <header>
+#                  SM <least> <greatest> [HOT] [DTYPES <type>...] [SPECS "<field>=<value> ..."...])
+#
+# One kernel is built for each type and spec; the fields are those of KernelSpec. SM bounds the
+# architectures that it is built for. A HOT kernel fails the build if it spills registers.
+
+include(${CMAKE_CURRENT_LIST_DIR}/common/manifest.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/sm90/manifest.cmake)

@@ -1,0 +1,71 @@
+// CUDA's built-ins. Kernels reach the hardware through the headers of this folder alone, so the
+// tests can swap the folder for an emulation and compile the same kernels as host C++.
+#pragma once
+
+#include <cstdint>
+
+#define OF_DEVICE __device__ __forceinline__
+#define OF_UNROLL _Pragma("unroll")
+#define OF_NO_UNROLL _Pragma("unroll 1")
+
+// Defines the entry point of `Kernel`: a struct with Params, Layout and a static `run`.
+#define OF_DEFINE_KERNEL(name, Kernel)                                                   \
+  extern "C" __global__ void __launch_bounds__(Kernel::Layout::kThreads,                 \
+                                               Kernel::Layout::kBlocksPerMultiprocessor) \
+      name(const __grid_constant__ Kernel::Params params) {                              \
+    Kernel::run(params);                                                                 \
+  }
+
+namespace oneflash::ptx {
+
+#ifdef __CUDA_ARCH__
+inline constexpr int kArchitecture = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kArchitecture = 0;
+#endif
+
+// Blocks and grids have one dimension.
+OF_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+OF_DEVICE uint32_t block_index() { return blockIdx.x; }
+OF_DEVICE uint32_t grid_size() { return gridDim.x; }
+
+// The block's shared memory, which starts on a 1024-byte boundary.
+template <typename T>
+OF_DEVICE T& shared_memory() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared);
+}
+
+OF_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+OF_DEVICE void sync_block() { __syncthreads(); }
+OF_DEVICE void sync_warp() { __syncwarp(); }
+
+// The whole warp takes part in each of these.
+template <typename T>
+OF_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(~0U, value, lane);
+}
+template <typename T>
+OF_DEVICE T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor_sync(~0U, value, lane_mask);
+}
+OF_DEVICE bool any(bool predicate) { return __any_sync(~0U, predicate) != 0; }
+OF_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(~0U, predicate); }
+
+// Relaxed, on global or shared memory. They return the old value.
+OF_DEVICE uint32_t atomic_add(uint32_t* target, uint32_t value) { return atomicAdd(target, value); }
+OF_DEVICE float atomic_add(float* target, float value) { return atomicAdd(target, value); }
+
+// `bits` is not 0.
+OF_DEVICE int lowest_set_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
+OF_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __clz(static_cast<int>(bits)); }
+
+// Byte i of the result is the byte of (low, high) that nibble i of `selector` numbers.
+OF_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
+}  // namespace oneflash::ptx

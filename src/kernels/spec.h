@@ -1,0 +1,40 @@
+// The compile-time choices behind one kernel: a row of manifest.cmake. A family reads the fields
+// that it needs.
+#pragma once
+
+#include "core/problem.h"
+
+namespace oneflash {
+
+struct KernelSpec {
+  DType dtype = DType::kAbsent;
+  int head_dim = 0;  // the largest that it takes
+  int value_dim = 0;
+  int rows = 0;     // of a tile of scores: the side whose operands stay, queries in the forward
+  int columns = 0;  // the side whose operands stream past
+  int stages = 2;   // buffers for the streamed operands
+  bool options = false;  // it serves Problem::has_score_options
+
+  // The gradients that a backward kernel produces. With dk or dv, rows are keys.
+  bool dq = false;
+  bool dk = false;
+  bool dv = false;
+
+  // sm90
+  int second_stages = 0;       // for V or dO, where not `stages`
+  int resident_stages = 1;     // buffers for the operands that stay
+  int register_operands = 0;   // how many of those are copied to registers
+  bool turns = true;           // the warpgroups take turns at the tensor cores
+
+  constexpr bool rows_are_keys() const { return dk || dv; }
+};
+
+// What a family's Layout has unless it says otherwise. The host reads a Layout too, so it lives in
+// a header without device code.
+struct DefaultLayout {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerMultiprocessor = 1;  // the least that must fit
+  struct Shared {};
+};
+
+}  // namespace oneflash
