@@ -1,0 +1,181 @@
+"""What the binding needs from an array library, and how NumPy and CuPy provide it."""
+
+from __future__ import annotations
+
+import abc
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from oneflash import _abi
+
+Array = Any  # a torch tensor, a NumPy array or a CuPy array
+Device = tuple[int, int, int]  # the fields of oneflash_device
+View = tuple[int, int, Sequence[int], Sequence[int]]  # address, dtype, shape, strides in elements
+
+
+class ArrayKind(abc.ABC):
+    """An array library. New arrays go on the device of `like`."""
+
+    description: str
+
+    @abc.abstractmethod
+    def device(self, array: Array) -> Device:
+        """Where a call on `array` runs."""
+
+    @abc.abstractmethod
+    def view(self, name: str, array: Array, device: Any) -> View:
+        """Describes the argument `name`, which must be on `device`, a value of `place`."""
+
+    @abc.abstractmethod
+    def place(self, array: Array) -> Any:
+        """The library's own name for the device of `array`."""
+
+    @abc.abstractmethod
+    def dtype(self, name: str) -> Any: ...
+
+    @abc.abstractmethod
+    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array: ...
+
+    @abc.abstractmethod
+    def full(self, like: Array, count: int, value: int) -> Array:
+        """An int64 vector."""
+
+    @abc.abstractmethod
+    def draw_rng_state(self, like: Array) -> Array:
+        """Two int64 from the library's own generator."""
+
+    @abc.abstractmethod
+    def stack(self, arrays: Sequence[Array]) -> Array: ...
+
+    @abc.abstractmethod
+    def contiguous(self, array: Array) -> Array: ...
+
+    def refuse_kind(self, name: str, value: object) -> NoReturn:
+        raise TypeError(
+            f"{name} is {type_name(value)}, but must be {self.description} like the first argument"
+        )
+
+
+def type_name(value: object) -> str:
+    return "None" if value is None else f"a {type(value).__module__}.{type(value).__qualname__}"
+
+
+def refuse_dtype(name: str, dtype: object) -> NoReturn:
+    raise TypeError(
+        f"{name} has dtype {dtype}; oneflash takes float32, float16, bfloat16 and float8_e4m3fn "
+        "values, int32 and int64 indices and bool masks"
+    )
+
+
+def refuse_device(name: str, found: object, expected: object) -> NoReturn:
+    raise ValueError(f"{name} is on device {found}, but must be on {expected} with the others")
+
+
+class NumpyArrays(ArrayKind):
+    description = "a NumPy array"
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def device(self, array: Array) -> Device:
+        return _abi.CPU, 0, 0
+
+    def place(self, array: Array) -> Any:
+        return None
+
+    def address(self, array: Array) -> int:
+        return int(array.ctypes.data)
+
+    def view(self, name: str, array: Array, device: Any) -> View:
+        if not isinstance(array, self.module.ndarray):
+            self.refuse_kind(name, array)
+        if self.place(array) != device:
+            refuse_device(name, self.place(array), device)
+        code = _abi.DTYPES.get(array.dtype.name) or refuse_dtype(name, array.dtype)
+        strides = [stride // array.itemsize for stride in array.strides]
+        return self.address(array), code, array.shape, strides
+
+    def addressable(self, name: str, array: Array, written: bool = False) -> Array:
+        """`array`, or a copy if its elements are byte-swapped or off their natural alignment."""
+        if not isinstance(array, self.module.ndarray):
+            self.refuse_kind(name, array)
+        steps = (self.address(array), *array.strides)
+        usable = array.dtype.isnative and not any(step % (array.itemsize or 1) for step in steps)
+        if written and not (usable and getattr(array.flags, "writeable", True)):
+            raise ValueError(
+                f"{name} is updated in place, so it must be writeable, aligned and in native "
+                "byte order"
+            )
+        return array if usable else array.astype(array.dtype.newbyteorder("="))
+
+    def dtype(self, name: str) -> Any:
+        # NumPy knows the names of ml_dtypes' types once that is imported, as it is if q has one.
+        return self.module.dtype(name)
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+        return self.module.empty(shape, dtype)
+
+    def full(self, like: Array, count: int, value: int) -> Array:
+        vector = self.empty(like, (count,), "int64")
+        vector.fill(value)
+        return vector
+
+    def draw_rng_state(self, like: Array) -> Array:
+        return self.module.random.randint(0, 2**31 - 1, size=2).astype("int64")
+
+    def stack(self, arrays: Sequence[Array]) -> Array:
+        return self.module.stack(arrays)
+
+    def contiguous(self, array: Array) -> Array:
+        return self.module.ascontiguousarray(array)
+
+
+class CupyArrays(NumpyArrays):
+    description = "a CuPy array"
+
+    def device(self, array: Array) -> Device:
+        with array.device:
+            return _abi.CUDA, array.device.id, self.module.cuda.get_current_stream().ptr
+
+    def place(self, array: Array) -> Any:
+        return array.device.id
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+        with like.device:
+            return super().empty(like, shape, dtype)
+
+    def full(self, like: Array, count: int, value: int) -> Array:
+        with like.device:
+            return super().full(like, count, value)
+
+    def draw_rng_state(self, like: Array) -> Array:
+        with like.device:
+            return super().draw_rng_state(like)
+
+
+def is_torch(array: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def plain_kind_of(name: str, array: object) -> NumpyArrays:
+    """The kind of an array that is not torch's. Its library is loaded already, so none is."""
+    for module_name, kind in (("numpy", NumpyArrays), ("cupy", CupyArrays)):
+        module = sys.modules.get(module_name)
+        if module is not None and isinstance(array, module.ndarray):
+            return kind(module)
+    raise TypeError(
+        f"{name} is {type_name(array)}, but must be a torch tensor, a NumPy array or a CuPy array"
+    )
+
+
+def kind_of(name: str, array: object) -> ArrayKind:
+    if is_torch(array):
+        from oneflash._torch.arrays import TORCH
+
+        return TORCH
+    return plain_kind_of(name, array)

@@ -1,0 +1,317 @@
+"""The attention functions. docs/python.md describes every option."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from oneflash import _abi, _calls
+from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of
+from oneflash._block_mask import BlockMask
+from oneflash._calls import Arrays
+from oneflash._options import Options, Window, integer, make_options
+
+# cache_attention's names for the library's arguments.
+_CACHE_NAMES = {
+    "k": "k_cache",
+    "v": "v_cache",
+    "k_new": "k",
+    "v_new": "v",
+    "seqused_k": "cache_seqlens",
+}
+
+
+def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
+    """The arrays that were given, with a mask and a bias in the forms that the library takes."""
+    arrays = {"q": q, "k": k, "v": v}
+    for name, array in optional.items():
+        if array is None:
+            continue
+        if name == "mask" and isinstance(array, BlockMask):
+            arrays["mask_tiles"], arrays["mask_bits"] = array.tiles, array.bits
+        elif name in ("mask", "bias") and getattr(array, "ndim", 4) < 4:
+            arrays[name] = array[(None,) * (4 - array.ndim)]
+        else:
+            arrays[name] = array
+    return arrays
+
+
+def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = False) -> Any:
+    q = arrays["q"]
+    if is_torch(q):
+        import oneflash._torch.dispatch as dispatch
+
+        result = dispatch.attend(options, arrays, return_lse, is_cache)
+    else:
+        kind = plain_kind_of("q", q)
+        written = ("k", "v") if "k_new" in arrays else ()
+        arrays = {name: kind.addressable(name, x, name in written) for name, x in arrays.items()}
+        if options.dropout and "rng_state" not in arrays:
+            arrays["rng_state"] = kind.draw_rng_state(q)
+        result = _calls.forward(kind, options, arrays, return_lse)
+    return result if return_lse else result[0]
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    causal: bool = False,
+    window: Window = None,
+    scale: float | None = None,
+    layout: str = "bshd",
+    return_lse: bool = False,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    rng_state: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | BlockMask | None = None,
+    chunk: int | None = None,
+    top_left: bool = False,
+    seqused_q: Array | None = None,
+    seqused_k: Array | None = None,
+    deterministic: bool = False,
+    center_keys: bool = False,
+    qv: Array | None = None,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    num_splits: int = 0,
+) -> Any:
+    """Exact attention, softmax(scale * q @ k.T) @ v, over a batch of sequences.
+
+    q is (batch, queries, heads, dim), k (batch, keys, key heads, dim) and v (batch, keys, key
+    heads, value dim); layout="bhsd" swaps the middle axes. They are torch tensors, NumPy arrays or
+    CuPy arrays with any strides, and the result is of the same kind.
+
+    Query i sits at position p = i + keys - queries (p = i with `top_left`). `causal` hides keys
+    after p, and window=(left, right) those outside p - left to p + right. A row that sees no key
+    gives zeros.
+
+    Returns out, shaped as q with v's last extent. With `return_lse` it returns (out, lse), where
+    lse is float32 (batch, heads, queries): the log of each row's sum of exp(score).
+    """
+    options = make_options(
+        causal=causal,
+        window=window,
+        scale=scale,
+        layout=layout,
+        softcap=softcap,
+        dropout=dropout,
+        chunk=chunk,
+        top_left=top_left,
+        deterministic=deterministic,
+        center_keys=center_keys,
+        num_splits=num_splits,
+    )
+    arrays = gather(
+        q,
+        k,
+        v,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        rng_state=rng_state,
+        bias=bias,
+        mask=mask,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        qv=qv,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+    )
+    if mask is not None and isinstance(mask, BlockMask):
+        mask.check_lengths(q, k, options.heads_first)
+    return attend(options, arrays, return_lse)
+
+
+def varlen_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array | None = None,
+    *,
+    causal: bool = False,
+    window: Window = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    dropout: float = 0.0,
+    rng_state: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | BlockMask | None = None,
+    chunk: int | None = None,
+    top_left: bool = False,
+    seqused_q: Array | None = None,
+    seqused_k: Array | None = None,
+    deterministic: bool = False,
+    center_keys: bool = False,
+    block_table: Array | None = None,
+    qv: Array | None = None,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    num_splits: int = 0,
+) -> Any:
+    """`attention` over sequences of different lengths, packed end to end.
+
+    q, k and v are (tokens, heads, dim). Sequence b has the rows from cu_seqlens[b] up to
+    cu_seqlens[b + 1]; cu_seqlens_k defaults to cu_seqlens_q. Rows in no sequence give zeros. With
+    `block_table`, k and v are pages as in `cache_attention`. lse is (heads, tokens).
+    """
+    if cu_seqlens_q is None:
+        raise TypeError("cu_seqlens_q is None, but must be an array of batch + 1 offsets")
+    options = make_options(
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        dropout=dropout,
+        chunk=chunk,
+        top_left=top_left,
+        deterministic=deterministic,
+        center_keys=center_keys,
+        num_splits=num_splits,
+    )
+    arrays = gather(
+        q,
+        k,
+        v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        rng_state=rng_state,
+        bias=bias,
+        mask=mask,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        block_table=block_table,
+        qv=qv,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+    )
+    return attend(options, arrays, return_lse)
+
+
+def cache_lengths(cache_seqlens: Any, q: Array, cu_seqlens_q: Array | None) -> Array | None:
+    """One length for all becomes one for each sequence."""
+    if cache_seqlens is None or getattr(cache_seqlens, "ndim", 0):
+        return cache_seqlens
+    kind = kind_of("q", q)
+    batch = q.shape[0] if cu_seqlens_q is None else max(cu_seqlens_q.shape[0] - 1, 0)
+    if is_torch(cache_seqlens) and cache_seqlens.device == q.device:
+        return cache_seqlens.expand(batch)  # reading it would stall a GPU
+    return kind.full(q, batch, integer("cache_seqlens", cache_seqlens))
+
+
+def attend_cache(options: Options, arrays: Arrays, return_lse: bool) -> Any:
+    try:
+        return attend(options, arrays, return_lse, True)
+    except (TypeError, ValueError, RuntimeError) as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (re.sub(r"\w+", lambda m: _CACHE_NAMES.get(m[0], m[0]), error.args[0]),)
+        raise
+
+
+def cache_attention(
+    q: Array,
+    k_cache: Array,
+    v_cache: Array,
+    cache_seqlens: Array | int | None,
+    *,
+    k: Array | None = None,
+    v: Array | None = None,
+    block_table: Array | None = None,
+    cache_batch_idx: Array | None = None,
+    cache_leftpad: Array | None = None,
+    cu_seqlens_q: Array | None = None,
+    cu_seqlens_k_new: Array | None = None,
+    seqused_q: Array | None = None,
+    rotary_cos: Array | None = None,
+    rotary_sin: Array | None = None,
+    rotary_interleaved: bool = False,
+    rotary_seqlens: Array | None = None,
+    causal: bool = False,
+    window: Window = None,
+    scale: float | None = None,
+    layout: str = "bshd",
+    return_lse: bool = False,
+    softcap: float | None = None,
+    alibi_slopes: Array | None = None,
+    sinks: Array | None = None,
+    bias: Array | None = None,
+    mask: Array | BlockMask | None = None,
+    chunk: int | None = None,
+    qv: Array | None = None,
+    q_descale: Array | None = None,
+    k_descale: Array | None = None,
+    v_descale: Array | None = None,
+    num_splits: int = 0,
+) -> Any:
+    """`attention` over a KV cache, for inference.
+
+    The caches are (batch, rows, key heads, dim), or with `block_table` (pages, page rows, key
+    heads, dim). `cache_seqlens` gives the rows filled so far; None means all. New `k` and `v` are
+    written in place after those rows and attended to. `cache_seqlens` is not advanced.
+
+    Lengths are never read on the host, so the call can be captured in a CUDA graph.
+    """
+    options = make_options(
+        causal=causal,
+        window=window,
+        scale=scale,
+        layout=layout,
+        softcap=softcap,
+        chunk=chunk,
+        num_splits=num_splits,
+        flags=_abi.ROTARY_INTERLEAVED if rotary_interleaved else 0,
+    )
+    arrays = gather(
+        q,
+        k_cache,
+        v_cache,
+        seqused_k=cache_lengths(cache_seqlens, q, cu_seqlens_q),
+        k_new=k,
+        v_new=v,
+        block_table=block_table,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k_new=cu_seqlens_k_new,
+        seqused_q=seqused_q,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_seqlens=rotary_seqlens,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        bias=bias,
+        mask=mask,
+        qv=qv,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+    )
+    return attend_cache(options, arrays, return_lse)
+
+
+def dropout_mask(rng_state: Array, shape: Sequence[int], dropout: float) -> Array:
+    """The probabilities that a call with this `rng_state` and `dropout` keeps.
+
+    `shape` is (batch, heads, queries, keys). The result is a bool array beside `rng_state`.
+    """
+    kind = kind_of("rng_state", rng_state)
+    extents = [integer("shape", extent) for extent in shape]
+    if len(extents) != 4 or min(extents) < 0:
+        raise ValueError(f"shape is {tuple(shape)}, but must be (batch, heads, queries, keys)")
+    keep = kind.empty(rng_state, extents, kind.dtype("bool"))
+    _calls.dropout_mask(kind, rng_state, make_options(dropout=dropout).dropout, keep)
+    return keep

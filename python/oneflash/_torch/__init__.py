@@ -1,0 +1,1 @@
+"""All that needs torch. It is imported only once the user has imported torch."""

@@ -1,0 +1,99 @@
+"""Routes a call on torch tensors: through autocast, then to an operator, autograd or the library."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from oneflash import _calls
+from oneflash._calls import Arrays
+from oneflash._options import Options
+from oneflash._torch import operators
+from oneflash._torch.arrays import TORCH
+
+_CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, options: Options, names: tuple[str, ...], *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        arrays = dict(zip(names, tensors))
+        out, lse = _calls.forward(TORCH, options, arrays)
+        operators.save_call(ctx, options, arrays, out, lse)
+        return out, lse
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+        needed = dict(zip(ctx.names, ctx.needs_input_grad[2:]))
+        sinks, bias = needed.get("sinks", False), needed.get("bias", False)
+        results = operators.differentiate_call(ctx, dout, dlse, sinks, bias)
+        return (None, None, *[results.get(name) for name in needed])
+
+
+def autocast(arrays: Arrays, is_cache: bool = False) -> Arrays:
+    """Under autocast, gives float32 or mixed inputs one 16-bit type. A cache keeps its own."""
+    device_type = "cuda" if arrays["q"].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device_type):
+        return arrays
+    names = [
+        name
+        for name in ("q", "k", "v", "qv", "k_new", "v_new")
+        if isinstance(arrays.get(name), Tensor) and arrays[name].dtype in _CASTABLE
+    ]
+    dtypes = [arrays[name].dtype for name in names]
+    if is_cache and "k" in names:
+        dtype = arrays["k"].dtype
+        names = [name for name in names if name not in ("k", "v")]
+    elif all(other == dtypes[0] and other != torch.float32 for other in dtypes):
+        return arrays
+    else:
+        dtype = torch.get_autocast_dtype(device_type)
+    return {name: array.to(dtype) if name in names else array for name, array in arrays.items()}
+
+
+def _needs_gradient(arrays: Arrays) -> bool:
+    if torch.is_grad_enabled():
+        for array in arrays.values():
+            if getattr(array, "requires_grad", False):
+                return True
+    return False
+
+
+def attend(
+    options: Options, arrays: Arrays, want_lse: bool, is_cache: bool = False
+) -> tuple[Tensor, Tensor]:
+    arrays = autocast(arrays, is_cache)
+    if options.dropout and "rng_state" not in arrays:
+        arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
+    differentiable = _needs_gradient(arrays)
+    if differentiable and getattr(arrays.get("alibi_slopes"), "requires_grad", False):
+        raise ValueError(
+            "alibi_slopes requires a gradient, but gets none: detach it, or pass a learned bias "
+            "as bias"
+        )
+    result: tuple[Tensor, Tensor]
+    if operators.is_intercepted(arrays.values()):
+        if "k_new" in arrays:
+            with torch.no_grad():
+                result = torch.ops.oneflash.append_and_forward(*operators.flatten(options, arrays))
+        else:
+            result = torch.ops.oneflash.forward(*operators.flatten(options, arrays))
+    elif differentiable:
+        result = Attention.apply(options, tuple(arrays), *arrays.values())
+    else:
+        result = _calls.forward(TORCH, options, arrays, want_lse)
+    return result
+
+
+def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    arrays = {"outs": outs, "lses": lses}
+    if _needs_gradient(arrays) or operators.is_intercepted(arrays.values()):
+        result: tuple[Tensor, Tensor] = torch.ops.oneflash.merge(outs, lses, dtype)
+        return result
+    return _calls.merge(TORCH, outs, lses, dtype)

@@ -1,0 +1,105 @@
+"""Runs every test that takes `target` on each back end present; --target picks among them."""
+
+import os
+
+import pytest
+import targets
+import torch
+
+import oneflash
+from oneflash._torch.arrays import TORCH
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="run only this back end's tests: cpu, simt, mma, sm90, auto; "
+        "or host, for the tests of no back end. May be repeated",
+    )
+
+
+def pytest_configure(config):
+    config.targets = targets.present()
+    unknown = set(config.getoption("target")) - {"host", *(each.name for each in config.targets)}
+    if unknown:
+        raise pytest.UsageError(f"no such target is present: {', '.join(sorted(unknown))}")
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(2, torch.get_num_threads() // workers))
+
+
+def pytest_generate_tests(metafunc):
+    if "target" in metafunc.fixturenames:
+        present = metafunc.config.targets
+        metafunc.parametrize("target", present, ids=[each.name for each in present], indirect=True)
+
+
+def _target_of(item):
+    return item.callspec.params.get("target") if hasattr(item, "callspec") else None
+
+
+def _applies(item, target):
+    marked = item.get_closest_marker
+    size = targets.Size.HUGE if marked("huge") else targets.Size.LARGE if marked("large") else 0
+    if marked("cuda") and target.device != "cuda":
+        return False
+    if marked("per_device") and target.may_refuse:
+        return False
+    return size <= target.size
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("target")
+    kept, dropped = [], []
+    for item in items:
+        target = _target_of(item)
+        wanted = not chosen or (target.name if target else "host") in chosen
+        (kept if wanted and (not target or _applies(item, target)) else dropped).append(item)
+        if target and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(target.timeout))
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except oneflash.UnsupportedError as error:
+        target = _target_of(item)
+        if target and target.may_refuse and not item.get_closest_marker("required"):
+            pytest.skip(str(error))
+        raise
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def target(request, monkeypatch):
+    """A back end. All that oneflash allocates starts as NaN and has its guard bytes checked."""
+    chosen = request.param
+    chosen.activate(monkeypatch)
+    guards = []
+
+    def guarded_empty(like, shape, dtype):
+        tensor, both = targets.surrounded(shape, dtype, like.device)
+        guards.append((f"{dtype} {tuple(shape)}", both))
+        return tensor
+
+    if not request.node.get_closest_marker("unguarded"):
+        monkeypatch.setattr(TORCH, "empty", guarded_empty)
+    yield chosen
+    try:
+        chosen.synchronize()
+    except RuntimeError:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)  # a GPU fault ruins the process; xdist starts another for the other tests
+        request.session.shouldstop = "a GPU fault ruined this process"
+        raise
+    for description, both in guards:
+        assert torch.cat(both).min() == 255, f"a write strayed outside a buffer of {description}"

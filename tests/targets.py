@@ -1,0 +1,100 @@
+"""The back ends that the suite runs on. To add one, add a Target to `present`."""
+
+import dataclasses
+import enum
+import math
+import os
+
+import torch
+
+from oneflash import _abi
+
+GUARD_BYTES = 512
+
+
+class Size(enum.IntEnum):
+    """How much work a target can do in a test. Tests carry the markers `large` and `huge`."""
+
+    SMALL = 0  # up to about a GFLOP
+    LARGE = 1  # seconds on a CPU
+    HUGE = 2  # needs a GPU's speed or memory
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+    backend: str  # the value of ONEFLASH_BACKEND; "" leaves the choice to the library
+    device: str  # where the tests put their tensors
+    size: Size
+    timeout: int  # seconds for each test
+
+    @property
+    def refuses_bad_indices(self):
+        """Whether values in index tensors raise an error by default, instead of giving NaN."""
+        return self.backend == "cpu"
+
+    @property
+    def may_refuse(self):
+        return self.backend not in ("", "cpu")
+
+    def has_ampere_instructions(self):
+        return _abi.describe(True)["cuda"]["devices"][0]["architecture"] != "sm_75"
+
+    def activate(self, monkeypatch):
+        monkeypatch.delenv("ONEFLASH_CHECK", raising=False)
+        if self.backend:
+            monkeypatch.setenv("ONEFLASH_BACKEND", self.backend)
+        else:
+            monkeypatch.delenv("ONEFLASH_BACKEND", raising=False)
+
+    def synchronize(self):
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+
+    def randn(self, *shape, dtype=torch.bfloat16):
+        """Standard normal values, with NaN all round them in memory."""
+        values = torch.randn(shape, device=self.device)
+        return surrounded(shape, dtype, self.device)[0].copy_(values)
+
+    def qkv(self, batch, queries, keys, heads, kv_heads, dim, value_dim=None, dtype=torch.bfloat16):
+        """Dense inputs, or with batch=None packed ones."""
+        lead = () if batch is None else (batch,)
+        return (
+            self.randn(*lead, queries, heads, dim, dtype=dtype),
+            self.randn(*lead, keys, kv_heads, dim, dtype=dtype),
+            self.randn(*lead, keys, kv_heads, value_dim or dim, dtype=dtype),
+        )
+
+    def ints(self, values, dtype=torch.int32):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def offsets(self, lengths):
+        return self.ints([0, *lengths]).cumsum(0, dtype=torch.int32)
+
+
+def surrounded(shape, dtype, device):
+    """A 256-byte aligned tensor of 0xFF bytes, which is NaN in every type, and its two guards."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = torch.full((size + 2 * GUARD_BYTES + 256,), 255, dtype=torch.uint8, device=device)
+    start = GUARD_BYTES + -memory.data_ptr() % 256
+    tensor = torch.empty(0, dtype=dtype, device=device)
+    tensor.set_(memory.untyped_storage(), start // dtype.itemsize, tuple(shape))
+    return tensor, (memory[:start], memory[start + size :])
+
+
+def _gpu_backends():
+    # Asking torch does not start CUDA in this process, as probing through the library would.
+    if not torch.cuda.is_available() or not _abi.describe(False)["cuda"]["architectures"]:
+        return []
+    capability = torch.cuda.get_device_capability()
+    return ["simt"] + ["mma"] * (capability >= (7, 5)) + ["sm90"] * (capability == (9, 0))
+
+
+def present():
+    targets = [Target("cpu", "cpu", "cpu", Size.LARGE, 300)]
+    backends = _gpu_backends()
+    timeout = int(os.environ.get("ONEFLASH_TEST_GPU_TIMEOUT", "30"))
+    targets += [Target(backend, backend, "cuda", Size.HUGE, timeout) for backend in backends]
+    if backends:
+        targets.append(Target("auto", "", "cuda", Size.HUGE, timeout))
+    return targets

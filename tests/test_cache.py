@@ -1,0 +1,242 @@
+"""cache_attention: appending, pages, rotary, ragged queries; and merge."""
+
+import math
+
+import pytest
+import reference
+import torch
+from checks import BF16, FP8, FP16, FP32, assert_gradient, assert_output, assert_same_bits, cases, check_cache
+
+import oneflash
+
+
+def make_cache(target, lengths, capacity, page=None, kv_heads=2, dim=128, dtype=BF16, room=0):
+    """Caches that hold NaN wherever no sequence's keys are, and the options that locate those."""
+    options = {}
+    shape = (len(lengths), capacity)
+    if page:
+        columns = -(-capacity // page)
+        shape = (len(lengths) * columns + 1, page)
+        table = torch.randperm(shape[0])[:-1].view(len(lengths), columns).int()
+        for row, length in zip(table, lengths):
+            row[-(-(length + room) // page) :] = -1
+        options["block_table"] = table.to(target.device)
+    caches = [torch.full((*shape, kv_heads, dim), torch.nan, device=target.device) for _ in "kv"]
+    for cache in caches:
+        for index, length in enumerate(lengths):
+            slots = reference.cache_slots(cache, index, 0, length, **options)
+            cache[slots] = target.randn(length, kv_heads, dim, dtype=FP32)
+    caches = [target.randn(*cache.shape, dtype=dtype).copy_(cache) for cache in caches]
+    return (*caches, target.ints(lengths)), options
+
+
+def new_keys(target, *shape, dtype=BF16):
+    return dict(k=target.randn(*shape, dtype=dtype), v=target.randn(*shape, dtype=dtype))
+
+
+def rotary(target, positions, dim, dtype=BF16):
+    angles = torch.rand(positions, dim // 2, device=target.device) * 2 * math.pi
+    return dict(rotary_cos=angles.cos().to(dtype), rotary_sin=angles.sin().to(dtype))
+
+
+LENGTHS = [300, 0, 17, 128, 513]
+
+
+@cases("page", [None, 1, 16, 48, 256])
+@cases("dtype,dim", [(BF16, 128), (FP16, 64), (BF16, 256), (BF16, 72), (FP32, 64)])
+def test_decode(target, dtype, dim, page):
+    cache, options = make_cache(target, LENGTHS, 600, page, dim=dim, dtype=dtype)
+    check_cache(target.randn(5, 1, 8, dim, dtype=dtype), *cache, **options)
+
+
+@cases("queries", [1, 4])
+@cases("heads", [(2, 2), (14, 2), (16, 1), (40, 1)])
+def test_groups_and_speculative_tokens(target, heads, queries):
+    cache, _ = make_cache(target, LENGTHS, 600, kv_heads=heads[1], dim=64)
+    check_cache(target.randn(5, queries, heads[0], 64), *cache, causal=True)
+
+
+@cases("page", [None, 16, 256])
+@cases("tokens", [1, 3, 140])
+def test_append(target, tokens, page):
+    cache, options = make_cache(target, LENGTHS, 700, page, room=tokens)
+    options.update(new_keys(target, 5, tokens, 2, 128))
+    check_cache(target.randn(5, tokens, 4, 128), *cache, causal=True, **options)
+
+
+@cases("mask", [{}, dict(causal=True), dict(window=(50, 0))])
+@cases("rotary_dim", [32, 128])
+@cases("interleaved", [False, True])
+def test_rotary(target, interleaved, rotary_dim, mask):
+    cache, options = make_cache(target, LENGTHS, 600, 16, dtype=FP16, room=3)
+    options.update(new_keys(target, 5, 3, 2, 128, dtype=FP16), **rotary(target, 600, rotary_dim, FP16))
+    q = target.randn(5, 3, 4, 128, dtype=FP16)
+    check_cache(q, *cache, rotary_interleaved=interleaved, **options, **mask)
+
+
+def test_rotary_positions_of_their_own_in_a_prefill(target):
+    cache, options = make_cache(target, [5, 100], 300)
+    options.update(new_keys(target, 2, 150, 2, 128), **rotary(target, 900, 64, FP32))
+    positions = target.ints([700, 0])
+    check_cache(target.randn(2, 150, 4, 128), *cache, causal=True, rotary_seqlens=positions, **options)
+
+
+@cases("queries", [1, 140])
+def test_batch_index_and_left_padding(target, queries):
+    (k_cache, v_cache, _), _ = make_cache(target, [200, 0, 300, 140], 500)
+    for entry, padding in ((2, 131), (0, 7), (3, 140)):
+        k_cache[entry, :padding] = v_cache[entry, :padding] = torch.nan
+    options = dict(cache_batch_idx=target.ints([2, 0, 3]), cache_leftpad=target.ints([131, 7, 140]))
+    options.update(new_keys(target, 3, queries, 2, 128))
+    q = target.randn(3, queries, 4, 128)
+    check_cache(q, k_cache, v_cache, target.ints([300, 200, 140]), causal=True, **options)
+
+
+@cases("page", [None, 16, 256])
+def test_prefill_and_decode_in_one_batch(target, page):
+    counts = [1, 200, 0, 3, 1]
+    cache, options = make_cache(target, LENGTHS, 800, page, room=200)
+    offsets = target.offsets(counts)
+    options.update(new_keys(target, 205, 2, 128), cu_seqlens_q=offsets, cu_seqlens_k_new=offsets)
+    check_cache(target.randn(205, 4, 128), *cache, causal=True, **options)
+
+
+@cases("page", [16, 256])
+def test_varlen_attention_over_pages(target, page):
+    (k_cache, v_cache, lengths), options = make_cache(target, LENGTHS, 600, page)
+    q, offsets = target.randn(300, 4, 128), target.offsets([140, 0, 17, 3, 140])
+    options["causal"] = True
+    found = oneflash.varlen_attention(
+        q, k_cache, v_cache, offsets, target.offsets(LENGTHS), return_lse=True, **options
+    )
+    exact = reference.cache_attention(q, k_cache, v_cache, lengths, cu_seqlens_q=offsets, **options)
+    assert_output(*found, exact)
+
+
+@cases("name", ["window", "chunk", "softcap", "alibi_slopes", "sinks"])
+def test_options(target, name):
+    cache, options = make_cache(target, LENGTHS, 600, 16)
+    per_head = torch.rand(8, device=target.device)
+    values = dict(window=(100, 0), chunk=96, softcap=2.0, alibi_slopes=per_head / 8, sinks=per_head * 4)
+    check_cache(target.randn(5, 2, 8, 128), *cache, causal=True, **options, **{name: values[name]})
+
+
+@cases("page", [None, 16])
+@cases("q_dtype", [BF16, FP16, FP8])
+def test_fp8_cache(target, q_dtype, page):
+    cache, options = make_cache(target, LENGTHS, 600, page, dtype=FP8)
+    for name in "kv":
+        options[f"{name}_descale"] = torch.rand(5, 2, device=target.device) + 0.5
+    check_cache(target.randn(5, 1, 8, 128, dtype=q_dtype), *cache, **options)
+
+
+@cases("page", [None, 64])
+@cases("heads", [16, 128])
+def test_latent_attention_with_shared_storage(target, heads, page):
+    (latent, _, lengths), options = make_cache(target, [300, 65], 320, page, kv_heads=1, dim=576)
+    q = target.randn(2, 1, heads, 576)
+    check_cache(q, latent, latent[..., :512], lengths, **options)
+    check_cache(q[..., 512:], latent[..., 512:], latent[..., :512], lengths, qv=q[..., :512], **options)
+
+
+@pytest.mark.large
+@cases("num_splits", [0, 1, 7])
+@cases("page", [None, 16])
+def test_one_long_sequence_among_short_ones(target, page, num_splits):
+    cache, options = make_cache(target, [50, 20000, 0, 700, 3], 20000, page, dim=64)
+    check_cache(target.randn(5, 1, 8, 64), *cache, num_splits=num_splits, **options)
+
+
+@pytest.mark.huge
+@cases("page", [None, 16])
+def test_a_large_batch(target, page):
+    lengths = [index * 131 % 2000 for index in range(100)]
+    cache, options = make_cache(target, lengths, 2000, page, kv_heads=4)
+    check_cache(target.randn(100, 1, 16, 128), *cache, **options)
+
+
+@cases("filler", [math.nan, math.inf])
+def test_unused_slots_do_not_change_a_bit(target, filler):
+    (k_cache, v_cache, lengths), _ = make_cache(target, [1, 3], 3, kv_heads=1, dim=64, dtype=FP16)
+    q = target.randn(2, 1, 1, 64, dtype=FP16)
+    found, expected = (
+        oneflash.cache_attention(q, k_cache.nan_to_num(x), v_cache.nan_to_num(x), lengths)
+        if x == 0
+        else oneflash.cache_attention(
+            q, *(c.masked_fill(c.isnan(), x) for c in (k_cache, v_cache)), lengths
+        )
+        for x in (filler, 0)
+    )
+    assert_same_bits("out", found, expected)
+
+
+@cases("rest", [[], [-1, -1], [2**31 - 1] * 2])
+def test_unused_table_entries_are_not_followed(target, rest):
+    k_cache, v_cache = (target.randn(3, 16, 2, 64) for _ in "kv")
+    table = target.ints([[2, 0, *rest]])
+    check_cache(target.randn(1, 1, 4, 64), k_cache, v_cache, target.ints([17]), block_table=table)
+
+
+def test_lengths_and_tables_in_any_form(target):
+    (k_cache, v_cache, lengths), options = make_cache(target, [40, 40], 64, 16)
+    q, table = target.randn(2, 1, 4, 128), options["block_table"]
+    expected, _ = check_cache(q, k_cache, v_cache, lengths, block_table=table)
+    tables = [table.long(), table.T.contiguous().T]
+    for other in (40, lengths[0], lengths.long(), lengths.repeat_interleave(2)[::2]):
+        for table in tables:
+            found = oneflash.cache_attention(q, k_cache, v_cache, other, block_table=table)
+            assert_same_bits("out", found, expected)
+
+
+def test_a_strided_cache_is_updated_in_place(target):
+    both = target.randn(2, 2, 2, 100, 64)
+    k_cache, v_cache = both.transpose(2, 3)
+    new = new_keys(target, 2, 1, 2, 64)
+    check_cache(target.randn(2, 1, 4, 64), k_cache, v_cache, target.ints([9, 99]), **new)
+    assert torch.equal(both[1, 1, :, 99], new["v"][1, 0])
+
+
+@cases("queries", [1, 140])
+def test_one_split_gives_the_same_bits_in_any_company(target, queries):
+    lengths = [700] + [index * 37 % 300 for index in range(63 if queries == 1 else 3)]
+    (k_cache, v_cache, lengths), _ = make_cache(target, lengths, 1500, kv_heads=1, dim=64)
+    q = target.randn(len(lengths), queries, 4, 64)
+    options = dict(causal=True, num_splits=1)
+    among = oneflash.cache_attention(q, k_cache, v_cache, lengths, **options)
+    for capacity in (700, 1500):
+        own = (x[:1, :capacity].contiguous() for x in (k_cache, v_cache))
+        assert_same_bits("out", oneflash.cache_attention(q[:1], *own, lengths[:1], **options), among[:1])
+
+
+@cases("dtype", [BF16, FP32])
+@cases("layout", ["bshd", "bhsd"])
+def test_merge_joins_parts_and_their_gradients(target, layout, dtype):
+    inputs = [x.requires_grad_() for x in target.qkv(2, 70, 200, 4, 2, 64, dtype=dtype)]
+    q, k, v = inputs
+
+    def arrange(x):
+        return x.transpose(1, 2) if layout == "bhsd" else x
+
+    parts = [
+        oneflash.attention(*map(arrange, (q, k[:, keys], v[:, keys])), layout=layout, return_lse=True)
+        for keys in (slice(0, 130), slice(130, 130), slice(130, 200))
+    ]
+    out, lse = oneflash.merge(*zip(*parts), layout=layout)
+    leaves = [x.detach().double().requires_grad_() for x in inputs]
+    exact = reference.attention(*leaves)
+    assert_output(arrange(out), lse, exact)
+    cotangents = torch.randn_like(q), torch.randn_like(lse)
+    found = torch.autograd.grad((arrange(out), lse), inputs, cotangents)
+    expected = torch.autograd.grad(exact, leaves, [x.double() for x in cotangents])
+    for name, *pair in zip("qkv", found, expected):
+        assert_gradient("d" + name, *pair, dtype)
+
+
+def test_merge_does_not_read_empty_parts(target):
+    outs, lses = target.randn(3, 5, 2, 40), target.randn(3, 2, 5, dtype=FP32)
+    outs[1:], lses[1], lses[2] = torch.nan, math.inf, -math.inf
+    lses[0, :, 4] = -math.inf
+    out, lse = oneflash.merge(outs, lses)
+    assert_same_bits("out", out[:4], outs[0, :4])
+    torch.testing.assert_close(lse, lses[0])
+    assert not out[4].any()

@@ -1,0 +1,213 @@
+"""Everything that acts between q.k and the weighted sum, alone and together."""
+
+import math
+
+import pytest
+import torch
+from checks import BF16, CAUSAL, FP8, FP16, FP32, assert_same_bits, cases, check, results_of
+
+import oneflash
+
+BATCH, QUERIES, KEYS, HEADS = 2, 150, 270, 4
+
+
+def option(target, name, batch=BATCH, queries=QUERIES, keys=KEYS, heads=HEADS):
+    """The keyword arguments that switch one option on."""
+    device = target.device
+    makers = {
+        "softcap": lambda: dict(softcap=3.0),
+        "alibi": lambda: dict(alibi_slopes=torch.rand(heads, device=device) * 0.2),
+        "batch_alibi": lambda: dict(alibi_slopes=torch.rand(batch, heads, device=device) * 0.2),
+        "sinks": lambda: dict(sinks=target.randn(heads, dtype=FP32) + 3),
+        "dropout": lambda: dict(dropout=0.2),
+        "bias": lambda: dict(bias=target.randn(batch, heads, queries, keys)),
+        "mask": lambda: dict(mask=torch.rand(batch, 1, queries, keys, device=device) < 0.6),
+        "lse": lambda: dict(through_lse=True),
+        "center_keys": lambda: dict(center_keys=True),
+        "deterministic": lambda: dict(deterministic=True),
+    }
+    return makers[name]()
+
+
+OPTIONS = "softcap alibi batch_alibi sinks dropout bias mask lse center_keys deterministic".split()
+
+
+@CAUSAL
+@cases("dim", [64, 128, 256])
+@cases("name", OPTIONS)
+def test_each_option(target, name, dim, causal):
+    inputs = target.qkv(BATCH, QUERIES, KEYS, HEADS, 2, dim, dtype=BF16 if causal else FP16)
+    check(*inputs, causal=causal, **option(target, name))
+
+
+@cases("name", OPTIONS)
+def test_each_option_packed(target, name):
+    inputs = target.qkv(None, 230, 420, HEADS, 2, 64)
+    offsets = target.offsets([150, 0, 80]), target.offsets([270, 90, 60])
+    check(*inputs, *offsets, causal=True, **option(target, name, batch=3))
+
+
+@cases("name", OPTIONS)
+def test_each_option_with_few_queries(target, name):
+    inputs = target.qkv(BATCH, 2, 700, HEADS, 1, 128)
+    check(*inputs, causal=True, **option(target, name, queries=2, keys=700))
+
+
+@cases("dtype,dim", [(BF16, 64), (FP16, 128), (BF16, 72), (BF16, 256), (FP32, 64), (FP32, 59)])
+def test_all_options_together(target, dtype, dim):
+    options = {key: value for name in OPTIONS for key, value in option(target, name).items()}
+    check(*target.qkv(BATCH, QUERIES, KEYS, HEADS, 2, dim, dtype=dtype), window=(200, 9), **options)
+
+
+@pytest.mark.huge
+@cases("name", OPTIONS)
+def test_each_option_with_several_tiles_for_every_block(target, name):
+    inputs = target.qkv(5, 900, 900, 12, 4, 128)
+    check(*inputs, causal=True, **option(target, name, 5, 900, 900, 12))
+
+
+@cases("dtype", [BF16, FP16])
+def test_sinks_may_be_16_bit_and_are_all_that_an_empty_row_sees(target, dtype):
+    sinks = target.randn(2, dtype=dtype)
+    found = check(*target.qkv(1, 40, 20, 2, 1, 64), causal=True, sinks=sinks)
+    torch.testing.assert_close(found["lse"][0, :, 0], sinks.float())
+
+
+SHAPES = [(QUERIES, KEYS), (HEADS, QUERIES, KEYS), (BATCH, 1, 1, KEYS), (BATCH, 1, QUERIES, KEYS)]
+
+
+@cases("dtype", [BF16, FP32])
+@cases("shape", [*SHAPES, (1, HEADS, 1, KEYS)])
+def test_bias_broadcasts(target, shape, dtype):
+    inputs = target.qkv(BATCH, QUERIES, KEYS, HEADS, 2, 64)
+    check(*inputs, bias=target.randn(*shape, dtype=dtype), causal=True)
+
+
+def test_bias_may_be_strided_and_hold_minus_infinity(target):
+    bias = target.randn(BATCH, KEYS, QUERIES, HEADS).permute(0, 3, 2, 1)
+    bias[:, :, :, :140] = bias[:, :, 7] = -math.inf
+    found = check(*target.qkv(BATCH, QUERIES, KEYS, HEADS, 2, 64), bias=bias)
+    assert not found["out"][:, 7].any()
+
+
+@cases("dtype", [BF16, FP16, FP32])
+def test_bias_may_hold_the_lowest_finite_number(target, dtype):
+    bias = torch.zeros(BATCH, 1, 1, KEYS, dtype=dtype, device=target.device)
+    bias[0, ..., :140] = bias[1, ..., 200:] = torch.finfo(dtype).min
+    check(*target.qkv(BATCH, QUERIES, KEYS, HEADS, 2, 64, dtype=dtype), bias=bias)
+
+
+@cases("shape", [*SHAPES, (BATCH, HEADS, QUERIES, 1)])
+def test_mask_broadcasts(target, shape):
+    mask = torch.rand(shape, device=target.device) < 0.5
+    check(*target.qkv(BATCH, QUERIES, KEYS, HEADS, 2, 64), mask=mask)
+
+
+def tiled_mask(target, batch, heads, queries, keys):
+    """Hidden, visible and partly visible tiles, and a row and a column of hidden tiles."""
+    states = torch.randint(3, (batch, heads, -(-queries // 128), -(-keys // 128)))
+    states[0, 0, 1] = states[0, 0, :, 1] = 0
+    share = states.repeat_interleave(128, 2).repeat_interleave(128, 3)[..., :queries, :keys] / 2
+    return (torch.rand(share.shape) < share).to(target.device)
+
+
+@CAUSAL
+@cases("dim", [64, 128, 256])
+@cases("form", ["dense", "block"])
+def test_masks_with_whole_tiles(target, form, dim, causal):
+    mask = tiled_mask(target, 1, 2, 400, 600)
+    mask = oneflash.BlockMask.from_dense(mask) if form == "block" else mask
+    check(*target.qkv(1, 400, 600, 2, 1, dim), mask=mask, causal=causal)
+
+
+@pytest.mark.huge
+@cases("deterministic", [False, True])
+def test_block_mask_with_several_tiles_for_every_block(target, deterministic):
+    mask = oneflash.BlockMask.from_dense(tiled_mask(target, 3, 1, 1500, 1500))
+    check(*target.qkv(3, 1500, 1500, 12, 4, 128), mask=mask, deterministic=deterministic)
+
+
+@cases("dropout", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_independently(target, dropout):
+    def draw(seed, offset):
+        state = target.ints([seed, offset], torch.int64)
+        return ~oneflash.dropout_mask(state, (2, 2, 200, 300), dropout)
+
+    dropped = draw(1, 0)
+    assert torch.equal(dropped, draw(1, 0))
+    assert abs(dropped.float().mean() - dropout) < 0.005
+    others = [draw(2, 0), draw(1, 1), dropped.flip(0), dropped.flip(1)]
+    others += [dropped.roll(shift, axis) for shift in (1, 8) for axis in (2, 3)]
+    for other in others:
+        assert abs((dropped & other).float().mean() - dropout**2) < 0.005
+
+
+def test_dropout_follows_torchs_generator(target):
+    q, k, v = (x.expand(2, 100, 2, 64) for x in target.qkv(1, 100, 100, 1, 1, 64))
+    torch.manual_seed(7)
+    first, second = (oneflash.attention(q, k, v, dropout=0.1) for _ in range(2))
+    torch.manual_seed(7)
+    assert_same_bits("out", oneflash.attention(q, k, v, dropout=0.1), first)
+    assert not torch.equal(first, second)
+    assert not torch.equal(first[0], first[1])
+    assert not torch.equal(first[:, :, 0], first[:, :, 1])
+
+
+@cases("dropout", [0, 1e-30])
+def test_negligible_dropout_is_none(target, dropout):
+    inputs = target.qkv(1, 100, 100, 1, 1, 64)
+    assert_same_bits("out", oneflash.attention(*inputs, dropout=dropout), oneflash.attention(*inputs))
+
+
+@pytest.mark.large
+@cases("how", ["argument", "torch mode"])
+@cases("dim", [64, 128, 256])
+def test_deterministic_backward_repeats(target, dim, how):
+    inputs = target.qkv(2, 700, 900, 8, 2, dim)
+    options = dict(dout=torch.randn_like(inputs[0]), causal=True, deterministic=how == "argument")
+    torch.use_deterministic_algorithms(how == "torch mode")
+    try:
+        first, *others = (results_of(*inputs, **options) for _ in range(3))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    for other in others:
+        for name, value in other.items():
+            assert_same_bits(name, value, first[name])
+
+
+def descales(target, batch, kv_heads, names="qkv"):
+    return {f"{x}_descale": torch.rand(batch, kv_heads, device=target.device) + 0.5 for x in names}
+
+
+@CAUSAL
+@cases("dim", [64, 128, 256])
+def test_fp8(target, dim, causal):
+    inputs = target.qkv(2, 200, 450, 4, 2, dim, dtype=FP8)
+    check(*inputs, causal=causal, backward=False, **descales(target, 2, 2))
+
+
+def test_fp8_packed_without_descales(target):
+    inputs = target.qkv(None, 400, 400, 4, 2, 128, dtype=FP8)
+    check(*inputs, target.offsets([130, 1, 269]), causal=True, backward=False)
+
+
+@pytest.mark.huge
+@CAUSAL
+@cases("dim", [128, 256])
+def test_fp8_with_several_tiles_for_every_block(target, dim, causal):
+    inputs = target.qkv(4, 1500, 1500, 12, 4, dim, dtype=FP8)
+    check(*inputs, causal=causal, backward=False, **descales(target, 4, 4))
+
+
+@cases("queries", [1, 150])
+def test_fp8_keys_and_values_under_16_bit_queries(target, queries):
+    _, k, v = target.qkv(2, 1, 450, 1, 2, 128, dtype=FP8)
+    q = target.randn(2, queries, 4, 128)
+    check(q, k, v, causal=True, backward=False, **descales(target, 2, 2, "kv"))
+
+
+@cases("queries", [1, 70])
+@cases("dims", [(64, 512), (64, 256), (32, 64)])
+def test_qv(target, dims, queries):
+    qv = target.randn(2, queries, 4, dims[1])
+    check(*target.qkv(2, queries, 200, 4, 1, *dims), qv=qv, causal=True, backward=False)
