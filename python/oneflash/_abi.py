@@ -92,7 +92,7 @@ def _library_path() -> Path:
     return Path(__file__).resolve().parent / "lib" / names.get(sys.platform, "liboneflash.so")
 
 
-def _load(path: Path) -> ctypes.CDLL:
+def load(path: Path) -> ctypes.CDLL:
     try:
         loaded = ctypes.CDLL(str(path))
     except OSError as error:
@@ -107,7 +107,7 @@ def _load(path: Path) -> ctypes.CDLL:
 
 LIBRARY_PATH = _library_path()
 # No argtypes: ctypes passes bytes as a pointer and int as an int, and checking them costs time.
-library = _load(LIBRARY_PATH)
+library = load(LIBRARY_PATH)
 
 
 def fail(status: int) -> NoReturn:

@@ -9,7 +9,7 @@ import ctypes
 from typing import Any
 
 from oneflash import _abi
-from oneflash._abi import ATTENTION, MAX_RANK, TENSOR_BY_RANK, library
+from oneflash._abi import ATTENTION, MAX_RANK, TENSOR_BY_RANK
 from oneflash._arrays import Array, ArrayKind
 from oneflash._options import Options
 
@@ -50,7 +50,7 @@ def _pack_attention(kind: ArrayKind, options: Options, arrays: Arrays) -> bytear
 def _plan(call: bytearray, direction: int) -> tuple[str, int]:
     """The back end that would serve a call, and the bytes of workspace that it needs."""
     plan = ctypes.create_string_buffer(_abi.PLAN.pack(_abi.PLAN.size, 0, 0))
-    status = library.oneflash_get_plan(bytes(call), direction, plan)
+    status = _abi.library.oneflash_get_plan(bytes(call), direction, plan)
     if status:
         _abi.fail(status)
     _, backend, workspace_bytes = _abi.PLAN.unpack_from(plan)
@@ -103,10 +103,10 @@ def forward(
     if want_lse:
         lse = arrays["lse"] = empty_lse(kind, q, options[0])
     call = _pack_attention(kind, options, arrays)
-    status = library.oneflash_forward(bytes(call))  # most calls need no workspace
+    status = _abi.library.oneflash_forward(bytes(call))  # most calls need no workspace
     if status == _abi.WORKSPACE_TOO_SMALL:
         _workspace = _attach_workspace(kind, q, call, _abi.FORWARD)
-        status = library.oneflash_forward(bytes(call))
+        status = _abi.library.oneflash_forward(bytes(call))
     if status:
         _abi.fail(status)
     return out, lse
@@ -116,7 +116,7 @@ def backward(kind: ArrayKind, options: Options, arrays: Arrays) -> None:
     """Fills the gradients in `arrays`."""
     call = _pack_attention(kind, options, arrays)
     _workspace = _attach_workspace(kind, arrays["q"], call, _abi.BACKWARD)
-    status = library.oneflash_backward(bytes(call))
+    status = _abi.library.oneflash_backward(bytes(call))
     if status:
         _abi.fail(status)
 
@@ -130,7 +130,7 @@ def merge(kind: ArrayKind, outs: Array, lses: Array, dtype: Any) -> tuple[Array,
     out = kind.empty(outs, outs.shape[1:], dtype)
     lse = kind.empty(outs, lses.shape[1:], kind.dtype("float32"))
     arrays = {"outs": outs, "lses": lses, "out": out, "lse": lse}
-    status = library.oneflash_merge(bytes(_pack(kind, _abi.MERGE, outs, 0, (), arrays)))
+    status = _abi.library.oneflash_merge(bytes(_pack(kind, _abi.MERGE, outs, 0, (), arrays)))
     if status:
         _abi.fail(status)
     return out, lse
@@ -139,6 +139,6 @@ def merge(kind: ArrayKind, outs: Array, lses: Array, dtype: Any) -> tuple[Array,
 def dropout_mask(kind: ArrayKind, rng_state: Array, dropout: float, keep: Array) -> None:
     arrays = {"rng_state": rng_state, "keep": keep}
     call = _pack(kind, _abi.DROPOUT, rng_state, 0, (dropout,), arrays)
-    status = library.oneflash_dropout_mask(bytes(call))
+    status = _abi.library.oneflash_dropout_mask(bytes(call))
     if status:
         _abi.fail(status)

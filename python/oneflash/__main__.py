@@ -1,0 +1,5 @@
+import sys
+
+from oneflash._cli import main
+
+sys.exit(main())

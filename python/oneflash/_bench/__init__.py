@@ -1,0 +1,1 @@
+"""`oneflash bench`: races oneflash against the other attention kernels that are installed."""

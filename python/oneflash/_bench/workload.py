@@ -1,0 +1,211 @@
+"""A row's inputs, how much work they hold, and the check of a result against float64."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import oneflash
+from oneflash._bench.rows import DTYPES, Row
+
+# Peers lack these or are slower with them, so they run without.
+SCORE_FEATURES = ("dropout", "alibi", "softcap", "sinks")
+
+_COLD_BYTES = 400e6  # decode cycles through this much cache, so that none of it stays in L2
+_SAMPLED_ROWS = 48
+_TOLERANCES = {"fp32": 2e-3, "fp16": 4e-3, "bf16": 2e-2, "fp8": 8e-2}  # of the relative L2 error
+
+MaskFunction = Callable[[Any, Any, Tensor, Tensor], Tensor]
+
+
+def _mask_function(row: Row, device: torch.device) -> MaskFunction | None:
+    if row.feature == "documents":
+        ends = torch.tensor([0.3, 0.36, 0.6, 0.62, 0.79, 0.93], device=device) * row.keys
+        ids = torch.bucketize(torch.arange(row.keys, device=device), ends)
+        return lambda batch, head, query, key: (ids[query] == ids[key]) & (key <= query)
+    if row.feature == "prefix":
+        prefix = row.keys // 4
+        return lambda batch, head, query, key: (key < prefix) | (key <= query)
+    if row.feature == "sparse":
+        count = math.ceil(row.keys / 128)
+        tiles = torch.rand(count, count, device=device) < 0.1 - 0.9 / count
+        tiles.fill_diagonal_(True)
+        return lambda batch, head, query, key: tiles[query // 128, key // 128]
+    return None
+
+
+class Workload:
+    def __init__(self, row: Row, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.row, self.device = row, device
+        self.key_lengths = list(row.lengths or [row.keys] * row.batch)
+        self.query_lengths = self.key_lengths if row.packed else [row.queries] * row.batch
+        self.offsets = self._ints([0, *itertools.accumulate(self.key_lengths)])
+        self.cache_seqlens = self._ints(self.key_lengths)
+        self.block_table: Tensor | None = None
+
+        query_lead = key_lead = [sum(self.key_lengths)]
+        if not row.packed:
+            query_lead, key_lead = [row.batch, row.queries], [row.batch, row.keys]
+        if row.page:
+            key_lead = [self._shuffle_pages(), row.page]
+        self.q = self._randn(*query_lead, row.heads, row.dim)
+        k = self._randn(*key_lead, row.kv_heads, row.dim, dtype=row.cache_dtype)
+        v = k[..., : row.value_dim]
+        if not row.latent:
+            v = self._randn(*key_lead, row.kv_heads, row.value_dim, dtype=row.cache_dtype)
+        self.k, self.v = k, v
+        self.caches = [(k, v)]
+        if row.decode:
+            for _ in range(1, min(math.ceil(_COLD_BYTES / self.cache_bytes), 256)):
+                copy = k.clone()
+                self.caches.append((copy, copy[..., : row.value_dim] if row.latent else v.clone()))
+        self.mask_function = _mask_function(row, device)
+        self.bias = self._randn(1, row.heads, row.queries, row.keys) if "bias" in row.feature else None
+
+    def _ints(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def _randn(self, *shape: int, dtype: str = "") -> Tensor:
+        wanted = getattr(torch, DTYPES[dtype or self.row.dtype])
+        drawn = torch.bfloat16 if wanted.itemsize == 1 else wanted
+        return torch.randn(shape, dtype=drawn, device=self.device).to(wanted)
+
+    def _shuffle_pages(self) -> int:
+        counts = [math.ceil(length / self.row.page) for length in self.key_lengths]
+        pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
+        table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+        self.block_table = table.to(self.device)
+        return sum(counts)
+
+    @functools.cached_property
+    def dout(self) -> Tensor:
+        return self._randn(*self.q.shape[:-1], self.row.value_dim)
+
+    @functools.cached_property
+    def feature_options(self) -> dict[str, Any]:
+        """oneflash's arguments for the row's feature, a bias aside."""
+        row = self.row
+        if self.mask_function is not None:
+            mask = oneflash.BlockMask.from_function(
+                self.mask_function, row.queries, row.keys, like=self.q
+            )
+            return {"mask": mask}
+        per_head = torch.arange(1, row.heads + 1, device=self.device) / row.heads
+        options: dict[str, dict[str, Any]] = {
+            "dropout": {"dropout": 0.1, "rng_state": self._ints([1, 2]).long()},
+            "alibi": {"alibi_slopes": torch.exp2(-8 * per_head)},
+            "softcap": {"softcap": 30.0},
+            "sinks": {"sinks": 8 * per_head},
+        }
+        return options.get(row.feature, {})
+
+    @property
+    def cache_bytes(self) -> int:
+        row = self.row
+        width = row.dim + (0 if row.latent else row.value_dim)
+        return sum(self.key_lengths) * row.kv_heads * width * self.k.element_size()
+
+    def visible(self, query: Tensor, queries: int, keys: int) -> Tensor:
+        key = torch.arange(keys, device=self.device)[None, :]
+        distance = query[:, None] + keys - queries - key
+        visible = (distance >= 0) | (not self.row.causal)
+        if self.row.window:
+            visible &= distance < self.row.window
+        if self.mask_function is not None:
+            visible &= self.mask_function(0, 0, query[:, None], key)
+        return visible
+
+    @functools.cached_property
+    def forward_flops(self) -> float:
+        row = self.row
+
+        def pairs(queries: int, keys: int) -> int:
+            if self.mask_function is not None:
+                every = torch.arange(queries, device=self.device)
+                return sum(int(self.visible(some, queries, keys).sum()) for some in every.split(1024))
+            if not row.causal:
+                return queries * keys
+            seen = torch.arange(keys - queries + 1, keys + 1).clamp(0, row.window or keys)
+            return int(seen.sum())
+
+        counted = functools.cache(pairs)
+        total = sum(map(counted, self.query_lengths, self.key_lengths))
+        return 2.0 * (row.dim + row.value_dim) * row.heads * total
+
+
+class Sample:
+    """Some query rows of one head, in float64. With dout zero elsewhere they decide every gradient.
+
+    That keeps the check cheap at any length.
+    """
+
+    def __init__(self, work: Workload, with_feature: bool) -> None:
+        row = self.row = work.row
+        self.work = work
+        options = work.feature_options if with_feature else {}
+        # A dropout mask is exported from the first head on, so that one is sampled.
+        self.entry, self.head = (0, 0) if "dropout" in options else (row.batch - 1, row.heads - 1)
+        if row.lengths:
+            self.entry = row.lengths.index(row.keys)
+        queries, keys = work.query_lengths[self.entry], work.key_lengths[self.entry]
+        self.rows = torch.linspace(0, queries - 1, _SAMPLED_ROWS).long().unique().to(work.device)
+
+        parts = self._queries(work.q), self._keys(work.k), self._keys(work.v)
+        q, k, v = (part.double().requires_grad_() for part in parts)
+        scores = q @ k.T * row.dim**-0.5
+        if "softcap" in options:
+            scores = options["softcap"] * torch.tanh(scores / options["softcap"])
+        if "alibi_slopes" in options:
+            distance = self.rows[:, None] + keys - queries - torch.arange(keys, device=work.device)
+            scores = scores - options["alibi_slopes"][self.head] * distance.abs()
+        if work.bias is not None:
+            scores = scores + work.bias[0, self.head, self.rows]
+        weights = scores.exp() * work.visible(self.rows, queries, keys)
+        sink = options["sinks"][self.head].exp() if "sinks" in options else 1e-100
+        weights = weights / (weights.sum(-1, keepdim=True) + sink)
+        if "dropout" in options:
+            share = options["dropout"]
+            keep = oneflash.dropout_mask(options["rng_state"], (1, 1, queries, keys), share)
+            weights = weights * keep[0, 0, self.rows] / (1 - share)
+        self.out, self.leaves = weights @ v, (q, k, v)
+
+    def _sequence(self, x: Tensor) -> Tensor:
+        if not self.row.packed:
+            return x[self.entry]
+        lengths = self.work.key_lengths
+        return x.narrow(0, sum(lengths[: self.entry]), lengths[self.entry])
+
+    def _queries(self, x: Tensor) -> Tensor:
+        return self._sequence(x)[:, self.head].float()[self.rows]
+
+    def _keys(self, x: Tensor) -> Tensor:
+        x = x.select(-2, self.head // (self.row.heads // self.row.kv_heads))
+        table = self.work.block_table
+        own = self._sequence(x) if table is None else x.float()[table[self.entry]].flatten(0, 1)
+        return own[: self.work.key_lengths[self.entry]]
+
+    def _require(self, name: str, whole: Tensor, found: Tensor, exact: Tensor) -> None:
+        error = float((found.double() - exact).norm() / exact.norm().clamp(min=1e-3))
+        if not whole.isfinite().all():
+            raise ArithmeticError(f"wrong result: {name} is not finite")
+        if error > _TOLERANCES[self.row.dtype]:
+            raise ArithmeticError(f"wrong result: {name} is off by {error:.1%}")
+
+    def check_output(self, out: Tensor) -> None:
+        self._require("out", out, self._queries(out.detach()), self.out.detach())
+
+    def check_gradients(self, backward: Callable[[Tensor], Sequence[Tensor]]) -> None:
+        dout = torch.zeros_like(self.work.dout)
+        sampled = self._queries(self.work.dout)
+        self._sequence(dout)[self.rows, self.head] = sampled.to(dout.dtype)
+        exact = torch.autograd.grad(self.out, self.leaves, sampled.double(), retain_graph=True)
+        for name, whole, expected in zip(("dq", "dk", "dv"), backward(dout), exact):
+            found = self._queries(whole) if name == "dq" else self._keys(whole)
+            self._require(name, whole, found, expected)
