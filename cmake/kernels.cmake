@@ -85,12 +85,14 @@ constexpr ::oneflash::KernelSpec kSpec = ${code};
 using Kernel = ::oneflash::${arg_KERNEL}<kSpec>;
 OF_DEFINE_KERNEL(${name}, Kernel)
 ")
+      set(row "describe<${arg_LAYOUT}, ${code}>(\"${family}\", \"${name}\"")
       # The emulator's build reads these.
       set_property(GLOBAL APPEND PROPERTY ONEFLASH_KERNEL_NAMES ${name})
       set_property(GLOBAL PROPERTY ONEFLASH_KERNEL_SM_${name} ${least} ${greatest})
+      set_property(GLOBAL PROPERTY ONEFLASH_KERNEL_ROW_${name} "${row}")
       if(architectures)
         _oneflash_compile(${name} "${architectures}" ${arg_HOT})
-        _oneflash_append(ONEFLASH_ROWS "describe<${arg_LAYOUT}, ${code}>(\"${family}\", \"${name}\", oneflash_image_${name}, ${targets}),\n")
+        _oneflash_append(ONEFLASH_ROWS "${row}, oneflash_image_${name}, ${targets}),\n")
       endif()
     endforeach()
   endforeach()

@@ -1,0 +1,35 @@
+// A thread's copies from global to shared memory. They run in the background from sm_80, and at
+// once before it.
+#pragma once
+
+#include "kernels/ptx/builtins.cuh"
+
+namespace oneflash::ptx {
+
+// Copies 16 aligned bytes, or unless `present` writes zeros and does not read `source`.
+OF_DEVICE void copy_async(uint32_t destination, const void* source, bool present) {
+  if constexpr (kArchitecture >= 80) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination),
+                 "l"(source), "r"(present ? 16 : 0)
+                 : "memory");
+  } else {
+    // __ldg lets the compiler start all of a tile's loads before the first store.
+    const uint4 words = present ? __ldg(static_cast<const uint4*>(source)) : uint4{};
+    *static_cast<uint4*>(__cvta_shared_to_generic(destination)) = words;
+  }
+}
+
+// Closes a group of copies.
+OF_DEVICE void copy_commit() {
+  if constexpr (kArchitecture >= 80) asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all but this thread's newest `kPending` groups. Other threads need a barrier as well.
+template <int kPending>
+OF_DEVICE void copy_wait() {
+  if constexpr (kArchitecture >= 80) {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  }
+}
+
+}  // namespace oneflash::ptx

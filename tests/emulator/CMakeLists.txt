@@ -1,0 +1,56 @@
+# Builds, in this folder of the build tree (see docs/emulator.md):
+#   liboneflash_emulated.so  the C ABI and the CUDA driver; the file to load
+#   liboneflash_host.so      the product's own host objects, with a table of the modules below
+#   modules/<kernel>.so      each kernel of the manifest, compiled as host C++
+
+set(modules ${CMAKE_CURRENT_BINARY_DIR}/modules)
+set(native -march=native -ffp-contract=off)
+
+file(GLOB machine CONFIGURE_DEPENDS machine/*.cpp)
+add_library(oneflash_emulated SHARED abi.cpp driver.cpp ${machine})
+target_include_directories(oneflash_emulated PRIVATE .)
+target_compile_options(oneflash_emulated PRIVATE ${native} -fno-semantic-interposition)
+target_compile_definitions(oneflash_emulated PRIVATE OF_HOST_LIBRARY="$<TARGET_FILE:oneflash_host>")
+target_link_options(oneflash_emulated PRIVATE LINKER:--no-as-needed LINKER:-Bsymbolic)
+target_link_libraries(oneflash_emulated PRIVATE oneflash_settings oneflash_host)
+
+add_custom_target(emulator DEPENDS oneflash_emulated)
+
+function(oneflash_emulated_module name source least greatest)
+  add_library(module_${name} MODULE ${source})
+  set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
+  set_target_properties(module_${name} PROPERTIES
+    PREFIX "" OUTPUT_NAME ${name} LIBRARY_OUTPUT_DIRECTORY ${modules} LINK_DEPENDS_NO_SHARED ON)
+  # This folder comes first, so that its kernels/ptx takes the place of the real one.
+  target_include_directories(module_${name} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+  target_compile_definitions(module_${name} PRIVATE
+    OF_LEAST_ARCHITECTURE=${least} OF_GREATEST_ARCHITECTURE=${greatest})
+  target_compile_options(module_${name} PRIVATE
+    ${native} -O1 -fno-strict-aliasing -fno-exceptions -fno-plt -fsanitize=thread,alignment
+    $<$<CXX_COMPILER_ID:GNU>:--param=tsan-instrument-func-entry-exit=0>)
+  target_link_libraries(module_${name} PRIVATE oneflash_emulated)
+  add_dependencies(emulator module_${name})
+endfunction()
+
+# The table claims the architectures of a release, whatever this build has.
+set(ONEFLASH_ARCHITECTURES 61 70 75 80 90a 100 120)
+set(ONEFLASH_NVCC_VERSION emulated)
+oneflash_architecture_initialiser("${ONEFLASH_ARCHITECTURES}" ALL_TARGETS)
+get_property(DECLARATIONS GLOBAL PROPERTY ONEFLASH_DECLARATIONS)
+get_property(names GLOBAL PROPERTY ONEFLASH_KERNEL_NAMES)
+set(ROWS "")
+foreach(name IN LISTS names)
+  get_property(bounds GLOBAL PROPERTY ONEFLASH_KERNEL_SM_${name})
+  get_property(row GLOBAL PROPERTY ONEFLASH_KERNEL_ROW_${name})
+  oneflash_emulated_module(${name} ${ONEFLASH_KERNEL_DIR}/${name}.cu ${bounds})
+  oneflash_architectures_between(${bounds} architectures)
+  oneflash_architecture_initialiser("${architectures}" targets)
+  set(image "reinterpret_cast<const unsigned char*>(\"${modules}/${name}.so\")")
+  string(APPEND ROWS "${row}, ${image}, ${targets}),\n")
+endforeach()
+configure_file(${PROJECT_SOURCE_DIR}/cmake/table.cpp.in table.cpp @ONLY)
+
+get_target_property(libraries oneflash LINK_LIBRARIES)
+list(REMOVE_ITEM libraries oneflash_kernels)
+add_library(oneflash_host SHARED $<TARGET_OBJECTS:oneflash> ${CMAKE_CURRENT_BINARY_DIR}/table.cpp)
+target_link_libraries(oneflash_host PRIVATE ${libraries})

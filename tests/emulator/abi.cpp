@@ -1,0 +1,118 @@
+// The C ABI, passed on to the real host code once the machine has been told which memory the call
+// owns. The functions that are not wrapped here are found in the host library, which this links.
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "core/problem.h"
+#include "driver.h"
+#include "machine/memory.h"
+#include "oneflash.h"
+
+namespace oneflash::emulator {
+namespace {
+
+[[gnu::constructor]] void become_the_driver() {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&become_the_driver), &self);
+  setenv("ONEFLASH_CUDA_DRIVER", self.dli_fname, 1);
+}
+
+// Declares the bytes from a tensor's lowest element to its highest.
+void declare(const char* name, const oneflash_tensor& tensor, Access access) {
+  if (tensor.dtype == ONEFLASH_ABSENT) return;
+  uint64_t lowest = 0;  // unsigned, since the call has yet to be validated
+  uint64_t highest = 0;
+  for (int axis = 0; axis < min_of(tensor.rank, 4); ++axis) {
+    if (tensor.shape[axis] <= 0) return;
+    (tensor.stride[axis] < 0 ? lowest : highest) +=
+        static_cast<uint64_t>(tensor.shape[axis] - 1) * tensor.stride[axis];
+  }
+  const uint64_t size = bytes_of(static_cast<DType>(tensor.dtype));
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(tensor.data) + lowest * size;
+  declare_region(name, reinterpret_cast<void*>(begin), (highest - lowest + 1) * size, access);
+}
+
+#define OF_DECLARE(field, access) declare(#field, call.field, access)
+
+void declare_attention(const oneflash_attention& call, oneflash_pass pass) {
+  const Access results = pass == ONEFLASH_FORWARD ? Access::kWrite : Access::kRead;
+  const Access cache = call.k_new.dtype != ONEFLASH_ABSENT ? Access::kWrite : Access::kRead;
+  OF_DECLARE(q, Access::kRead);
+  OF_DECLARE(k, cache);
+  OF_DECLARE(v, cache);
+  OF_DECLARE(out, results);
+  OF_DECLARE(lse, results);
+  OF_DECLARE(dout, Access::kRead);
+  OF_DECLARE(dq, Access::kWrite);
+  OF_DECLARE(dk, Access::kWrite);
+  OF_DECLARE(dv, Access::kWrite);
+  OF_DECLARE(dlse, Access::kRead);
+  OF_DECLARE(delta, Access::kWrite);
+  OF_DECLARE(dsinks, Access::kWrite);
+  OF_DECLARE(dbias, Access::kWrite);
+  // Every later field is a tensor that is only read.
+  for (size_t offset = offsetof(oneflash_attention, cu_seqlens_q); offset < sizeof call;
+       offset += sizeof(oneflash_tensor)) {
+    oneflash_tensor tensor;
+    std::memcpy(&tensor, reinterpret_cast<const std::byte*>(&call) + offset, sizeof tensor);
+    declare("an index or option tensor", tensor, Access::kRead);
+  }
+  if (call.workspace != nullptr) {
+    declare_region("the workspace", call.workspace, call.workspace_bytes, Access::kWrite);
+  }
+}
+
+template <typename Call, typename Declare>
+oneflash_status pass_on(const char* function, const Call* call, Declare declare_memory) {
+  static void* const host = dlopen(OF_HOST_LIBRARY, RTLD_NOW | RTLD_LOCAL);
+  const auto real = reinterpret_cast<oneflash_status (*)(const Call*)>(dlsym(host, function));
+  if (call == nullptr || call->struct_size < sizeof(Call) || call->device.type != ONEFLASH_CUDA) {
+    return real(call);
+  }
+  const std::lock_guard lock(machine_lock());
+  declare_memory(*call);
+  const oneflash_status status = real(call);
+  forget_regions();
+  return status;
+}
+
+}  // namespace
+}  // namespace oneflash::emulator
+
+using oneflash::emulator::Access;
+using oneflash::emulator::declare;
+using oneflash::emulator::declare_attention;
+using oneflash::emulator::pass_on;
+
+oneflash_status oneflash_forward(const oneflash_attention* call) {
+  return pass_on(__func__, call, [](auto& call) { declare_attention(call, ONEFLASH_FORWARD); });
+}
+
+oneflash_status oneflash_backward(const oneflash_attention* call) {
+  return pass_on(__func__, call, [](auto& call) { declare_attention(call, ONEFLASH_BACKWARD); });
+}
+
+oneflash_status oneflash_merge(const oneflash_merge_args* call) {
+  return pass_on(__func__, call, [](auto& call) {
+    OF_DECLARE(outs, Access::kRead);
+    OF_DECLARE(lses, Access::kRead);
+    OF_DECLARE(out, Access::kWrite);
+    OF_DECLARE(lse, Access::kWrite);
+  });
+}
+
+oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* call) {
+  return pass_on(__func__, call, [](auto& call) {
+    OF_DECLARE(rng_state, Access::kRead);
+    OF_DECLARE(keep, Access::kWrite);
+  });
+}
+
+// For tests that call the driver's functions themselves.
+extern "C" ONEFLASH_API void oneflash_emulator_declare(void* begin, size_t bytes) {
+  const std::lock_guard lock(oneflash::emulator::machine_lock());
+  oneflash::emulator::forget_regions();
+  oneflash::emulator::declare_region("the declared memory", begin, bytes, Access::kWrite);
+}

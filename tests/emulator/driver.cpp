@@ -1,0 +1,359 @@
+// The CUDA driver's functions, as far as src/cuda/driver.h declares them. Work is done before the
+// call that enqueues it returns. See docs/emulator.md for the settings.
+#include "driver.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <utility>
+
+#include "cuda/driver.h"
+#include "machine/block.h"
+#include "machine/memory.h"
+#include "machine/tma.h"
+
+using namespace oneflash;            // NOLINT(google-build-using-namespace)
+using namespace oneflash::cuda;      // NOLINT(google-build-using-namespace)
+using namespace oneflash::emulator;  // NOLINT(google-build-using-namespace)
+
+// The driver's opaque types. A device has one context, its primary one.
+// NOLINTBEGIN(readability-identifier-naming)
+struct CUctx_st {
+  int architecture;
+  int shared_bytes;
+};
+
+struct CUmod_st {
+  Context context;
+  void* library;
+};
+
+struct CUfunc_st {
+  Context context;
+  std::string name;
+  const Entry* entry;
+  int shared_bytes;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+constexpr Result kInvalidValue = 1;
+constexpr Result kNotInitialized = 3;
+constexpr Result kInvalidDevice = 101;
+constexpr Result kInvalidImage = 200;
+constexpr Result kInvalidContext = 201;
+constexpr Result kNoBinaryForGpu = 209;
+constexpr Result kInvalidHandle = 400;
+constexpr Result kNotFound = 500;
+constexpr Result kLaunchFailed = 719;
+constexpr Result kNotSupported = 801;
+
+const std::map<Result, const char*> kErrorNames = {
+    {kSuccess, "CUDA_SUCCESS"},
+    {kInvalidValue, "CUDA_ERROR_INVALID_VALUE"},
+    {kErrorOutOfMemory, "CUDA_ERROR_OUT_OF_MEMORY"},
+    {kNotInitialized, "CUDA_ERROR_NOT_INITIALIZED"},
+    {kInvalidDevice, "CUDA_ERROR_INVALID_DEVICE"},
+    {kInvalidImage, "CUDA_ERROR_INVALID_IMAGE"},
+    {kInvalidContext, "CUDA_ERROR_INVALID_CONTEXT"},
+    {kNoBinaryForGpu, "CUDA_ERROR_NO_BINARY_FOR_GPU"},
+    {kInvalidHandle, "CUDA_ERROR_INVALID_HANDLE"},
+    {kNotFound, "CUDA_ERROR_NOT_FOUND"},
+    {kLaunchFailed, "CUDA_ERROR_LAUNCH_FAILED"},
+    {kNotSupported, "CUDA_ERROR_NOT_SUPPORTED"},
+};
+
+constexpr int kKiB = 1024;
+constexpr int kDefaultSharedBytes = 48 * kKiB;
+constexpr size_t kMaxParamsBytes = 4096;
+constexpr int kMultiprocessors = 3;  // so few that persistent blocks take several tiles
+
+// The device ordinals count these. The last is too old for any kernel.
+CUctx_st chips[] = {{90, 227 * kKiB}, {61, 48 * kKiB}, {70, 96 * kKiB},  {75, 64 * kKiB},
+                    {80, 163 * kKiB}, {86, 99 * kKiB}, {120, 99 * kKiB}, {52, 48 * kKiB}};
+
+bool initialised = false;
+std::deque<CUmod_st> modules;
+std::deque<CUfunc_st> functions;
+std::map<std::string, Result> injected;
+std::map<std::string, int> launches;  // by kernel
+uint64_t launch_count = 0;
+
+thread_local Context current = nullptr;
+thread_local int capture_mode = 0;
+thread_local std::string explanation;  // of the last failure
+
+uint64_t setting(const char* name, uint64_t otherwise) {
+  const char* text = std::getenv(name);
+  return text != nullptr ? std::strtoull(text, nullptr, 10) : otherwise;
+}
+
+struct Refusal {
+  Result result;
+};
+
+template <typename... Parts>
+void require(bool condition, Result result, const Parts&... reason) {
+  if (condition) return;
+  explanation = concat(reason...);
+  throw Refusal{result};
+}
+
+// Runs the body of a driver function.
+template <typename Body>
+Result serve(const char* function, Body body) {
+  const std::lock_guard lock(machine_lock());
+  try {
+    const auto fault = injected.extract(function);
+    require(fault.empty(), fault.empty() ? kSuccess : fault.mapped(), "injected");
+    require(initialised, kNotInitialized, "cuInit has not been called");
+    body();
+    return kSuccess;
+  } catch (const Refusal& refusal) {
+    return refusal.result;
+  }
+}
+
+CUctx_st& chip(int device) {
+  require(device >= 0 && device < std::ssize(chips), kInvalidDevice, "there is no device ", device);
+  return chips[device];
+}
+
+void require_context() { require(current != nullptr, kInvalidContext, "no context is current"); }
+
+void* device_memory(DevicePointer address, size_t bytes, Access access) {
+  require_context();
+  void* pointer = reinterpret_cast<void*>(address);
+  require(is_declared(pointer, bytes, access), kInvalidValue, "not the call's memory");
+  return pointer;
+}
+
+// An image is the path of a module. A planted fault is a file of that name in another folder.
+std::filesystem::path module_path(const void* image) {
+  std::filesystem::path path = static_cast<const char*>(image);
+  const char* folder = std::getenv("ONEFLASH_EMULATOR_OVERRIDES");
+  if (folder == nullptr || !exists(folder / path.filename())) return path;
+  return folder / path.filename();
+}
+
+}  // namespace
+
+std::recursive_mutex& oneflash::emulator::machine_lock() {
+  static std::recursive_mutex lock;
+  return lock;
+}
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+
+// Holds the definitions below to the host's declarations.
+#define OF_DECLARE(name, parameters) OF_EXPORTED Result name parameters;
+OF_DRIVER_FUNCTIONS(OF_DECLARE)
+#undef OF_DECLARE
+
+// Makes the next call of the driver function `name` fail with `result`.
+OF_EXPORTED void oneflash_emulator_inject(const char* name, Result result) {
+  const std::lock_guard lock(machine_lock());
+  injected[name] = result;
+}
+
+OF_EXPORTED int oneflash_emulator_launches(const char* kernel) {
+  const std::lock_guard lock(machine_lock());
+  return launches[kernel];
+}
+
+Result cuInit(unsigned flags) {
+  initialised = true;
+  return serve(__func__, [&] { require(flags == 0, kInvalidValue, "flags must be 0"); });
+}
+
+Result cuDriverGetVersion(int* version) {
+  *version = static_cast<int>(setting("ONEFLASH_EMULATOR_DRIVER_VERSION", 12090));
+  return kSuccess;
+}
+
+Result cuGetErrorName(Result error, const char** name) {
+  *name = kErrorNames.contains(error) ? kErrorNames.at(error) : nullptr;
+  return *name != nullptr ? kSuccess : kInvalidValue;
+}
+
+Result cuGetErrorString(Result /*error*/, const char** text) {
+  *text = explanation.c_str();
+  return kSuccess;
+}
+
+Result cuDeviceGetCount(int* count) {
+  return serve(__func__, [&] { *count = std::ssize(chips); });
+}
+
+Result cuDeviceGet(int* device, int ordinal) {
+  return serve(__func__, [&] { *device = static_cast<int>(&chip(ordinal) - chips); });
+}
+
+Result cuDeviceGetName(char* name, int length, int device) {
+  return serve(__func__,
+               [&] { std::snprintf(name, length, "Emulated sm_%d", chip(device).architecture); });
+}
+
+Result cuDeviceGetAttribute(int* value, int attribute, int device) {
+  return serve(__func__, [&] {
+    const std::map<int, int> values = {{kAttributeMultiprocessors, kMultiprocessors},
+                                       {kAttributeL2Bytes, 512 * kKiB},
+                                       {kAttributeMajor, chip(device).architecture / 10},
+                                       {kAttributeMinor, chip(device).architecture % 10},
+                                       {kAttributeSharedBytesOptIn, chip(device).shared_bytes}};
+    require(values.contains(attribute), kInvalidValue, "attribute ", attribute, " is not emulated");
+    *value = values.at(attribute);
+  });
+}
+
+Result cuDeviceTotalMem_v2(size_t* bytes, int device) {
+  return serve(__func__, [&] {
+    chip(device);
+    *bytes = size_t{1} << 32;
+  });
+}
+
+Result cuDevicePrimaryCtxRetain(Context* context, int device) {
+  return serve(__func__, [&] { *context = &chip(device); });
+}
+
+Result cuCtxGetCurrent(Context* context) {
+  return serve(__func__, [&] { *context = current; });
+}
+
+Result cuCtxSetCurrent(Context context) {
+  return serve(__func__, [&] { current = context; });
+}
+
+Result cuThreadExchangeStreamCaptureMode(int* mode) {
+  return serve(__func__, [&] { std::swap(*mode, capture_mode); });
+}
+
+Result cuModuleLoadData(Module* module, const void* image) {
+  return serve(__func__, [&] {
+    require_context();
+    void* library = dlopen(module_path(image).c_str(), RTLD_NOW | RTLD_LOCAL);
+    require(library != nullptr, kInvalidImage, library != nullptr ? "" : dlerror());
+    *module = &modules.emplace_back(CUmod_st{current, library});
+  });
+}
+
+Result cuModuleGetFunction(Function* function, Module module, const char* name) {
+  return serve(__func__, [&] {
+    const auto* entry = static_cast<const Entry*>(dlsym(module->library, name));
+    require(entry != nullptr, kNotFound, "the module has no ", name);
+    const int architecture = module->context->architecture;
+    require(
+        entry->least_architecture <= architecture && architecture <= entry->greatest_architecture,
+        kNoBinaryForGpu, name, " is not built for sm_", architecture);
+    require(entry->params_bytes <= kMaxParamsBytes, kInvalidImage, "too many parameters");
+    *function =
+        &functions.emplace_back(CUfunc_st{module->context, name, entry, kDefaultSharedBytes});
+  });
+}
+
+Result cuFuncSetAttribute(Function function, int attribute, int value) {
+  return serve(__func__, [&] {
+    require(attribute == kFunctionMaxDynamicShared, kInvalidValue, "not emulated");
+    require(value >= 0 && value <= function->context->shared_bytes, kInvalidValue, value,
+            " bytes of shared memory are more than the chip has");
+    function->shared_bytes = value;
+  });
+}
+
+Result cuLaunchKernel(Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                      unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                      Stream /*stream*/, void** parameters, void** extra) {
+  return serve(__func__, [&] {
+    require_context();
+    require(function->context == current, kInvalidHandle, "the kernel is of another context");
+    const Entry& entry = *function->entry;
+    require(grid_x >= 1 && grid_x <= INT32_MAX, kInvalidValue, "a grid of ", grid_x, " blocks");
+    require(block_x >= 1 && std::cmp_less_equal(block_x, std::min(entry.threads, kMaxThreads)),
+            kInvalidValue, "a block of ", block_x, " threads");
+    require(std::cmp_less_equal(shared_bytes, function->shared_bytes), kInvalidValue, shared_bytes,
+            " bytes of shared memory are more than the kernel may have");
+    require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && block_x % kLanes == 0 &&
+                extra == nullptr,
+            kNotSupported, "only whole warps in one dimension are emulated");
+
+    // With room after it, so that an overrun reaches nothing else.
+    alignas(TensorMap) static std::byte params[2 * kMaxParamsBytes];
+    std::memcpy(params, parameters[0], entry.params_bytes);
+    const uint64_t seed = setting("ONEFLASH_EMULATOR_SEED", ++launch_count);
+    ++launches[function->name];
+    const std::string failure = run_launch({&entry, params, grid_x, static_cast<int>(block_x),
+                                            shared_bytes, current->architecture, seed});
+    require(failure.empty(), kLaunchFailed, "with seed ", seed, ", ", failure);
+  });
+}
+
+Result cuMemsetD32Async(DevicePointer destination, unsigned value, size_t count,
+                        Stream /*stream*/) {
+  return serve(__func__, [&] {
+    require(destination % 4 == 0, kInvalidValue, "misaligned");
+    std::fill_n(static_cast<unsigned*>(device_memory(destination, 4 * count, Access::kWrite)),
+                count, value);
+  });
+}
+
+Result cuMemcpyDtoHAsync_v2(void* destination, DevicePointer source, size_t bytes,
+                            Stream /*stream*/) {
+  return serve(__func__, [&] {
+    if (bytes != 0) std::memcpy(destination, device_memory(source, bytes, Access::kRead), bytes);
+  });
+}
+
+Result cuStreamSynchronize(Stream /*stream*/) { return serve(__func__, require_context); }
+
+Result cuStreamIsCapturing(Stream /*stream*/, int* status) {
+  return serve(__func__, [&] {
+    require_context();
+    *status = 0;
+  });
+}
+
+Result cuTensorMapEncodeTiled(TensorMap* map, int type, uint32_t rank, void* base,
+                              const uint64_t* extents, const uint64_t* stride_bytes,
+                              const uint32_t* box, const uint32_t* element_strides, int interleave,
+                              int swizzle, int l2_promotion, int fill) {
+  return serve(__func__, [&] {
+    require_context();
+    require(current->architecture >= 90, kNotSupported, "the chip has no TMA");
+    require((type == kMapUint8 || type == kMapUint16) && interleave == 0 && fill == 0,
+            kNotSupported, "this type, interleave or fill is not emulated");
+    require(rank >= 1 && rank <= MapContents::kRank, kInvalidValue, "rank ", rank);
+    require(swizzle >= 0 && swizzle <= kMapSwizzle128, kInvalidValue, "swizzle ", swizzle);
+    require(l2_promotion >= 0 && l2_promotion <= 3, kInvalidValue, "promotion ", l2_promotion);
+    const auto address = reinterpret_cast<uintptr_t>(base);
+    require(address != 0 && address % 16 == 0, kInvalidValue, "the base is null or misaligned");
+    MapContents contents{MapContents::kSignature, rank, 1U << type, 16U << swizzle, address};
+    for (uint32_t axis = 0; axis < rank; ++axis) {
+      const uint64_t stride = axis == 0 ? 0 : stride_bytes[axis - 1];
+      require(extents[axis] >= 1 && extents[axis] <= uint64_t{1} << 32, kInvalidValue, "axis ",
+              axis, " has extent ", extents[axis]);
+      require(stride % 16 == 0 && stride < uint64_t{1} << 40, kInvalidValue, "axis ", axis,
+              " has stride ", stride);
+      require(box[axis] >= 1 && box[axis] <= 256, kInvalidValue, "axis ", axis, " has box ",
+              box[axis]);
+      require(element_strides[axis] == 1, kNotSupported, "element strides are not emulated");
+      contents.extents[axis] = extents[axis];
+      contents.stride_bytes[axis] = stride;
+      contents.box[axis] = box[axis];
+    }
+    const uint32_t row_bytes = box[0] * contents.element_bytes;
+    require(row_bytes % 16 == 0 && (swizzle == 0 || row_bytes <= contents.swizzle_bytes),
+            kInvalidValue, "a box row of ", row_bytes, " bytes");
+    std::memcpy(map, &contents, sizeof contents);
+  });
+}
+}
+// NOLINTEND(readability-identifier-naming)

@@ -1,0 +1,85 @@
+// cp.async and bulk reductions. Each takes effect at the wait that covers it.
+#include <cstring>
+
+#include "kernels/ptx/copy.cuh"
+#include "kernels/ptx/tma.cuh"
+#include "machine/block.h"
+#include "machine/groups.h"
+#include "machine/memory.h"
+
+namespace oneflash::emulator {
+namespace {
+
+struct Copy {
+  static constexpr uint32_t kBytes = 16;
+
+  uint32_t destination;
+  const void* source;  // null for zeros
+
+  void complete() const {
+    std::byte* target = write_shared(destination, kBytes, kBytes);
+    source != nullptr ? std::memcpy(target, source, kBytes) : std::memset(target, 0, kBytes);
+  }
+};
+
+struct BulkAdd {
+  float* destination;
+  uint32_t source;
+  uint32_t bytes;
+
+  void complete() const {
+    const auto* addends = reinterpret_cast<const float*>(read_shared(source, bytes, 16));
+    for (uint32_t i = 0; i < bytes / sizeof(float); ++i) destination[i] += addends[i];
+  }
+};
+
+struct InFlight final : Unit {
+  std::array<Groups<Copy>, kMaxThreads> copies;
+  std::array<Groups<BulkAdd>, kMaxThreads> additions;
+
+  void start_block() override {
+    for (int thread = 0; thread < here.launch->threads; ++thread) {
+      copies[thread].clear();
+      additions[thread].clear();
+    }
+  }
+
+  void finish_thread() override {
+    if (!additions[here.thread].empty()) fault("returns while a bulk copy reads shared memory");
+  }
+} in_flight;
+
+}  // namespace
+
+void copy_wait(int pending) { in_flight.copies[here.thread].wait(pending); }
+void bulk_wait_read(int pending) { in_flight.additions[here.thread].wait(pending); }
+
+}  // namespace oneflash::emulator
+
+namespace oneflash::ptx {
+
+using emulator::Access;
+using emulator::here;
+using emulator::in_flight;
+
+void copy_async(uint32_t destination, const void* source, bool present) {
+  constexpr uint32_t kBytes = emulator::Copy::kBytes;
+  if (present) emulator::check_global(source, kBytes, Access::kRead, kBytes);
+  // The old contents may go at any time from now.
+  std::memset(emulator::write_shared(destination, kBytes, kBytes), emulator::kPoison, kBytes);
+  in_flight.copies[here.thread].add({destination, present ? source : nullptr});
+}
+
+void copy_commit() { in_flight.copies[here.thread].commit(); }
+
+void bulk_add(float* destination, uint32_t source, uint32_t bytes) {
+  emulator::require_hopper("cp.reduce.async.bulk");
+  if (bytes % 16 != 0) emulator::fault("a bulk copy of ", bytes, " bytes: not a multiple of 16");
+  emulator::check_global(destination, bytes, Access::kWrite, 16);
+  emulator::read_shared_async(source, bytes, 16);
+  in_flight.additions[here.thread].add({destination, source, bytes});
+}
+
+void bulk_commit() { in_flight.additions[here.thread].commit(); }
+
+}  // namespace oneflash::ptx

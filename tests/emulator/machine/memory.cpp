@@ -1,0 +1,225 @@
+#include "machine/memory.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "kernels/ptx/barrier.cuh"
+#include "machine/block.h"
+
+namespace oneflash::emulator {
+namespace {
+
+struct Region {
+  const char* name;
+  uintptr_t begin;
+  size_t bytes;
+  Access access;
+
+  bool holds(uintptr_t address, size_t size) const {
+    return address - begin < bytes && size <= bytes - (address - begin);
+  }
+  uintptr_t distance(uintptr_t address) const {
+    return address < begin ? begin - address : address - std::min(address, begin + bytes);
+  }
+};
+
+std::vector<Region> regions;
+
+const char* name_of(Access access) { return access == Access::kRead ? "read" : "write"; }
+
+class SharedMemory final : Unit {
+ public:
+  // The hardware keeps the addresses below this for itself.
+  static constexpr uint32_t kFirstAddress = 1024;
+  static constexpr uint32_t kAddresses = 512 * 1024;  // far enough past the end to see overruns
+
+  void start_block() override {
+    std::memset(bytes_ + kFirstAddress, kPoison, here.launch->shared_bytes);
+    std::fill_n(stores_, (kFirstAddress + here.launch->shared_bytes) / kChunk + 1, Store{});
+    std::fill_n(fences_, here.launch->threads, 1);
+  }
+
+  uintptr_t address_of(const void* pointer) const {
+    return reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(bytes_);
+  }
+
+  std::byte* at(uint32_t address, uint32_t bytes, uint32_t alignment, Access access) {
+    const int64_t offset = int64_t{address} - kFirstAddress;
+    if (offset < 0 || offset + bytes > here.launch->shared_bytes) {
+      fault("out-of-bounds ", name_of(access), " of ", bytes, " bytes at offset ", offset,
+            " of shared memory, which has ", here.launch->shared_bytes);
+    }
+    if ((address & (alignment - 1)) != 0) {
+      fault("misaligned ", name_of(access), " at offset ", offset, " of shared memory: it needs ",
+            alignment, " bytes");
+    }
+    return bytes_ + address;
+  }
+
+  void note_store(uint32_t address, uint32_t bytes, bool ordinary) {
+    const Store store = ordinary ? Store{here.thread, fences_[here.thread]} : Store{};
+    std::fill(stores_ + address / kChunk, stores_ + (address + bytes - 1) / kChunk + 1, store);
+  }
+
+  void check_fenced(uint32_t address, uint32_t bytes) const {
+    for (uint32_t chunk = address / kChunk; chunk * kChunk < address + bytes; ++chunk) {
+      const Store& store = stores_[chunk];
+      if (store.fences == fences_[store.thread]) {
+        fault("wgmma or TMA reads offset ", chunk * kChunk - kFirstAddress,
+              " of shared memory, which thread ", store.thread, " wrote without a proxy fence");
+      }
+    }
+  }
+
+  void fence() { ++fences_[here.thread]; }
+
+ private:
+  static constexpr uint32_t kChunk = 16;
+
+  // The last ordinary store to a chunk, and its thread's count of fences then.
+  struct Store {
+    int thread;
+    int fences;
+  };
+
+  alignas(1024) std::byte bytes_[kAddresses];
+  Store stores_[kAddresses / kChunk];
+  int fences_[kMaxThreads];
+} shared;
+
+bool is_constant_of_kernel(const void* pointer) {
+  Dl_info object{};
+  Dl_info kernel{};
+  return dladdr(pointer, &object) != 0 && dladdr(here.launch->entry, &kernel) != 0 &&
+         object.dli_fbase == kernel.dli_fbase;
+}
+
+[[gnu::noinline]] void check_beyond_stack(const void* pointer, size_t bytes, Access access,
+                                          size_t alignment) {
+  if (const uintptr_t address = shared.address_of(pointer); address < SharedMemory::kAddresses) {
+    shared.at(address, bytes, alignment, access);
+    if (access == Access::kWrite) shared.note_store(address, bytes, true);
+    return;
+  }
+  const Region params{"", reinterpret_cast<uintptr_t>(here.launch->params),
+                      here.launch->entry->params_bytes, Access::kRead};
+  if (access == Access::kRead && params.holds(reinterpret_cast<uintptr_t>(pointer), bytes)) return;
+  check_global(pointer, bytes, access, alignment);
+}
+
+void check(const void* pointer, size_t bytes, Access access, size_t alignment) {
+  if (Fiber::is_on_a_stack(reinterpret_cast<uintptr_t>(pointer))) return;
+  check_beyond_stack(pointer, bytes, access, alignment);
+}
+
+}  // namespace
+
+void declare_region(const char* name, const void* begin, size_t bytes, Access access) {
+  regions.push_back({name, reinterpret_cast<uintptr_t>(begin), bytes, access});
+}
+
+void forget_regions() { regions.clear(); }
+
+bool is_declared(const void* begin, size_t bytes, Access access) {
+  return std::ranges::any_of(regions, [&](const Region& region) {
+    return region.holds(reinterpret_cast<uintptr_t>(begin), bytes) && access <= region.access;
+  });
+}
+
+void check_global(const void* begin, size_t bytes, Access access, size_t alignment) {
+  const auto address = reinterpret_cast<uintptr_t>(begin);
+  const bool aligned = (address & (alignment - 1)) == 0;
+  if (aligned && is_declared(begin, bytes, access)) return;
+  if (access == Access::kRead && is_constant_of_kernel(begin)) return;
+  if (regions.empty()) fault("a ", name_of(access), " of global memory, but the call has none");
+  const Region& nearest = *std::ranges::min_element(
+      regions, {}, [&](const Region& region) { return region.distance(address); });
+  const char* kind = !nearest.holds(address, bytes) ? "out-of-bounds "
+                     : aligned                      ? "forbidden "
+                                                    : "misaligned ";
+  fault(kind, name_of(access), " of ", bytes, " bytes at offset ",
+        static_cast<int64_t>(address - nearest.begin), " of ", nearest.name, ", which has ",
+        nearest.bytes);
+}
+
+std::byte* read_shared(uint32_t address, uint32_t bytes, uint32_t alignment) {
+  return shared.at(address, bytes, alignment, Access::kRead);
+}
+
+std::byte* write_shared(uint32_t address, uint32_t bytes, uint32_t alignment) {
+  std::byte* pointer = shared.at(address, bytes, alignment, Access::kWrite);
+  shared.note_store(address, bytes, true);
+  return pointer;
+}
+
+std::byte* read_shared_async(uint32_t address, uint32_t bytes, uint32_t alignment) {
+  std::byte* pointer = shared.at(address, bytes, alignment, Access::kRead);
+  shared.check_fenced(address, bytes);
+  return pointer;
+}
+
+std::byte* write_shared_async(uint32_t address, uint32_t bytes, uint32_t alignment) {
+  std::byte* pointer = shared.at(address, bytes, alignment, Access::kWrite);
+  shared.note_store(address, bytes, false);
+  return pointer;
+}
+
+void* shared_base(uint64_t bytes) { return read_shared(SharedMemory::kFirstAddress, bytes, 1); }
+
+}  // namespace oneflash::emulator
+
+namespace oneflash::ptx {
+
+uint32_t shared_address(const void* pointer) {
+  const uintptr_t address = emulator::shared.address_of(pointer);
+  if (address >= emulator::SharedMemory::kAddresses) {
+    emulator::fault("shared_address got a pointer to other memory");
+  }
+  return address;
+}
+
+void fence_async_shared() {
+  emulator::require_hopper("fence.proxy.async");
+  emulator::shared.fence();
+}
+
+}  // namespace oneflash::ptx
+
+// The calls that the instrumentation makes.
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" {
+
+#define OF_HOOKS(verb, access, bytes)                                             \
+  OF_EXPORTED void __tsan_##verb##bytes(const void* pointer) {                    \
+    oneflash::emulator::check(pointer, bytes, oneflash::emulator::access, bytes); \
+  }                                                                               \
+  OF_EXPORTED void __tsan_unaligned_##verb##bytes(const void* pointer) {          \
+    oneflash::emulator::check(pointer, bytes, oneflash::emulator::access, 1);     \
+  }
+#define OF_ALL_HOOKS(verb, access)                                            \
+  OF_HOOKS(verb, access, 1)                                                   \
+  OF_HOOKS(verb, access, 2)                                                   \
+  OF_HOOKS(verb, access, 4)                                                   \
+  OF_HOOKS(verb, access, 8)                                                   \
+  OF_HOOKS(verb, access, 16)                                                  \
+  OF_EXPORTED void __tsan_##verb##_range(const void* pointer, size_t bytes) { \
+    oneflash::emulator::check(pointer, bytes, oneflash::emulator::access, 1); \
+  }
+OF_ALL_HOOKS(read, Access::kRead)
+OF_ALL_HOOKS(write, Access::kWrite)
+
+OF_EXPORTED void __tsan_init() {}
+OF_EXPORTED void __tsan_func_entry(void* /*caller*/) {}
+OF_EXPORTED void __tsan_func_exit() {}
+
+// -fsanitize=alignment sees a vector access before the optimiser splits it into narrow ones.
+OF_EXPORTED void __ubsan_handle_type_mismatch_v1(const char* const* source_file,
+                                                 uintptr_t /*address*/) {
+  oneflash::emulator::fault("misaligned access in ", *source_file, ":",
+                            *reinterpret_cast<const uint32_t*>(source_file + 1));
+}
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
