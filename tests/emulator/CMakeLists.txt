@@ -54,3 +54,25 @@ get_target_property(libraries oneflash LINK_LIBRARIES)
 list(REMOVE_ITEM libraries oneflash_kernels)
 add_library(oneflash_host SHARED $<TARGET_OBJECTS:oneflash> ${CMAKE_CURRENT_BINARY_DIR}/table.cpp)
 target_link_libraries(oneflash_host PRIVATE ${libraries})
+
+# The probes: one module for the emulator, and where there is nvcc a fatbin for each code path.
+oneflash_emulated_module(probes probes.cu 61 999)
+target_compile_definitions(module_probes PRIVATE OF_PROBED_ARCHITECTURE=90)
+if(ONEFLASH_NVCC)
+  set(gencode_75 arch=compute_75,code=compute_75)
+  set(gencode_80 arch=compute_80,code=compute_80)
+  set(gencode_90 arch=compute_90a,code=sm_90a)
+  foreach(architecture IN ITEMS 75 80 90)
+    set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/probes_sm${architecture}.fatbin)
+    add_custom_command(
+      OUTPUT ${fatbin}
+      COMMAND ${ONEFLASH_NVCC} -std=c++20 --expt-relaxed-constexpr -fatbin -I${PROJECT_SOURCE_DIR}/src
+              -gencode=${gencode_${architecture}} -DOF_PROBED_ARCHITECTURE=${architecture}
+              -MD -MF ${fatbin}.d -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/probes.cu
+      DEPENDS probes.cu
+      DEPFILE ${fatbin}.d
+      VERBATIM)
+    list(APPEND probe_fatbins ${fatbin})
+  endforeach()
+  add_custom_target(gpu_probes DEPENDS ${probe_fatbins})
+endif()

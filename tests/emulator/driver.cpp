@@ -24,17 +24,17 @@ using namespace oneflash::emulator;  // NOLINT(google-build-using-namespace)
 
 // The driver's opaque types. A device has one context, its primary one.
 // NOLINTBEGIN(readability-identifier-naming)
-struct CUctx_st {
+struct oneflash::cuda::CUctx_st {
   int architecture;
   int shared_bytes;
 };
 
-struct CUmod_st {
+struct oneflash::cuda::CUmod_st {
   Context context;
   void* library;
 };
 
-struct CUfunc_st {
+struct oneflash::cuda::CUfunc_st {
   Context context;
   std::string name;
   const Entry* entry;

@@ -1,0 +1,261 @@
+// Small kernels that each exercise a few instructions of src/kernels/ptx. They are compiled for the
+// emulator and for real GPUs, and test_probes.py holds both to the same expected values.
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/copy.cuh"
+#include "kernels/ptx/math.cuh"
+#include "kernels/ptx/matrix.cuh"
+#include "kernels/ptx/mma.cuh"
+#include "kernels/ptx/tma.cuh"
+#include "kernels/ptx/wgmma.cuh"
+
+namespace oneflash::probes {
+
+struct Arguments {
+  TensorMap map;
+  const uint32_t* in;
+  uint32_t* out;
+  int32_t setting[8];
+};
+
+struct Shared {
+  static constexpr int kWords = 8192;
+
+  uint32_t words[kWords];
+  uint64_t barriers[2];
+};
+
+template <int kThreadCount>
+struct Probe {
+  using Params = Arguments;
+  struct Layout {
+    static constexpr int kThreads = kThreadCount;
+    static constexpr int kBlocksPerMultiprocessor = 1;
+  };
+
+  OF_DEVICE static Shared& shared() { return ptx::shared_memory<Shared>(); }
+  OF_DEVICE static uint32_t address(int word) { return ptx::shared_address(shared().words + word); }
+
+  template <typename T, int kCount>
+  OF_DEVICE static void report(const Params& params, const T (&values)[kCount]) {
+    const uint32_t thread = ptx::block_index() * kThreadCount + ptx::thread_index();
+    OF_UNROLL
+    for (int i = 0; i < kCount; ++i) reinterpret_cast<T*>(params.out)[thread * kCount + i] = values[i];
+  }
+};
+
+struct Lanes : Probe<64> {
+  OF_DEVICE static void run(const Params& params) {
+    const int thread = ptx::thread_index();
+    const uint32_t value = params.in[thread];
+    if (thread == 0) shared().words[0] = shared().words[1] = 0;
+    ptx::sync_block();
+    ptx::atomic_add(shared().words, value);
+    ptx::atomic_add(reinterpret_cast<float*>(shared().words + 1), 0.5F);
+    ptx::sync_block();
+    const uint32_t results[] = {ptx::block_index(),
+                                ptx::grid_size(),
+                                ptx::shuffle(value, static_cast<int>(value % 32)),
+                                ptx::shuffle_xor(value, 5),
+                                ptx::ballot(value % 2 != 0),
+                                ptx::any(thread == 40) ? 1U : 0U,
+                                static_cast<uint32_t>(ptx::lowest_set_bit(value)),
+                                static_cast<uint32_t>(ptx::highest_set_bit(value)),
+                                ptx::permute_bytes(value, ~value, 0x6203),
+                                shared().words[0],
+                                shared().words[1],
+                                address(0) % 1024};
+    report(params, results);
+  }
+};
+
+struct Math : Probe<256> {
+  OF_DEVICE static void run(const Params& params) {
+    const float x = ptx::float_of(params.in[2 * ptx::thread_index()]);
+    const float y = ptx::float_of(params.in[2 * ptx::thread_index() + 1]);
+    const float results[] = {ptx::exp2(x),
+                             ptx::log2(x),
+                             ptx::reciprocal(x),
+                             ptx::max(x, y),
+                             ptx::min(x, y),
+                             ptx::abs(x),
+                             ptx::fma(x, y, -ptx::multiply(x, y)),
+                             ptx::unpack_f16(static_cast<uint16_t>(ptx::bits_of(x) >> 16)),
+                             ptx::float_of(ptx::pack_f16(x, y)),
+                             ptx::float_of(ptx::pack_bf16(x, y))};
+    report(params, results);
+  }
+};
+
+// Rows of 16 bytes come in reversed, with every fifth left out.
+struct LoadMatrices : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    const int lane = ptx::thread_index();
+    ptx::copy_async(address(4 * (31 - lane)), params.in + 4 * lane, lane % 5 != 0);
+    ptx::copy_commit();
+    ptx::copy_wait<0>();
+    ptx::sync_warp();
+    uint32_t plain[4];
+    uint32_t turned[4];
+    ptx::load_matrices(plain, address(4 * lane));
+    ptx::load_matrices_transposed(turned, address(4 * lane));
+    const uint32_t results[] = {plain[0],  plain[1],  plain[2],  plain[3],
+                                turned[0], turned[1], turned[2], turned[3]};
+    report(params, results);
+  }
+};
+
+template <DType kType>
+struct Mma : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    const uint32_t* in = params.in + 10 * ptx::thread_index();
+    const uint32_t a[4] = {in[0], in[1], in[2], in[3]};
+    float d[4];
+    for (int i = 0; i < 4; ++i) d[i] = ptx::float_of(in[6 + i]);
+    ptx::mma<kType>(d, a, in[4], in[5]);
+    report(params, d);
+  }
+};
+
+#if OF_PROBED_ARCHITECTURE >= 90
+
+struct HopperLanes : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    const int lane = ptx::thread_index();
+    const uint32_t* in = params.in + 4 * lane;
+    const uint32_t registers[4] = {in[0], in[1], in[2], in[3]};
+    ptx::store_matrices(address(4 * lane), registers);
+    ptx::sync_warp();
+    const uint32_t* row = shared().words + 4 * lane;
+    const uint32_t results[] = {row[0], row[1], row[2], row[3], ptx::ballot(ptx::elect_one()),
+                                ptx::pack_e4m3(ptx::float_of(in[0]), ptx::float_of(in[1]))};
+    report(params, results);
+  }
+};
+
+// Settings: the box's origin and its bytes. Reports shared memory as it lies.
+struct LoadBox : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    const int32_t* setting = params.setting;
+    const BoxOrigin origin{setting[0], setting[1], setting[2], setting[3], setting[4]};
+    uint64_t& barrier = shared().barriers[0];
+    if (ptx::thread_index() == 0) {
+      ptx::barrier_init(barrier, 1);
+      ptx::fence_async_shared();
+      ptx::prefetch_map(params.map);
+      ptx::prefetch_box(params.map, origin);
+      ptx::barrier_arrive_expecting(barrier, setting[5]);
+      ptx::load_box(address(0), params.map, origin, barrier, ptx::Eviction::kFirst);
+    }
+    ptx::sync_block();
+    ptx::barrier_wait(barrier, 0);
+    for (int i = ptx::thread_index(); i < setting[5] / 4; i += 32) params.out[i] = shared().words[i];
+  }
+};
+
+// One warpgroup hands rows of numbers to another through a single buffer, which adds them to the
+// output with bulk reductions.
+struct Pipeline : Probe<384> {
+  static constexpr int kRounds = 5;
+  static constexpr int kRow = 128;
+
+  OF_DEVICE static void run(const Params& params) {
+    auto& [filled, drained] = shared().barriers;
+    const int thread = ptx::thread_index() % kRow;
+    const int role = ptx::thread_index() / kRow;
+    if (ptx::thread_index() == 0) {
+      ptx::barrier_init(filled, kRow);
+      ptx::barrier_init(drained, 1);
+    }
+    ptx::sync_block();
+    if (role == 0) {
+      ptx::shrink_registers<40>();
+      for (int round = 0; round < kRounds; ++round) {
+        ptx::barrier_wait(drained, round % 2 ^ 1);
+        shared().words[thread] = params.in[round * kRow + thread];
+        ptx::fence_async_shared();
+        ptx::barrier_arrive(filled);
+      }
+    } else if (role == 1) {
+      ptx::grow_registers<232>();
+      for (int round = 0; round < kRounds && thread == 0; ++round) {
+        ptx::barrier_wait(filled, round % 2);
+        ptx::bulk_add(reinterpret_cast<float*>(params.out), address(0), 4 * kRow);
+        ptx::bulk_commit();
+        ptx::bulk_wait_read<0>();
+        ptx::barrier_arrive(drained);
+      }
+      ptx::sync_warp();
+      ptx::named_arrive(1, 2 * kRow);
+    } else {
+      ptx::grow_registers<232>();
+      ptx::named_sync(1, 2 * kRow);
+      params.out[kRow + thread] = shared().words[thread];
+    }
+  }
+};
+
+// The input is shared memory's contents, then each thread's A. Settings: the high and low words of
+// A's descriptor and of B's. The product is taken twice, the second time accumulating.
+template <DType kType, bool kRegisters, bool kTransposeA, bool kTransposeB>
+struct Wgmma : Probe<128> {
+  static constexpr int kColumns = 96;
+
+  OF_DEVICE static void run(const Params& params) {
+    const int thread = ptx::thread_index();
+    for (int i = thread; i < Shared::kWords; i += 128) shared().words[i] = params.in[i];
+    ptx::fence_async_shared();
+    ptx::sync_block();
+    const auto descriptor = [&](int first) {
+      return (uint64_t{static_cast<uint32_t>(params.setting[first])} << 32) +
+             params.setting[first + 1] + address(0) / 16;
+    };
+    const uint32_t* in = params.in + Shared::kWords + 4 * thread;
+    const uint32_t a[4] = {in[0], in[1], in[2], in[3]};
+    float d[kColumns / 2];
+    OF_UNROLL
+    for (float& value : d) ptx::pin(value = kNaN);
+    ptx::wgmma_fence();
+    OF_UNROLL
+    for (int step = 0; step < 2; ++step) {
+      using Product = ptx::Wgmma<kColumns>;
+      if constexpr (kRegisters) {
+        Product::run<kType, kTransposeB>(d, a, descriptor(2), step != 0);
+      } else {
+        Product::run<kType, kTransposeA, kTransposeB>(d, descriptor(0), descriptor(2), step != 0);
+      }
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    OF_UNROLL
+    for (float& value : d) ptx::pin(value);
+    report(params, d);
+  }
+};
+
+#endif
+
+#define OF_PROBE(name, ...)             \
+  using Kernel_##name = __VA_ARGS__;    \
+  OF_DEFINE_KERNEL(name, Kernel_##name)
+
+OF_PROBE(lanes, Lanes)
+OF_PROBE(math, Math)
+#if OF_PROBED_ARCHITECTURE >= 75
+OF_PROBE(load_matrices, LoadMatrices)
+OF_PROBE(mma_float16, Mma<DType::kF16>)
+#endif
+#if OF_PROBED_ARCHITECTURE >= 80
+OF_PROBE(mma_bfloat16, Mma<DType::kBF16>)
+OF_PROBE(mma_float32, Mma<DType::kF32>)
+#endif
+#if OF_PROBED_ARCHITECTURE >= 90
+OF_PROBE(hopper_lanes, HopperLanes)
+OF_PROBE(load_box, LoadBox)
+OF_PROBE(pipeline, Pipeline)
+OF_PROBE(wgmma_plain, Wgmma<DType::kBF16, false, false, false>)
+OF_PROBE(wgmma_transposed, Wgmma<DType::kF16, false, true, true>)
+OF_PROBE(wgmma_registers, Wgmma<DType::kBF16, true, false, true>)
+OF_PROBE(wgmma_fp8, Wgmma<DType::kE4M3, true, false, false>)
+#endif
+
+}  // namespace oneflash::probes

@@ -1,0 +1,212 @@
+"""Each instruction of the thin layer gives the same, known result emulated and on a GPU."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from drivers import Driver
+
+BUILD = Path(os.environ.get("ONEFLASH_EMULATOR", "build/tests/emulator"))
+LANE = torch.arange(32)
+
+
+@pytest.fixture(scope="module", params=["emulator", "gpu-sm75", "gpu-sm80", "gpu-sm90"])
+def driver(request):
+    if request.param == "emulator":
+        library = BUILD / "liboneflash_emulated.so"
+        if not library.exists():
+            pytest.skip("the emulator is not built")
+        return Driver(library.resolve(), bytes((BUILD / "modules/probes.so").resolve()), "cpu", 90)
+    architecture = int(request.param[-2:])
+    image = BUILD / f"probes_sm{architecture}.fatbin"
+    if not torch.cuda.is_available() or not image.exists():
+        pytest.skip("needs a GPU and the gpu_probes target")
+    chip = int("{}{}".format(*torch.cuda.get_device_capability()))
+    if chip < architecture or (architecture == 90 and chip != 90):
+        pytest.skip(f"sm_{chip} does not run this code")
+    return Driver("libcuda.so.1", image.read_bytes(), "cuda", architecture)
+
+
+def need(driver, architecture):
+    if driver.architecture < architecture:
+        pytest.skip(f"sm_{driver.architecture} lacks the instruction")
+
+
+def table(output, dtype, *shape):
+    return output.view(dtype)[: int(np.prod(shape))].reshape(shape)
+
+
+def same(actual, expected, rtol=0.0, atol=0.0):
+    torch.testing.assert_close(actual.double(), expected.double(), rtol=rtol, atol=atol, equal_nan=True)
+
+
+def small_integers(*shape):
+    return torch.randint(-4, 5, shape).double()
+
+
+def to_fragment(matrix):
+    """(16 * warps, columns) as (threads, values), in the order of a tensor core's accumulators."""
+    pieces = matrix.reshape(-1, 2, 8, matrix.shape[1] // 8, 4, 2)
+    return pieces.permute(0, 2, 4, 3, 1, 5).reshape(2 * matrix.shape[0], -1)
+
+
+def to_a_registers(matrix):
+    """(16 * warps, 32 bytes) as (threads, 4 words)."""
+    words = matrix.contiguous().view(torch.int32).reshape(-1, 2, 8, 2, 4)
+    return words.permute(0, 2, 4, 3, 1).reshape(-1, 4)
+
+
+def swizzled(offsets, width):
+    """Byte offsets, with the number of their 128-byte line XORed into that of their 16 bytes."""
+    return offsets ^ (offsets // 128 % (width // 16) * 16)
+
+
+def test_lanes(driver):
+    values = torch.randint(1, 2**24, (64,), dtype=torch.int32)
+    got = table(driver.run("lanes", 64, values, blocks=2), torch.int32, 2, 64, 12).tolist()
+    numbers = values.tolist()
+    for block in range(2):
+        for thread, value in enumerate(numbers):
+            warp = numbers[thread // 32 * 32 :][:32]
+            both = (value | (value ^ 0xFFFFFFFF) << 32).to_bytes(8, "little")
+            assert [word % 2**32 for word in got[block][thread]] == [
+                *(block, 2, warp[value % 32], numbers[thread ^ 5]),
+                sum(other % 2 << lane for lane, other in enumerate(warp)),
+                thread // 32,
+                *((value & -value).bit_length() - 1, value.bit_length() - 1),
+                int.from_bytes(bytes(both[index] for index in (3, 0, 2, 6)), "little"),
+                *(sum(numbers), 0x42000000, 0),
+            ]
+
+
+def test_math(driver):
+    pairs = torch.randn(256, 2) * 2.0 ** torch.randint(-26, 8, (256, 2))
+    ties = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 2**-25, 3 * 2**-25]
+    edges = [0.0, torch.inf, -torch.inf, torch.nan, 65519.0, 65520.0, -130.0, 128.0, 1e30]
+    special = torch.tensor(ties + edges)
+    pairs[: len(special), 0] = special
+    pairs[100 : 100 + len(special), 1] = special
+    got = table(driver.run("math", 256, pairs), torch.float32, 256, 10)
+    x, y = pairs.unbind(1)
+    same(got[:, 0], torch.where(x < -126, 0, x.exp2()), rtol=2**-21)
+    same(got[:, 1], x.log2(), rtol=2**-21, atol=2**-21)
+    same(got[:, 2], 1 / x, rtol=2**-22)
+    same(got[:, 3:6], torch.stack([x.fmax(y), x.fmin(y), x.abs()], 1))
+    same(got[:, 6], (x.double() * y.double() - (x * y).double()).float())
+    same(got[:, 7], pairs.view(torch.float16)[:, 1])
+    same(got[:, 8:9].contiguous().view(torch.float16), pairs.half())
+    same(got[:, 9:10].contiguous().view(torch.bfloat16), pairs.bfloat16())
+
+
+def test_async_copy_and_load_matrices(driver):
+    rows = torch.randint(1, 2**15, (32, 8), dtype=torch.int16)
+    got = table(driver.run("load_matrices", 32, rows), torch.int16, 32, 2, 4, 2)
+    matrices = torch.where(LANE[:, None] % 5 == 0, 0, rows).flip(0).reshape(4, 8, 8)
+    for form, expected in enumerate([matrices, matrices.mT]):
+        same(got[:, form], expected.reshape(4, 32, 2).transpose(0, 1))
+
+
+def run_mma(driver, a, b, c):
+    b_registers = b.contiguous().view(torch.int32).reshape(8, 2, 4).transpose(1, 2).reshape(32, 2)
+    data = torch.cat([to_a_registers(a), b_registers, to_fragment(c).view(torch.int32)], 1)
+    return table(driver.run("mma_" + str(a.dtype)[6:], 32, data), torch.float32, 32, 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_mma(driver, dtype):
+    need(driver, 75 if dtype == torch.float16 else 80)
+    depth = 32 // dtype.itemsize
+    a, b, c = small_integers(16, depth), small_integers(8, depth), small_integers(16, 8)
+    same(run_mma(driver, a.to(dtype), b.to(dtype), c.float()), to_fragment(a @ b.T + c))
+
+
+def test_tf32_truncates_its_operands_and_its_sum(driver):
+    need(driver, 80)
+    a, b, c = torch.zeros(16, 8), torch.eye(8), torch.zeros(16, 8)
+    a[0, 0] = 1 + 2**-10 + 2**-11 + 2**-12
+    a[0, 1], c[0, 1] = 3 * 2**-25, 1.0
+    assert run_mma(driver, a, b, c)[0, :2].tolist() == [1 + 2**-10, 1.0]
+
+
+def test_store_matrices_elect_and_fp8(driver):
+    need(driver, 90)
+    values = torch.randn(32, 4) * 2.0 ** torch.randint(-11, 10, (32, 4))
+    values[:6, 0] = torch.tensor([1.0625, 1.1875, 2**-10, 3 * 2**-10, 1e9, -torch.inf])
+    got = table(driver.run("hopper_lanes", 32, values), torch.int32, 32, 6)
+    same(got[:, :4], values.view(torch.int32).T.reshape(32, 4))
+    assert got[:, 4].tolist() == [1] * 32
+    rounded = values[:, :2].clamp(-448, 448).to(torch.float8_e4m3fn)
+    same(got[:, 5:].contiguous().view(torch.uint8)[:, :2], rounded.view(torch.uint8))
+
+
+def load_box(driver, source, tensor_map, origin, rows, width):
+    size = rows * width
+    output = driver.run("load_box", 32, source, settings=(*origin, size), tensor_map=tensor_map)
+    return output[swizzled(torch.arange(size), width)].view(torch.int16).reshape(rows, -1)
+
+
+@pytest.mark.parametrize("swizzle", [0, 1, 2, 3])
+def test_box_is_swizzled_and_zero_outside_the_tensor(driver, swizzle):
+    need(driver, 90)
+    width = 16 << swizzle
+    source = torch.randint(1, 2**15, (2, 20, 3, 72), dtype=torch.int16)
+    strides = (3 * 144, 144, 60 * 144, 16)
+    tensor_map = driver.tensor_map((72, 20, 3, 2, 1), strides, (width // 2, 32, 1, 1, 1), swizzle)
+    expected = torch.zeros(32, width // 2)
+    expected[3:23, :8] = source[1, :, 2, 64:]
+    same(load_box(driver, source, tensor_map, (64, -3, 2, 1, 0), 32, width), expected)
+
+
+def test_ragged_box_wraps_to_its_sequence(driver):
+    need(driver, 90)
+    source = torch.randint(1, 2**15, (40, 2, 64), dtype=torch.int16)
+    start, length, claimed = 7, 11, 2**30
+    extents = (64, claimed, 2, 2**31 - 1, claimed + 1)
+    tensor_map = driver.tensor_map(extents, (256, 128, 256, 2**34 - 256), (64, 16, 1, 1, 1), 3)
+    origin = (0, claimed - length, 1, start + length, claimed)
+    expected = torch.zeros(16, 64)
+    expected[:length] = source[start : start + length, 1]
+    same(load_box(driver, source, tensor_map, origin, 16, 128), expected)
+
+
+def test_barriers_registers_and_bulk_add(driver):
+    need(driver, 90)
+    rows = small_integers(5, 128).float()
+    got = table(driver.run("pipeline", 384, rows), torch.float32, 2, 128)
+    same(got, torch.stack([rows.sum(0), rows[-1]]))
+
+
+def lay_out(memory, start, matrix, width, transposed):
+    """Stores an operand's second step in panels `width` bytes wide. Returns its descriptor."""
+    stored = (matrix.T if transposed else matrix).contiguous().view(torch.uint8)
+    row, byte = torch.meshgrid(*map(torch.arange, stored.shape), indexing="ij")
+    panel = 32 * width
+    start += 16 * width if transposed else 32 % width
+    memory[swizzled(start + byte // width * panel + row * width + byte % width, width)] = stored
+    mode = {128: 1, 64: 2, 32: 3}[width]
+    return mode << 30 | 8 * width // 16, (panel if transposed else 16) // 16 << 16 | start // 16
+
+
+@pytest.mark.parametrize("width", [32, 64, 128])
+@pytest.mark.parametrize(
+    ("name", "dtype", "transpose_a", "transpose_b"),
+    [
+        ("plain", torch.bfloat16, False, False),
+        ("transposed", torch.float16, True, True),
+        ("registers", torch.bfloat16, False, True),
+        ("fp8", torch.float8_e4m3fn, False, False),
+    ],
+)
+def test_wgmma(driver, width, name, dtype, transpose_a, transpose_b):
+    need(driver, 90)
+    a, b = small_integers(64, 32 // dtype.itemsize), small_integers(96, 32 // dtype.itemsize)
+    memory = torch.full((32768,), 255, dtype=torch.uint8)
+    settings = (
+        *lay_out(memory, 0, a.to(dtype), width, transpose_a),
+        *lay_out(memory, 16384, b.to(dtype), width, transpose_b),
+    )
+    data = torch.cat([memory, to_a_registers(a.to(dtype)).flatten().view(torch.uint8)])
+    got = table(driver.run("wgmma_" + name, 128, data, settings=settings), torch.float32, 128, 48)
+    same(got, to_fragment(2 * a @ b.T))
