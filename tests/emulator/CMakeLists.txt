@@ -56,7 +56,7 @@ add_library(oneflash_host SHARED $<TARGET_OBJECTS:oneflash> ${CMAKE_CURRENT_BINA
 target_link_libraries(oneflash_host PRIVATE ${libraries})
 
 # The probes: one module for the emulator, and where there is nvcc a fatbin for each code path.
-oneflash_emulated_module(probes probes.cu 61 999)
+oneflash_emulated_module(probes probes/probes.cu 61 999)
 target_compile_definitions(module_probes PRIVATE OF_PROBED_ARCHITECTURE=90)
 if(ONEFLASH_NVCC)
   set(gencode_75 arch=compute_75,code=compute_75)
@@ -68,8 +68,8 @@ if(ONEFLASH_NVCC)
       OUTPUT ${fatbin}
       COMMAND ${ONEFLASH_NVCC} -std=c++20 --expt-relaxed-constexpr -fatbin -I${PROJECT_SOURCE_DIR}/src
               -gencode=${gencode_${architecture}} -DOF_PROBED_ARCHITECTURE=${architecture}
-              -MD -MF ${fatbin}.d -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/probes.cu
-      DEPENDS probes.cu
+              -MD -MF ${fatbin}.d -o ${fatbin} ${CMAKE_CURRENT_SOURCE_DIR}/probes/probes.cu
+      DEPENDS probes/probes.cu
       DEPFILE ${fatbin}.d
       VERBATIM)
     list(APPEND probe_fatbins ${fatbin})
