@@ -16,7 +16,7 @@ def pytest_addoption(parser):
         action="append",
         default=[],
         metavar="NAME",
-        help="run only this back end's tests: cpu, simt, mma, sm90, auto; "
+        help="run only this back end's tests: cpu, simt, mma, sm90, auto; emulated, such as mma@80; "
         "or host, for the tests of no back end. May be repeated",
     )
 

@@ -2,14 +2,17 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import os
 
 import torch
 
 from oneflash import _abi
+from oneflash._torch.arrays import TORCH
 
 GUARD_BYTES = 512
+EMULATED = hasattr(_abi.library, "oneflash_emulator_inject")  # see docs/emulator.md
 
 
 class Size(enum.IntEnum):
@@ -27,6 +30,7 @@ class Target:
     device: str  # where the tests put their tensors
     size: Size
     timeout: int  # seconds for each test
+    chip: str = ""  # the emulated GPU that takes the CPU tensors, such as "sm_80"
 
     @property
     def refuses_bad_indices(self):
@@ -38,7 +42,7 @@ class Target:
         return self.backend not in ("", "cpu")
 
     def has_ampere_instructions(self):
-        return _abi.describe(True)["cuda"]["devices"][0]["architecture"] != "sm_75"
+        return (self.chip or _devices()[0]["architecture"]) != "sm_75"
 
     def activate(self, monkeypatch):
         monkeypatch.delenv("ONEFLASH_CHECK", raising=False)
@@ -46,6 +50,8 @@ class Target:
             monkeypatch.setenv("ONEFLASH_BACKEND", self.backend)
         else:
             monkeypatch.delenv("ONEFLASH_BACKEND", raising=False)
+        if self.chip:
+            pose_as(self.chip, monkeypatch)
 
     def synchronize(self):
         if self.device == "cuda":
@@ -72,6 +78,17 @@ class Target:
         return self.ints([0, *lengths]).cumsum(0, dtype=torch.int32)
 
 
+@functools.cache
+def _devices():
+    return _abi.describe(True)["cuda"]["devices"]
+
+
+def pose_as(chip, monkeypatch):
+    """Hands CPU tensors to the library as those of an emulated GPU."""
+    (ordinal,) = (each["index"] for each in _devices() if each["architecture"] == chip)
+    monkeypatch.setattr(TORCH, "device", lambda array: (_abi.CUDA, ordinal, 0))
+
+
 def surrounded(shape, dtype, device):
     """A 256-byte aligned tensor of 0xFF bytes, which is NaN in every type, and its two guards."""
     size = math.prod(shape) * dtype.itemsize
@@ -90,7 +107,17 @@ def _gpu_backends():
     return ["simt"] + ["mma"] * (capability >= (7, 5)) + ["sm90"] * (capability == (9, 0))
 
 
+def _emulated():
+    poses = [("sm90", 90), ("mma", 75), ("mma", 80), ("mma", 86), ("simt", 61), ("", 120)]
+    return [
+        Target(f"{backend or 'auto'}@{chip}", backend, "cpu", Size.SMALL, 120, f"sm_{chip}")
+        for backend, chip in poses
+    ]
+
+
 def present():
+    if EMULATED:
+        return _emulated()
     targets = [Target("cpu", "cpu", "cpu", Size.LARGE, 300)]
     backends = _gpu_backends()
     timeout = int(os.environ.get("ONEFLASH_TEST_GPU_TIMEOUT", "30"))
