@@ -139,6 +139,7 @@ struct Gradients {
   Tensor delta;
   Tensor dsinks;
   Tensor dbias;
+  int32_t dbias_shape[4];  // (batch, heads, queries, keys): it may reach past every sequence
 };
 
 struct Problem {
