@@ -1,0 +1,434 @@
+#include "api/normalise.h"
+
+#include <cfloat>
+#include <cmath>
+
+#include "api/arguments.h"
+#include "core/dropout.h"
+
+namespace oneflash::api {
+namespace {
+
+constexpr int64_t kMaxBatch = INT32_MAX - 1;
+constexpr uint32_t kAttentionFlags = (ONEFLASH_ROTARY_INTERLEAVED << 1) - 1;
+
+constexpr Axis kBatch{"batch", &Tensor::batch_stride, 0, kMaxBatch};
+constexpr Axis kOffsets{"batch + 1", &Tensor::batch_stride, 1, kMaxBatch + 1};
+constexpr Axis kPages{"pages", &Tensor::batch_stride, 0, INT32_MAX};
+constexpr Axis kRows{"rows", &Tensor::row_stride, 0, kMaxSequence};
+constexpr Axis kPageRows{"page size", &Tensor::row_stride, 1, kMaxSequence};
+constexpr Axis kTokens{"tokens", &Tensor::row_stride, 0, INT32_MAX};
+constexpr Axis kQueries{"queries", &Tensor::row_stride, 0, kMaxSequence};
+constexpr Axis kHeads{"heads", &Tensor::head_stride, 1, kMaxHeads};
+constexpr Axis kKeyHeads{"key heads", &Tensor::head_stride, 1, kMaxHeads};
+constexpr Axis kKeys{"keys", &Tensor::column_stride, 0, kMaxSequence};
+constexpr Axis kHeadDim{"head dim", &Tensor::column_stride, 1, kMaxHeadDim};
+constexpr Axis kValueDim{"value dim", &Tensor::column_stride, 1, kMaxHeadDim};
+
+// An extent that has passed its check, counted from the last axis.
+int32_t last_extent(const oneflash_tensor& tensor, int32_t from_end = 0) {
+  return static_cast<int32_t>(tensor.shape[tensor.rank - 1 - from_end]);
+}
+
+void check_flags(uint32_t flags, uint32_t known) {
+  if ((flags & ~known) != 0) refuse("flags is ", flags, "; only the bits of ", known, " are known");
+}
+
+void require(const char* name, const oneflash_tensor& argument, const char* needed_name,
+             const oneflash_tensor& needed) {
+  if (given(argument) && !given(needed))
+    refuse(name, " is given, so ", needed_name, " must be too");
+}
+
+float empty_lse(uint32_t flags) {
+  return (flags & ONEFLASH_EMPTY_LSE_POSITIVE) != 0 ? kInfinity : -kInfinity;
+}
+
+Dropout take_dropout(double share, const oneflash_tensor& rng_state) {
+  if (std::isnan(share) || share < 0 || share >= 1) {
+    refuse("dropout is ", share, "; it must be at least 0 and below 1");
+  }
+  const uint32_t threshold = dropout_threshold(share);
+  if (threshold == 0 && !given(rng_state)) return {};
+  const Axis pair{"seed and offset", &Tensor::batch_stride, 2, 2};
+  const Tensor state = take("rng_state", rng_state, {DType::kI64}, {pair});
+  if (threshold == 0) return {};
+  return {as_indices(state), threshold, 65536.0F / static_cast<float>(65536 - threshold)};
+}
+
+// The leading axes of a family of tensors, such as q, out and their gradients.
+struct RowAxes {
+  bool packed;
+  Axis entries;
+  Axis rows;
+
+  Tensor take(const char* name, const oneflash_tensor& argument, DTypes dtypes, const Axis& heads,
+              const Axis& dim, Access access = Access::kRead) const {
+    return packed ? api::take(name, argument, dtypes, {rows, heads, dim}, access)
+                  : api::take(name, argument, dtypes, {entries, rows, heads, dim}, access);
+  }
+
+  // One float32 for each row and head.
+  Tensor take_statistic(const char* name, const oneflash_tensor& argument, const Axis& heads,
+                        Access access) const {
+    return packed ? api::take(name, argument, kFloat32, {heads, rows}, access)
+                  : api::take(name, argument, kFloat32, {entries, heads, rows}, access);
+  }
+
+  // Holds the rest of the family to the extents of its first member.
+  RowLayout fix_to(const oneflash_tensor& first) {
+    RowLayout layout{.rows = last_extent(first, 2), .entries = packed ? 1 : last_extent(first, 3)};
+    layout.longest = min_of(layout.rows, kMaxSequence);
+    entries = entries.exactly(layout.entries);
+    rows = rows.exactly(layout.rows);
+    return layout;
+  }
+};
+
+// Each step checks its arguments against what the earlier ones have fixed.
+class AttentionReader {
+ public:
+  AttentionReader(const oneflash_attention& call, oneflash_pass pass)
+      : call_(call), backward_(pass == ONEFLASH_BACKWARD) {}
+
+  Problem read() {
+    check_flags(call_.flags, kAttentionFlags);
+    if (backward_) refuse_forward_fields();
+    read_queries();
+    read_cache();
+    read_keys();
+    read_results();
+    read_window();
+    read_scalars();
+    read_head_options();
+    read_masks();
+    read_append();
+    read_rotary();
+    if (backward_) read_gradients();
+    return problem_;
+  }
+
+ private:
+  bool has(oneflash_flags flag) const { return (call_.flags & flag) != 0; }
+
+  IndexArray per_sequence(const char* name, const oneflash_tensor& argument) const {
+    return as_indices(take_if_given(name, argument, kIntegers, {batch_}));
+  }
+
+  IndexArray offsets(const char* name, const oneflash_tensor& argument) const {
+    return as_indices(
+        take_if_given(name, argument, kIntegers, {kOffsets.exactly(problem_.batch + 1)}));
+  }
+
+  void refuse_forward_fields() const {
+    const auto refuse_if_given = [](const char* name, const oneflash_tensor& argument) {
+      if (given(argument)) refuse(name, " is given, but only the forward pass takes it");
+    };
+    refuse_if_given("block_table", call_.block_table);
+    refuse_if_given("cache_batch_idx", call_.cache_batch_idx);
+    refuse_if_given("cache_leftpad", call_.cache_leftpad);
+    refuse_if_given("k_new", call_.k_new);
+    refuse_if_given("v_new", call_.v_new);
+    refuse_if_given("cu_seqlens_k_new", call_.cu_seqlens_k_new);
+    refuse_if_given("rotary_cos", call_.rotary_cos);
+    refuse_if_given("rotary_sin", call_.rotary_sin);
+    refuse_if_given("rotary_seqlens", call_.rotary_seqlens);
+    refuse_if_given("qv", call_.qv);
+    refuse_if_given("q_descale", call_.q_descale);
+    refuse_if_given("k_descale", call_.k_descale);
+    refuse_if_given("v_descale", call_.v_descale);
+  }
+
+  void read_queries() {
+    const bool packed = given(call_.cu_seqlens_q);
+    query_axes_ = {packed, kBatch, packed ? kTokens : kRows};
+    const DTypes dtypes =
+        backward_ ? kFloats : DTypes{DType::kF32, DType::kF16, DType::kBF16, DType::kE4M3};
+    problem_.q = query_axes_.take("q", call_.q, dtypes, kHeads, kHeadDim);
+    problem_.heads = last_extent(call_.q, 1);
+    problem_.head_dim = last_extent(call_.q);
+    problem_.queries = query_axes_.fix_to(call_.q);
+    problem_.queries.offsets =
+        as_indices(take_if_given("cu_seqlens_q", call_.cu_seqlens_q, kIntegers, {kOffsets}));
+    problem_.batch = packed ? last_extent(call_.cu_seqlens_q) - 1 : problem_.queries.entries;
+    batch_ = kBatch.exactly(problem_.batch);
+    heads_ = kHeads.exactly(problem_.heads);
+    head_dim_ = kHeadDim.exactly(problem_.head_dim);
+    problem_.queries.used = per_sequence("seqused_q", call_.seqused_q);
+  }
+
+  // Also settles the leading axes of k and v.
+  void read_cache() {
+    Cache& cache = problem_.cache;
+    cache.batch_index = per_sequence("cache_batch_idx", call_.cache_batch_idx);
+    cache.leftpad = per_sequence("cache_leftpad", call_.cache_leftpad);
+    const Axis any_entries{"cache entries", &Tensor::batch_stride, min_of(problem_.batch, 1),
+                           INT32_MAX};
+    const Axis entries = cache.batch_index.present() ? any_entries : batch_;
+    if (given(call_.block_table)) {
+      const Axis columns{"pages a sequence", &Tensor::column_stride, 0, INT32_MAX};
+      cache.block_table =
+          as_indices(take("block_table", call_.block_table, kIntegers, {entries, columns}));
+      cache.table_rows = last_extent(call_.block_table, 1);
+      cache.table_columns = last_extent(call_.block_table);
+      key_axes_ = {false, kPages, kPageRows};
+    } else if (given(call_.cu_seqlens_k)) {
+      if (cache.batch_index.present()) {
+        refuse("cache_batch_idx is given with packed keys; it needs dense or paged ones");
+      }
+      key_axes_ = {true, kBatch, kTokens};
+    } else {
+      key_axes_ = {false, entries, kRows};
+    }
+  }
+
+  void read_keys() {
+    const DType q_dtype = problem_.q.dtype;
+    const DTypes dtypes = backward_ ? DTypes{q_dtype} : DTypes{q_dtype, DType::kE4M3};
+    const Access access = given(call_.k_new) ? Access::kWrite : Access::kRead;
+    problem_.k = key_axes_.take("k", call_.k, dtypes, kKeyHeads, head_dim_, access);
+    problem_.kv_heads = last_extent(call_.k, 1);
+    if (problem_.heads % problem_.kv_heads != 0) {
+      refuse("k has ", problem_.kv_heads, " heads; that must divide the ", problem_.heads,
+             " heads of q");
+    }
+    problem_.group = problem_.heads / problem_.kv_heads;
+    key_heads_ = kKeyHeads.exactly(problem_.kv_heads);
+    RowLayout& keys = problem_.keys;
+    keys = key_axes_.fix_to(call_.k);
+    keys.offsets = offsets("cu_seqlens_k", call_.cu_seqlens_k);
+    keys.used = per_sequence("seqused_k", call_.seqused_k);
+    if (problem_.cache.paged()) {
+      keys.longest = static_cast<int32_t>(
+          min_of<int64_t>(int64_t{problem_.cache.table_columns} * keys.rows, kMaxSequence));
+    }
+    problem_.v = key_axes_.take("v", call_.v, {problem_.k.dtype}, key_heads_, kValueDim, access);
+    problem_.value_dim = last_extent(call_.v);
+    value_dim_ = kValueDim.exactly(problem_.value_dim);
+    if (given(call_.qv))
+      problem_.qv = query_axes_.take("qv", call_.qv, {q_dtype}, heads_, value_dim_);
+  }
+
+  void read_results() {
+    const DType dtype = problem_.q.dtype == DType::kE4M3 ? DType::kBF16 : problem_.q.dtype;
+    const Access access = backward_ ? Access::kRead : Access::kWrite;
+    problem_.out = query_axes_.take("out", call_.out, {dtype}, heads_, value_dim_, access);
+    if (backward_ || given(call_.lse)) {
+      problem_.lse = query_axes_.take_statistic("lse", call_.lse, heads_, access);
+    }
+  }
+
+  void read_window() {
+    const auto bound = [](int64_t reach) {
+      return reach < 0 || reach >= kMaxSequence ? Window::kUnbounded : static_cast<int32_t>(reach);
+    };
+    Window& window = problem_.window;
+    if (has(ONEFLASH_WINDOW)) {
+      window.left = bound(call_.window_left);
+      window.right = bound(call_.window_right);
+    }
+    if (has(ONEFLASH_CAUSAL)) window.right = 0;
+    if (call_.chunk < 0) refuse("chunk is ", call_.chunk, "; it must be positive, or 0 for none");
+    window.chunk = static_cast<int32_t>(min_of<int64_t>(call_.chunk, kMaxSequence));
+    window.top_left = has(ONEFLASH_TOP_LEFT);
+  }
+
+  void read_scalars() {
+    const int32_t features = problem_.head_dim + (problem_.qv.present() ? problem_.value_dim : 0);
+    const double scale = has(ONEFLASH_SCALE) ? call_.scale : 1 / std::sqrt(features);
+    if (std::isnan(scale) || std::fabs(scale) > FLT_MAX) {
+      refuse("scale is ", scale, "; it must be a finite float32");
+    }
+    problem_.scale = static_cast<float>(scale);
+    const bool caps = FLT_MIN <= call_.softcap && call_.softcap <= FLT_MAX;
+    if (!caps && call_.softcap != 0) {
+      refuse("softcap is ", call_.softcap, "; it must be a positive finite float32, or 0 for none");
+    }
+    problem_.softcap = static_cast<float>(call_.softcap);
+    if (call_.num_splits < 0) {
+      refuse("num_splits is ", call_.num_splits, "; it must be positive, or 0 for automatic");
+    }
+    problem_.num_splits = call_.num_splits;
+    problem_.empty_lse = empty_lse(call_.flags);
+    problem_.deterministic = has(ONEFLASH_DETERMINISTIC);
+    problem_.center_keys = has(ONEFLASH_CENTER_KEYS);
+    problem_.dropout = take_dropout(call_.dropout, call_.rng_state);
+  }
+
+  void read_head_options() {
+    const oneflash_tensor& slopes = call_.alibi_slopes;
+    problem_.alibi_slopes =
+        slopes.rank == 1
+            ? take_if_given("alibi_slopes", slopes, kFloat32, {heads_})
+            : take_if_given("alibi_slopes", slopes, kFloat32, {batch_.or_one(), heads_});
+    problem_.sinks = take_if_given("sinks", call_.sinks, kFloats, {heads_});
+    const auto descale = [&](const char* name, const oneflash_tensor& argument) {
+      return take_if_given(name, argument, kFloat32, {batch_.or_one(), key_heads_.or_one()});
+    };
+    problem_.q_descale = descale("q_descale", call_.q_descale);
+    problem_.k_descale = descale("k_descale", call_.k_descale);
+    problem_.v_descale = descale("v_descale", call_.v_descale);
+  }
+
+  // Takes an array over (batch, heads, queries, keys) whose entries each cover a square of side
+  // `tile`, and holds the sequences to its extents.
+  Tensor take_over_scores(const char* name, const oneflash_tensor& argument, DType dtype,
+                          int32_t tile) {
+    const auto varies = [](const RowLayout& layout) {
+      return layout.packed() || layout.used.present();
+    };
+    const bool ragged_queries = varies(problem_.queries);
+    const bool ragged_keys = varies(problem_.keys) || problem_.cache.leftpad.present();
+    const bool dense = !ragged_queries && !ragged_keys && !problem_.cache.paged() &&
+                       !problem_.cache.batch_index.present();
+    const auto reach = [&](const char* axis, int64_t Tensor::*stride, const RowLayout& layout,
+                           bool ragged) {
+      const int32_t needed = ceil_div(layout.longest, tile);
+      return Axis{axis, stride, ragged ? 0 : needed, dense ? needed : INT32_MAX, true};
+    };
+    const Axis queries = reach(tile == 1 ? "queries" : "query tiles", &Tensor::row_stride,
+                               problem_.queries, ragged_queries);
+    const Axis keys =
+        reach(tile == 1 ? "keys" : "key tiles", &Tensor::column_stride, problem_.keys, ragged_keys);
+    const Tensor tensor = take(name, argument, dtype == DType::kF32 ? kFloats : DTypes{dtype},
+                               {batch_.or_one(), heads_.or_one(), queries, keys});
+    const auto cap = [tile](RowLayout& layout, int64_t extent) {
+      if (extent == 1) return;
+      layout.longest = static_cast<int32_t>(min_of<int64_t>(layout.longest, extent * tile));
+    };
+    cap(problem_.queries, argument.shape[2]);
+    cap(problem_.keys, argument.shape[3]);
+    return tensor;
+  }
+
+  void read_masks() {
+    if (given(call_.bias)) problem_.bias = take_over_scores("bias", call_.bias, DType::kF32, 1);
+    if (given(call_.mask)) problem_.mask = take_over_scores("mask", call_.mask, DType::kBool, 1);
+    require("mask_bits", call_.mask_bits, "mask_tiles", call_.mask_tiles);
+    if (!given(call_.mask_tiles)) return;
+    if (given(call_.mask)) refuse("mask and mask_tiles are both given; a call takes one of them");
+    TileMask& mask = problem_.tile_mask;
+    mask.tiles = take_over_scores("mask_tiles", call_.mask_tiles, DType::kI32, kMaskTile);
+    if (!given(call_.mask_bits)) return;
+    constexpr int64_t kWords = kMaskTile / 32;
+    const Tensor bits = take("mask_bits", call_.mask_bits, {DType::kI32},
+                             {{"count", &Tensor::batch_stride, 0, INT32_MAX},
+                              kQueries.exactly(kMaskTile),
+                              {"words", &Tensor::column_stride, kWords, kWords}});
+    mask.bits = static_cast<const uint32_t*>(bits.data);
+    mask.count = last_extent(call_.mask_bits, 2);
+    if ((mask.count > 0 && (bits.row_stride != kWords || bits.column_stride != 1)) ||
+        (mask.count > 1 && bits.batch_stride != kMaskTile * kWords)) {
+      refuse("mask_bits has strides (", bits.batch_stride, ", ", bits.row_stride, ", ",
+             bits.column_stride, "); it must be contiguous");
+    }
+  }
+
+  void read_append() {
+    require("v_new", call_.v_new, "k_new", call_.k_new);
+    require("cu_seqlens_k_new", call_.cu_seqlens_k_new, "k_new", call_.k_new);
+    if (!given(call_.k_new)) return;
+    require("k_new", call_.k_new, "seqused_k", call_.seqused_k);
+    const bool packed = given(call_.cu_seqlens_k_new);
+    RowAxes axes{packed, batch_, packed ? kTokens : kRows};
+    Append& append = problem_.append;
+    append.k = axes.take("k_new", call_.k_new, {problem_.q.dtype}, key_heads_, head_dim_);
+    append.layout = axes.fix_to(call_.k_new);
+    append.layout.offsets = offsets("cu_seqlens_k_new", call_.cu_seqlens_k_new);
+    append.v = axes.take("v_new", call_.v_new, {problem_.q.dtype}, key_heads_, value_dim_);
+  }
+
+  void read_rotary() {
+    require("rotary_sin", call_.rotary_sin, "rotary_cos", call_.rotary_cos);
+    require("rotary_seqlens", call_.rotary_seqlens, "rotary_cos", call_.rotary_cos);
+    if (!given(call_.rotary_cos)) return;
+    require("rotary_cos", call_.rotary_cos, "k_new", call_.k_new);
+    const Axis positions{"positions", &Tensor::row_stride, 0, INT32_MAX};
+    const Axis pairs{"rotary dim / 2", &Tensor::column_stride, 1, problem_.head_dim / 2};
+    Append& append = problem_.append;
+    append.cos = take("rotary_cos", call_.rotary_cos, kFloats, {positions, pairs});
+    append.rotary_rows = last_extent(call_.rotary_cos, 1);
+    append.rotary_dim = 2 * last_extent(call_.rotary_cos);
+    append.sin =
+        take("rotary_sin", call_.rotary_sin, {append.cos.dtype},
+             {positions.exactly(append.rotary_rows), pairs.exactly(append.rotary_dim / 2)});
+    append.positions = per_sequence("rotary_seqlens", call_.rotary_seqlens);
+    append.interleaved = has(ONEFLASH_ROTARY_INTERLEAVED);
+    append.queries_advance = problem_.window.bounded();
+  }
+
+  void read_gradients() {
+    const DTypes dtype{problem_.q.dtype};
+    Gradients& grad = problem_.grad;
+    grad.dout = query_axes_.take("dout", call_.dout, dtype, heads_, value_dim_);
+    grad.dq = query_axes_.take("dq", call_.dq, dtype, heads_, head_dim_, Access::kWrite);
+    grad.dk = key_axes_.take("dk", call_.dk, dtype, key_heads_, head_dim_, Access::kWrite);
+    grad.dv = key_axes_.take("dv", call_.dv, dtype, key_heads_, value_dim_, Access::kWrite);
+    if (given(call_.dlse)) {
+      grad.dlse = query_axes_.take_statistic("dlse", call_.dlse, heads_, Access::kRead);
+    }
+    if (given(call_.delta)) {
+      grad.delta = query_axes_.take_statistic("delta", call_.delta, heads_, Access::kWrite);
+    }
+    require("dsinks", call_.dsinks, "sinks", call_.sinks);
+    grad.dsinks = take_if_given("dsinks", call_.dsinks, kFloat32, {heads_}, Access::kWrite);
+    require("dbias", call_.dbias, "bias", call_.bias);
+    if (!given(call_.dbias)) return;
+    const int64_t* shape = call_.bias.shape;
+    grad.dbias = take("dbias", call_.dbias, {problem_.bias.dtype},
+                      {kBatch.exactly(shape[0]), kHeads.exactly(shape[1]),
+                       kQueries.exactly(shape[2]), kKeys.exactly(shape[3])},
+                      Access::kWrite);
+    for (int axis = 0; axis < 4; ++axis) grad.dbias_shape[axis] = static_cast<int32_t>(shape[axis]);
+  }
+
+  const oneflash_attention& call_;
+  bool backward_;
+  Problem problem_{};
+  RowAxes query_axes_{};
+  RowAxes key_axes_{};
+  Axis batch_{};
+  Axis heads_{};
+  Axis key_heads_{};
+  Axis head_dim_{};
+  Axis value_dim_{};
+};
+
+}  // namespace
+
+Problem normalise(const oneflash_attention& call, oneflash_pass pass) {
+  return AttentionReader(call, pass).read();
+}
+
+MergeProblem normalise(const oneflash_merge_args& call) {
+  check_flags(call.flags, ONEFLASH_EMPTY_LSE_POSITIVE);
+  const Axis any_parts{"parts", &Tensor::batch_stride, 0, INT32_MAX};
+  const Axis any_rows{"rows", &Tensor::row_stride, 0, kMaxSpan};
+  MergeProblem problem{.empty_lse = empty_lse(call.flags)};
+  problem.outs = take("outs", call.outs, kFloats, {any_parts, any_rows, kHeads, kValueDim});
+  problem.parts = last_extent(call.outs, 3);
+  problem.rows = call.outs.shape[1];
+  problem.heads = last_extent(call.outs, 1);
+  problem.dim = last_extent(call.outs);
+  const Axis rows = any_rows.exactly(problem.rows);
+  const Axis heads = kHeads.exactly(problem.heads);
+  problem.lses = take("lses", call.lses, kFloat32, {any_parts.exactly(problem.parts), rows, heads});
+  problem.out =
+      take("out", call.out, kFloats, {rows, heads, kValueDim.exactly(problem.dim)}, Access::kWrite);
+  problem.lse = take_if_given("lse", call.lse, kFloat32, {rows, heads}, Access::kWrite);
+  return problem;
+}
+
+DropoutMaskProblem normalise(const oneflash_dropout_args& call) {
+  check_flags(call.flags, 0);
+  const Tensor keep =
+      take("keep", call.keep, {DType::kBool}, {kBatch, kHeads, kQueries, kKeys}, Access::kWrite);
+  return {.batch = last_extent(call.keep, 3),
+          .heads = last_extent(call.keep, 2),
+          .queries = last_extent(call.keep, 1),
+          .keys = last_extent(call.keep),
+          .dropout = take_dropout(call.dropout, call.rng_state),
+          .keep = keep};
+}
+
+}  // namespace oneflash::api

@@ -1,0 +1,20 @@
+// What the C ABI asks of the CPU back end. The values in a problem's index arrays must have been
+// checked. `most_threads` is 0 for the default.
+#pragma once
+
+#include <string>
+
+#include "core/problem.h"
+
+namespace oneflash::cpu {
+
+void forward(const Problem& problem, int32_t most_threads);
+void backward(const Problem& problem, int32_t most_threads);
+void merge(const MergeProblem& problem, int32_t most_threads);
+void dropout_mask(const DropoutMaskProblem& problem, int32_t most_threads);
+
+// A JSON object: {"instruction_set": "avx2", "instruction_sets": ["baseline", "avx2"], "threads":
+// 8}
+std::string describe();
+
+}  // namespace oneflash::cpu

@@ -1,0 +1,128 @@
+// Shares a call out among threads.
+//
+// A unit is one key head of one sequence, with all the query heads that read it. Its lanes are its
+// (query, head) pairs, heads innermost, and its tasks are blocks of lanes, the longest first. A
+// worker keeps to one unit, whose keys so stay in its cache. When no unit is left to open, it joins
+// the one with the most tasks to go. At most one unit a thread is open, which bounds their memory.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/sequence.h"
+#include "core/visibility.h"
+#include "cpu/kernels.h"
+#include "cpu/thread_pool.h"
+
+namespace oneflash::cpu {
+
+constexpr Range overlap(Range a, Range b) {
+  return {max_of(a.begin, b.begin), min_of(a.end, b.end)};
+}
+
+struct Unit {
+  int32_t batch;
+  int32_t kv_head;
+  int32_t group;
+  Sequence sequence;
+  Band band;
+
+  Unit(const Problem& problem, int64_t index)
+      : batch(static_cast<int32_t>(index / problem.kv_heads)),
+        kv_head(static_cast<int32_t>(index % problem.kv_heads)),
+        group(problem.group),
+        sequence(locate(problem, batch)),
+        band{problem.window, sequence.queries.length, sequence.keys.length} {}
+
+  int64_t lanes() const { return int64_t{band.queries} * group; }
+
+  // The keys that some of `count` lanes see.
+  Range keys_seen(int64_t first_lane, int64_t count) const {
+    if (count == 0) return {0, 0};
+    return band.seen_by_any<false>({static_cast<int32_t>(first_lane / group),
+                                    static_cast<int32_t>((first_lane + count - 1) / group + 1)});
+  }
+
+  Range keys_seen() const { return keys_seen(0, lanes()); }
+};
+
+// The lanes of one task.
+struct LaneBlock {
+  int64_t first;
+  int32_t count;
+
+  // Blocks count from the unit's end, where a causal mask leaves the most work.
+  static LaneBlock of(const Unit& unit, int32_t size, int64_t index) {
+    const int64_t blocks = max_of<int64_t>(ceil_div<int64_t>(unit.lanes(), size), 1);
+    const int64_t first = (blocks - 1 - index) * size;
+    return {first, static_cast<int32_t>(min_of<int64_t>(size, unit.lanes() - first))};
+  }
+};
+
+// About how many multiply-adds a forward pass takes, or as many as would take as long.
+inline double estimate_work(const Problem& problem) {
+  constexpr double kLeastLanes = 16;  // what reading a key costs
+  double pairs = 0;
+  for (int32_t batch = 0; batch < problem.batch; ++batch) {
+    const Unit unit(problem, int64_t{batch} * problem.kv_heads);
+    pairs += max_of(static_cast<double>(unit.lanes()), kLeastLanes) *
+             max_of(unit.keys_seen().size(), kGranule);
+  }
+  return pairs * problem.kv_heads * (problem.head_dim + problem.value_dim);
+}
+
+// The lanes in a task: many, to repay packing its keys, but few enough that their `floats_a_lane`
+// stay in the L2 cache and that every thread gets several tasks.
+inline int32_t choose_block_lanes(const Problem& problem, int32_t floats_a_lane, int32_t threads) {
+  constexpr int32_t kMostLanes = 8 * kLanes;
+  constexpr int32_t kCacheFloats = 160 * 1024;
+  constexpr double kTasksAThread = 8;
+  const double all_lanes = 1.0 * problem.queries.entries * problem.queries.rows * problem.heads;
+  const int64_t most_in_unit = int64_t{problem.queries.longest} * problem.group;
+  int32_t lanes = kMostLanes;
+  while (lanes > kLanes && (lanes * floats_a_lane > kCacheFloats || lanes / 2 >= most_in_unit ||
+                            (threads > 1 && all_lanes < kTasksAThread * threads * lanes))) {
+    lanes /= 2;
+  }
+  return lanes;
+}
+
+// `Work` is a Unit with the state that its tasks share, and a Counter, `tasks`.
+template <typename Work>
+class Schedule {
+ public:
+  Schedule(const Problem& problem, int32_t block_lanes)
+      : problem_(problem), block_lanes_(block_lanes) {}
+
+  // Calls run(work, task) until the call has no task left. A unit's tasks begin in order.
+  template <typename Run>
+  void drain(const Run& run) {
+    while (const std::shared_ptr<Work> work = next_unit()) {
+      for (int64_t task = 0; work->tasks.next(task);) run(*work, task);
+    }
+  }
+
+ private:
+  std::shared_ptr<Work> next_unit() {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(open_, [](const auto& work) { return work->tasks.remaining() == 0; });
+    if (opened_ < int64_t{problem_.batch} * problem_.kv_heads) {
+      return open_.emplace_back(std::make_shared<Work>(problem_, opened_++, block_lanes_));
+    }
+    std::shared_ptr<Work> busiest;
+    for (const std::shared_ptr<Work>& work : open_) {
+      if (!busiest || work->tasks.remaining() > busiest->tasks.remaining()) busiest = work;
+    }
+    return busiest;
+  }
+
+  const Problem& problem_;
+  int32_t block_lanes_;
+  std::mutex mutex_;
+  int64_t opened_ = 0;
+  std::vector<std::shared_ptr<Work>> open_;
+};
+
+}  // namespace oneflash::cpu
