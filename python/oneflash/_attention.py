@@ -42,7 +42,7 @@ def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = 
     if is_torch(q):
         import oneflash._torch.dispatch as dispatch
 
-        result = dispatch.attend(options, arrays, return_lse, is_cache)
+        result = dispatch.attend(options, dispatch.autocast(arrays, is_cache), return_lse)
     else:
         kind = plain_kind_of("q", q)
         written = ("k", "v") if "k_new" in arrays else ()

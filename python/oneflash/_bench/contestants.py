@@ -15,9 +15,11 @@ from typing import Any, Optional
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 import oneflash
 from oneflash import _abi
+from oneflash._activate import is_alias
 from oneflash._bench.workload import Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor, Optional[Tensor]], Tensor]
@@ -59,8 +61,8 @@ def _oneflash(work: Workload) -> Attend:
 
 
 def _alias(work: Workload) -> Attend:
-    from oneflash._dropin.fa2 import flash_attn_func
-
+    oneflash.activate("fa2")
+    flash_attn_func = importlib.import_module("flash_attn").flash_attn_func
     return lambda q, k, v, _: flash_attn_func(q, k, v, causal=work.row.causal)
 
 
@@ -80,7 +82,7 @@ def _sdpa(work: Workload) -> Attend:
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = torch._C._nn.scaled_dot_product_attention(q, k, v, bias, 0.0, row.causal, **grouped)
+        out = scaled_dot_product_attention(q, k, v, bias, 0.0, row.causal, **grouped)
         return out.transpose(1, 2)
 
     return attend
@@ -135,7 +137,7 @@ def real_fa3() -> Any:
         module = importlib.import_module("flash_attn_interface")
     except ImportError:
         return None
-    return None if module.flash_attn_func.__module__.startswith("oneflash") else module
+    return None if is_alias(module.__file__) else module
 
 
 def _fa3(work: Workload) -> Attend:

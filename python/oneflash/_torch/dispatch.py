@@ -1,4 +1,4 @@
-"""Routes a call on torch tensors: through autocast, then to an operator, autograd or the library."""
+"""Routes a call on torch tensors: to an operator, to autograd or straight to the library."""
 
 from __future__ import annotations
 
@@ -30,10 +30,8 @@ class Attention(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-        needed = dict(zip(ctx.names, ctx.needs_input_grad[2:]))
-        sinks, bias = needed.get("sinks", False), needed.get("bias", False)
-        results = operators.differentiate_call(ctx, dout, dlse, sinks, bias)
-        return (None, None, *[results.get(name) for name in needed])
+        needed = ctx.needs_input_grad[2:]
+        return (None, None, *operators.differentiate_call(ctx, dout, dlse, ctx.names, needed))
 
 
 def autocast(arrays: Arrays, is_cache: bool = False) -> Arrays:
@@ -65,10 +63,7 @@ def _needs_gradient(arrays: Arrays) -> bool:
     return False
 
 
-def attend(
-    options: Options, arrays: Arrays, want_lse: bool, is_cache: bool = False
-) -> tuple[Tensor, Tensor]:
-    arrays = autocast(arrays, is_cache)
+def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> tuple[Tensor, Tensor]:
     if options.dropout and "rng_state" not in arrays:
         arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
     differentiable = _needs_gradient(arrays)

@@ -22,7 +22,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 def is_intercepted(tensors: Iterable[Any]) -> bool:
     """Whether something must see this call as an operator: a tracer, a mode or a subclass.
 
-    Otherwise the library is called directly, which takes a third of the host time.
+    Otherwise the library is called directly, which spares the dispatcher's host time.
     """
     if (
         torch.compiler.is_compiling()
@@ -46,34 +46,29 @@ def unflatten(values: Sequence[Any], names: Sequence[str] = INPUTS) -> tuple[Opt
     return Options(*values[len(names) :]), arrays
 
 
-def _empty_gradients(arrays: Arrays, wanted: Iterable[str]) -> Arrays:
-    gradients = {}
-    for name in wanted:
-        like = arrays[name]
-        dtype = torch.float32 if name == "sinks" else like.dtype
-        gradients["d" + name] = TORCH.empty(like, like.shape, dtype)
-    return gradients
+def _empty_gradient(name: str, arrays: Arrays) -> Tensor:
+    like = arrays["lse" if name == "delta" else name[1:]]
+    return TORCH.empty(like, like.shape, torch.float32 if name == "dsinks" else like.dtype)
 
 
-def run_backward(options: Options, arrays: Arrays) -> None:
+def _run_backward(options: Options, arrays: Arrays, wanted: Arrays) -> Arrays:
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(flags=options.flags | _abi.DETERMINISTIC)
-    _calls.backward(TORCH, options, arrays)
+    results = {name: _empty_gradient(name, arrays) if x is None else x for name, x in wanted.items()}
+    _calls.backward(TORCH, options, {**arrays, **results})
+    return results
 
 
-def _differentiated(sinks: bool, bias: bool) -> list[str]:
-    return ["q", "k", "v"] + ["sinks"] * sinks + ["bias"] * bias
-
-
-def gradients(options: Options, arrays: Arrays, sinks: bool, bias: bool) -> Arrays:
-    """The gradients of q, k and v, and if asked of sinks and bias, under those names."""
-    names = _differentiated(sinks, bias)
-    if is_intercepted(arrays.values()):
-        flat = flatten(options, arrays, _BACKWARD_INPUTS)
-        return dict(zip(names, torch.ops.oneflash.backward(sinks, bias, *flat)))
-    results = _empty_gradients(arrays, names)
-    run_backward(options, {**arrays, **results})
-    return dict(zip(names, results.values()))
+def backward(options: Options, arrays: Arrays, wanted: Arrays) -> Arrays:
+    """`wanted` maps the name of each result ("dq", ...) to the tensor to fill, or to None."""
+    if not is_intercepted(arrays.values()):
+        return _run_backward(options, arrays, wanted)
+    flat = flatten(options, arrays, _BACKWARD_INPUTS)
+    found = torch.ops.oneflash.backward(" ".join(wanted), *flat)
+    return {
+        name: result if given is None else given.copy_(result)
+        for (name, given), result in zip(wanted.items(), found)
+    }
 
 
 def save_call(ctx: Any, options: Options, arrays: Arrays, out: Tensor, lse: Tensor) -> None:
@@ -84,17 +79,20 @@ def save_call(ctx: Any, options: Options, arrays: Arrays, out: Tensor, lse: Tens
 
 
 def differentiate_call(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, sinks: bool, bias: bool
-) -> Arrays:
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None, inputs: Sequence[str], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """The gradient of each of `inputs`, after `save_call`."""
     arrays = dict(zip(ctx.names, ctx.saved_tensors))
     arrays["dout"] = torch.zeros_like(arrays["out"]) if dout is None else dout
     if dlse is not None:
         arrays["dlse"] = dlse
-    return gradients(ctx.options, arrays, sinks, bias)
+    extra = ["d" + name for name, need in zip(inputs, needed) if need and name in ("sinks", "bias")]
+    results = backward(ctx.options, arrays, dict.fromkeys(["dq", "dk", "dv", *extra]))
+    return [results.get("d" + name) if need else None for name, need in zip(inputs, needed)]
 
 
 def define(
-    name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any] | None
+    name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
 ) -> None:
     """Defines an operator whose one implementation serves the CPU and CUDA."""
     torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -126,21 +124,17 @@ def _setup_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
 
 
 def _differentiate_forward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    needed = dict(zip(INPUTS, ctx.needs_input_grad))
-    results = differentiate_call(ctx, dout, dlse, needed["sinks"], needed["bias"])
-    return (*(results.get(name) for name in INPUTS), *[None] * len(Options._fields))
+    return tuple(differentiate_call(ctx, dout, dlse, INPUTS + Options._fields, ctx.needs_input_grad))
 
 
-def _fake_backward(sinks: bool, bias: bool, *values: Any) -> list[Tensor]:
+def _fake_backward(wanted: str, *values: Any) -> list[Tensor]:
     _, arrays = unflatten(values, _BACKWARD_INPUTS)
-    return list(_empty_gradients(arrays, _differentiated(sinks, bias)).values())
+    return [_empty_gradient(name, arrays) for name in wanted.split()]
 
 
-def _backward(sinks: bool, bias: bool, *values: Any) -> list[Tensor]:
+def _backward(wanted: str, *values: Any) -> list[Tensor]:
     options, arrays = unflatten(values, _BACKWARD_INPUTS)
-    results = _empty_gradients(arrays, _differentiated(sinks, bias))
-    run_backward(options, {**arrays, **results})
-    return list(results.values())
+    return list(_run_backward(options, arrays, dict.fromkeys(wanted.split())).values())
 
 
 def _merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -173,7 +167,7 @@ define(
 )
 define(
     "oneflash::backward",
-    f"(bool want_dsinks, bool want_dbias, {_parameters(_BACKWARD_INPUTS)}) -> Tensor[]",
+    f"(str wanted, {_parameters(_BACKWARD_INPUTS)}) -> Tensor[]",
     _backward,
     _fake_backward,
 )

@@ -1,0 +1,71 @@
+"""Switches other libraries over to oneflash, for this process."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+import warnings
+from pathlib import Path
+
+ALIAS_FOLDER = Path(__file__).resolve().parent / "_aliases"
+ALIASES = {
+    "fa2": ("flash_attn", "flash_attn_2_cuda", "flash_attention"),
+    "fa3": ("flash_attn_interface", "flash_attn_3", "flash_attn_config"),
+}
+
+
+def is_alias(file: str | None) -> bool:
+    return file is not None and ALIAS_FOLDER in Path(file).resolve().parents
+
+
+def _put_aliases_first(name: str) -> None:
+    for module_name in ALIASES[name]:
+        file = getattr(sys.modules.get(module_name), "__file__", None)
+        if file is not None and not is_alias(file):
+            raise RuntimeError(
+                f"activate({name!r}) comes too late: {module_name} is already imported, from {file}"
+            )
+    folder = ALIAS_FOLDER / name
+    others = [entry for entry in sys.path if Path(entry).resolve() != folder]
+    if len(others) == len(sys.path) and "transformers" in sys.modules:
+        warnings.warn(
+            f"call oneflash.activate({name!r}) before importing transformers, which looks for "
+            "flash attention only once",
+            stacklevel=3,
+        )
+    sys.path[:] = [str(folder), *others]
+    importlib.invalidate_caches()
+
+
+def _check_names(function: str, names: tuple[str, ...], known: tuple[str, ...]) -> None:
+    if not names or any(name not in known for name in names):
+        raise ValueError(f"{function} was given {names}, but takes one or more of {known}")
+
+
+def activate(*names: str) -> None:
+    """Makes other code use oneflash. Each name may be given more than once.
+
+    "fa2", "fa3": the module names of flash-attn 2 or 3 import oneflash, even beside the real ones.
+    "transformers": registers attn_implementation="onefa".
+    "sdpa": torch's scaled_dot_product_attention runs on oneflash, until deactivate("sdpa").
+    """
+    _check_names("activate", names, (*ALIASES, "transformers", "sdpa"))
+    for name in ALIASES:  # first, since transformers looks for them as it is imported
+        if name in names:
+            _put_aliases_first(name)
+    if "transformers" in names:
+        from oneflash._torch import transformers
+
+        transformers.register()
+    if "sdpa" in names:
+        from oneflash._torch import sdpa_override
+
+        sdpa_override.install()
+
+
+def deactivate(*names: str) -> None:
+    """Undoes activate("sdpa"), the only one that changes what working code does."""
+    _check_names("deactivate", names, ("sdpa",))
+    from oneflash._torch import sdpa_override
+
+    sdpa_override.remove()

@@ -1,0 +1,181 @@
+"""`oneflash doctor`: what is installed, whether each device works, and what to do if not."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+import oneflash
+from oneflash import _abi
+from oneflash._activate import is_alias
+
+Findings = dict[str, Any]
+
+_TOLERANCE = 5e-3  # float16 results of size 1 to 3
+_DISTRIBUTIONS = {
+    "flash_attn": "flash-attn",
+    "flash_attn_2_cuda": "flash-attn",
+    "flash_attention": "flash-attention",
+    "flash_attn_interface": "flash-attn-3",
+    "flash_attn_3": "flash-attn-3",
+}
+
+
+def _version_of(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _optional(module: str) -> Any:
+    return importlib.import_module(module) if importlib.util.find_spec(module) else None
+
+
+def _largest_error(gpu: int | None) -> float | None:
+    """Of a small causal call against float64. None if no installed library can reach that GPU."""
+    import numpy
+
+    inputs = numpy.random.default_rng(0).standard_normal((3, 1, 2, 200, 64)).astype("float16")
+    q, k, v = inputs.astype("float64")
+    weights = numpy.tril(numpy.exp(q @ k.swapaxes(-1, -2) / 8))
+    exact = weights @ v / weights.sum(-1, keepdims=True)
+
+    def attend(stacked: Any) -> Any:
+        return oneflash.attention(*stacked, causal=True, layout="bhsd")
+
+    if gpu is None:
+        out = attend(inputs)
+    elif (torch := _optional("torch")) and gpu < torch.cuda.device_count():
+        out = attend(torch.from_numpy(inputs).cuda(gpu)).cpu().numpy()
+    elif cupy := _optional("cupy"):
+        with cupy.cuda.Device(gpu):
+            out = attend(cupy.asarray(inputs)).get()
+    else:
+        return None
+    return float(numpy.nan_to_num(abs(out - exact), nan=1e30).max())
+
+
+def _try_device(gpu: int | None) -> Findings:
+    try:
+        error = _largest_error(gpu)
+    except Exception as failure:
+        return {"ok": False, "detail": f"{type(failure).__name__}: {failure}"}
+    if error is None:
+        return {"ok": None, "detail": "not run: it needs CuPy, or a torch that is built for CUDA"}
+    return {"ok": error <= _TOLERANCE, "detail": f"largest error {error:.1e}"}
+
+
+def _owner(module: str) -> Findings:
+    spec = importlib.util.find_spec(module)
+    if spec is None or spec.origin is None:
+        return {"owner": None}
+    if is_alias(spec.origin):
+        return {"owner": "oneflash", "path": spec.origin}
+    # In a process of its own, since a mismatched binary may crash the one that loads it.
+    code = f"import importlib.util as u\nif u.find_spec('torch'): import torch\nimport {module}"
+    trial = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    last_line = (trial.stderr.strip().splitlines() or ["it crashed"])[-1]
+    return {"owner": "other", "path": spec.origin, "error": last_line if trial.returncode else None}
+
+
+def _advice(found: Findings) -> Iterator[tuple[bool, str]]:
+    """Yields (is a problem, text)."""
+    cuda = found["cuda"]
+    has_gpu = bool(cuda.get("devices")) or shutil.which("nvidia-smi") is not None
+    if has_gpu and not cuda["architectures"]:
+        yield True, "This build has no GPU code. Install a release wheel, or rebuild with nvcc."
+    elif has_gpu and cuda.get("error"):
+        yield True, f"The NVIDIA driver cannot be used: {cuda['error']}"
+    for device in found["devices"]:
+        if device.get("error"):
+            yield True, f"{device['device']}: {device['error']}"
+        elif device["check"]["ok"] is False:
+            yield True, f"A small call failed on {device['device']}: {device['check']['detail']}"
+    if forced := found["environment"].get("ONEFLASH_BACKEND"):
+        yield False, f"ONEFLASH_BACKEND={forced} makes every other back end's calls fail: unset it."
+    torch_version = found["versions"]["torch"]
+    if torch_version and [int(part) for part in torch_version.split(".")[:2]] < [2, 4]:
+        yield True, f"torch is {torch_version}, but oneflash needs 2.4 or later: upgrade it."
+    for module in ("flash_attn", "flash_attn_interface"):
+        name, group = found["names"][module], "fa2" if module == "flash_attn" else "fa3"
+        if name["owner"] == "other":
+            state = f"is broken ({name['error']})" if name["error"] else "is not oneflash's"
+            yield (
+                bool(name["error"]),
+                f"{module} at {name['path']} comes first and {state}. To use oneflash's, run "
+                f"`pip uninstall {_DISTRIBUTIONS[module]}`, or call oneflash.activate({group!r}) "
+                "before importing it.",
+            )
+    if found["names"]["flash_attn"]["owner"] is None:
+        yield (
+            False,
+            "flash_attn is not on the path, as after `pip install --target` or with PYTHONPATH. "
+            "Call oneflash.activate('fa2') before importing it.",
+        )
+
+
+def examine() -> Findings:
+    build = _abi.describe(True)
+    cpu = build["cpu"]
+    name = f"{platform.machine()}, {cpu['instruction_set']}, {cpu['threads']} threads"
+    devices = [{"device": "cpu", "name": name, "backend": "cpu", "check": _try_device(None)}]
+    for gpu in build["cuda"].get("devices") or []:
+        unusable = {"ok": False, "detail": gpu["error"]}
+        check = _try_device(gpu["index"]) if gpu["backend"] else unusable
+        name = f"{gpu['name']}, {gpu['architecture']}"
+        devices.append({**gpu, "device": f"cuda:{gpu['index']}", "name": name, "check": check})
+    versions = {"oneflash": build["version"], "python": platform.python_version()}
+    versions.update({name: _version_of(name) for name in ("torch", "numpy", "transformers")})
+    found = {
+        "versions": versions,
+        "library": str(_abi.LIBRARY_PATH),
+        "environment": {key: text for key, text in os.environ.items() if key.startswith("ONEFLASH_")},
+        "cpu": cpu,
+        "cuda": build["cuda"],
+        "devices": devices,
+        "names": {module: _owner(module) for module in _DISTRIBUTIONS},
+    }
+    advice = list(_advice(found))
+    found["problems"] = [text for is_problem, text in advice if is_problem]
+    found["notes"] = [text for is_problem, text in advice if not is_problem]
+    return found
+
+
+def _lines(found: Findings) -> Iterator[str]:
+    cuda = found["cuda"]
+    yield ", ".join(f"{name} {number}" for name, number in found["versions"].items() if number)
+    yield f"library   {found['library']}"
+    compiled = f"{' '.join(cuda['architectures'])} (nvcc {cuda['nvcc']})"
+    yield f"GPU code  {compiled if cuda['architectures'] else 'none'}"
+    yield f"driver    {'CUDA ' + cuda['driver'] if cuda.get('driver') else 'none'}"
+    for device in found["devices"]:
+        verdict = {True: "ok, ", False: "FAILED, ", None: ""}[device["check"]["ok"]]
+        yield (
+            f"{device['device']:9} {device['name']}: back end {device['backend'] or 'none'}; "
+            f"{verdict}{device['check']['detail']}"
+        )
+    yield ""
+    for module, name in found["names"].items():
+        owner = name["path"] if name["owner"] == "other" else name["owner"] or "not present"
+        yield f"{module:21} {owner}"
+    yield ""
+    yield from (f"Note: {text}" for text in found["notes"])
+    yield from (f"Problem: {text}" for text in found["problems"])
+    if not found["problems"]:
+        yield "No problems found."
+
+
+def main(as_json: bool) -> int:
+    found = examine()
+    print(json.dumps(found, indent=1) if as_json else "\n".join(_lines(found)))
+    return int(bool(found["problems"]))

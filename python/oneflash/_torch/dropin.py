@@ -1,0 +1,114 @@
+"""What the flash-attn 2 and 3 front ends share. Their signatures are in oneflash/_aliases."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oneflash import _abi, _attention, _calls
+from oneflash._calls import Arrays
+from oneflash._options import Options, make_options
+from oneflash._torch import dispatch, operators
+from oneflash._torch.arrays import TORCH
+
+Call = tuple[Options, Arrays]
+
+_SCHEMA_TYPES = {"Tensor": "Tensor", "float": "float", "bool": "bool", "torch.dtype": "ScalarType"}
+
+
+def describe_call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None,
+    causal: bool,
+    window: Sequence[int | None] | None,
+    softcap: float | None,
+    *,
+    empty_lse_positive: bool,
+    dropout: float = 0.0,
+    chunk: int = 0,
+    deterministic: bool = False,
+    num_splits: int = 0,
+    rotary_interleaved: bool = False,
+    **tensors: Tensor | None,
+) -> Call:
+    """`tensors` go by the names of the C interface."""
+    if not isinstance(q, Tensor):
+        raise TypeError(f"q is {type(q)}, but must be a torch tensor")
+    flags = _abi.EMPTY_LSE_POSITIVE if empty_lse_positive else 0
+    options = make_options(
+        causal=causal,
+        window=None if window == (-1, -1) else window,
+        scale=scale,
+        softcap=softcap,
+        dropout=dropout,
+        chunk=chunk,
+        deterministic=deterministic,
+        num_splits=max(num_splits or 0, 0),
+        flags=flags | _abi.ROTARY_INTERLEAVED if rotary_interleaved else flags,
+    )
+    slopes = tensors.get("alibi_slopes")
+    if isinstance(slopes, Tensor):
+        tensors["alibi_slopes"] = slopes.detach().float()
+    return options, _attention.gather(q, k, v, **tensors)
+
+
+def forward(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The private and raw forward calls, which know nothing of autocast and may fill `out`."""
+    options, arrays = call
+    if out is None:
+        return dispatch.attend(options, arrays)
+    if operators.is_intercepted(arrays.values()):
+        result, lse = dispatch.attend(options, arrays)
+        return out.copy_(result), lse
+    return _calls.forward(TORCH, options, {**arrays, "out": out})
+
+
+def backward(
+    call: Call, dout: Tensor, out: Tensor, lse: Tensor, given: Sequence[Tensor | None]
+) -> tuple[Tensor, ...]:
+    """Returns dq, dk, dv and delta. Those of the first three that are `given` are overwritten."""
+    options, arrays = call
+    wanted = {**dict(zip(("dq", "dk", "dv"), given)), "delta": None}
+    arrays = {**arrays, "out": out, "lse": lse, "dout": dout}
+    return tuple(operators.backward(options, arrays, wanted).values())
+
+
+def split(name: str, packed: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:
+    """The views of a tensor (..., parts, heads, dim)."""
+    if packed.ndim != rank or packed.shape[-3] != parts:
+        rows = "batch, rows" if rank == 5 else "tokens"
+        raise ValueError(
+            f"{name} has shape {tuple(packed.shape)}, but must be ({rows}, {parts}, heads, dim)"
+        )
+    return packed.unbind(-3)
+
+
+def define_operator(
+    name: str,
+    function: Callable[..., Any],
+    returns: str,
+    written: Sequence[str] = (),
+    integers: str = "SymInt",
+) -> None:
+    """Defines one of upstream's operators from the annotations of the function that serves it.
+
+    The function works on fake tensors as well, since it reaches oneflash's own operators.
+    """
+    namespace, _, short_name = name.partition("::")
+    if hasattr(getattr(torch.ops, namespace), short_name):
+        return  # some libraries bundle their own build under the same name
+    parameters = []
+    for parameter in inspect.signature(function).parameters.values():
+        annotation, optional, _ = parameter.annotation.partition(" | None")
+        text = integers if annotation == "int" else _SCHEMA_TYPES[annotation]
+        text += f"({parameter.name}!)" * (parameter.name in written) + "?" * bool(optional)
+        default = "" if parameter.default is parameter.empty else f"={parameter.default}"
+        parameters.append(f"{text} {parameter.name}{default}")
+    body = torch.no_grad()(function)
+    operators.define(name, f"({', '.join(parameters)}) -> {returns}", body, body)
