@@ -48,6 +48,17 @@ OF_PORTABLE SequenceSpan locate_rows(const RowLayout& layout, int32_t batch, int
   return span;
 }
 
+// The sequence that row `row` of batch entry `entry` lies in or, outside all, is nearest to.
+OF_PORTABLE int32_t sequence_at(const RowLayout& layout, int32_t batch, int32_t entry, int32_t row) {
+  if (!layout.packed()) return entry;
+  int32_t low = 0;
+  for (int32_t high = batch; high - low > 1;) {
+    const int32_t middle = low + (high - low) / 2;
+    (layout.offsets(middle) <= row ? low : high) = middle;
+  }
+  return low;
+}
+
 // The keys that a sequence attends to. Appended ones are counted, and are the last.
 OF_PORTABLE SequenceSpan locate_keys(const Problem& problem, int32_t index) {
   const RowLayout& layout = problem.keys;

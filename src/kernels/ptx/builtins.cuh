@@ -25,7 +25,7 @@ inline constexpr int kArchitecture = 0;
 #endif
 
 // Blocks and grids have one dimension.
-OF_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+OF_DEVICE int thread_index() { return static_cast<int>(threadIdx.x & 1023U); }  // seen to be >= 0
 OF_DEVICE uint32_t block_index() { return blockIdx.x; }
 OF_DEVICE uint32_t grid_size() { return gridDim.x; }
 

@@ -1,0 +1,163 @@
+#include "cuda/shared_steps.h"
+
+#include "core/error.h"
+
+namespace oneflash::cuda {
+namespace {
+
+constexpr int kThreads = DefaultLayout::kThreads;
+constexpr int kWarps = kThreads / 32;
+
+// Whether a row's fate depends on values that only the device knows.
+bool has_index_arrays(const Problem& problem) {
+  return problem.queries.packed() || problem.queries.used.present() || problem.keys.packed() ||
+         problem.keys.used.present() || problem.cache.batch_index.present() ||
+         problem.cache.leftpad.present() || problem.cache.paged();
+}
+
+// Each L2 half keeps its own copy of what both read, and the outputs pass through as well.
+int32_t rows_that_fit_l2(const Device& device, const Problem& problem, bool rows_are_keys) {
+  const int64_t row_bytes = int64_t{problem.head_dim + problem.value_dim} *
+                            bytes_of(problem.k.dtype) * (rows_are_keys ? problem.group : 1);
+  return static_cast<int32_t>(device.l2_bytes() / 3 / row_bytes);
+}
+
+void set_outputs(common::PrepareParams& params) {
+  const Problem& problem = params.problem;
+  const Gradients& grad = problem.grad;
+  if (params.schedule.rows_are_keys) {
+    params.outputs[0] = {grad.dk, problem.head_dim, 0.0F};
+    params.outputs[1] = {grad.dv, problem.value_dim, 0.0F};
+  } else if (grad.dout.present()) {
+    params.outputs[0] = {grad.dq, problem.head_dim, 0.0F};
+    params.outputs[1] = {grad.delta, 1, 0.0F};
+  } else {
+    params.outputs[0] = {problem.out, problem.value_dim, 0.0F};
+    params.outputs[1] = {problem.lse, 1, problem.empty_lse};
+  }
+}
+
+}  // namespace
+
+Tensor allocate_tensor(Launcher& launcher, DType dtype, const Extents& extents) {
+  const int64_t row_stride = int64_t{extents.heads} * extents.columns;
+  const auto stride = [](int32_t extent, int64_t value) { return extent == 1 ? 0 : value; };
+  return {launcher.allocate<uint8_t>(extents.vectors() * extents.columns * bytes_of(dtype)),
+          stride(extents.entries, extents.rows * row_stride),
+          stride(extents.rows, row_stride),
+          stride(extents.heads, extents.columns),
+          stride(extents.columns, 1),
+          dtype};
+}
+
+bool is_aligned(const Tensor& tensor, int32_t columns) {
+  const int64_t piece = 16 / bytes_of(tensor.dtype);
+  const int64_t strides = tensor.batch_stride | tensor.row_stride | tensor.head_stride;
+  return tensor.column_stride == 1 && strides >= 0 && (strides | columns) % piece == 0 &&
+         reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
+}
+
+void copy_tensor(Launcher& launcher, const Tensor& source, const Tensor& destination,
+                 const Extents& extents, int32_t source_columns) {
+  launcher.launch(launcher.only_kernel("copy"), launcher.strided_grid(extents.vectors(), kWarps),
+                  common::CopyParams{source, destination, extents, source_columns});
+}
+
+Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOrder& order) {
+  const bool by_keys = order.rows_are_keys;
+  const RowLayout& layout = by_keys ? problem.keys : problem.queries;
+  const int32_t heads = by_keys ? problem.kv_heads : problem.heads;
+  int64_t slots = int64_t{problem.batch} * ceil_div(layout.longest, order.tile_rows);
+  if (layout.packed()) {
+    slots = min_of<int64_t>(slots, layout.rows / order.tile_rows + min_of(problem.batch, layout.rows));
+  }
+  if (slots * heads > kMaxWorkItems) {
+    fail(ONEFLASH_UNSUPPORTED, "the call has ", slots * heads, " tiles (batch x heads x length / ",
+         order.tile_rows, "), but a GPU call takes at most ", kMaxWorkItems, ": split the batch");
+  }
+
+  const bool indexed = has_index_arrays(problem);
+  const bool uneven = indexed || problem.window.bounded() || problem.tile_mask.tiles.present();
+  Schedule schedule{order.tile_rows,
+                    heads,
+                    by_keys ? 1 : problem.group,
+                    uneven ? rows_that_fit_l2(launcher.device(), problem, by_keys) : 0,
+                    by_keys,
+                    static_cast<uint32_t>(slots)};
+  if (uneven && order.persistent_blocks != 0 && schedule.most_items() > order.persistent_blocks) {
+    schedule.counter = launcher.allocate<uint32_t>(1);
+  }
+  if (!indexed) {
+    if (schedule.counter != nullptr) launcher.zero_words(schedule.counter, 1);
+    return schedule;
+  }
+  if (layout.packed()) {
+    schedule.slots_in_use = launcher.allocate<uint32_t>(1);
+    schedule.table = launcher.allocate<TileSlot>(slots);
+  }
+  common::PrepareParams params{problem, schedule};
+  set_outputs(params);
+  const int64_t tokens = int64_t{layout.entries} * layout.rows;
+  launcher.launch(launcher.only_kernel("prepare"), 1 + launcher.strided_grid(tokens, kThreads), params);
+  return schedule;
+}
+
+Problem append_to_cache(Launcher& launcher, const Problem& problem) {
+  common::AppendParams params{problem};
+  int64_t vectors = extents_of(problem.append.layout, problem.kv_heads, 1).vectors();
+  Problem rotated = problem;
+  if (problem.append.rotary_dim != 0) {
+    const Extents extents = extents_of(problem.queries, problem.heads, problem.head_dim);
+    rotated.q = params.rotated_q = allocate_tensor(launcher, problem.q.dtype, extents);
+    vectors += extents.vectors();
+  }
+  if (problem.batch == 0) vectors = 0;
+  launcher.launch(launcher.only_kernel("append"), launcher.strided_grid(vectors, kWarps), params);
+  return rotated;
+}
+
+Extents score_extents(const Problem& problem, const Tensor& tensor) {
+  return {tensor.batch_stride != 0 ? problem.batch : min_of(problem.batch, 1),
+          tensor.row_stride != 0 ? problem.queries.longest : min_of(problem.queries.longest, 1),
+          tensor.head_stride != 0 ? problem.heads : 1,
+          tensor.column_stride != 0 ? problem.keys.longest : min_of(problem.keys.longest, 1)};
+}
+
+Problem with_mask_in_tiles(Launcher& launcher, const Problem& problem) {
+  if (!problem.mask.present()) return problem;
+  Extents extents = score_extents(problem, problem.mask);
+  extents.rows = ceil_div(extents.rows, kMaskTile);
+  extents.columns = ceil_div(extents.columns, kMaskTile);
+  const int64_t count = extents.vectors() * extents.columns;
+  if (count > INT32_MAX - TileMask::kFirstPartial) {
+    fail(ONEFLASH_UNSUPPORTED, "mask has ", count, " tiles, but at most 2^31 - 3 are supported");
+  }
+  Problem tiled = problem;
+  tiled.mask = {};
+  tiled.tile_mask.tiles = allocate_tensor(launcher, DType::kI32, extents);
+  auto* bits = launcher.allocate<uint32_t>(count * kMaskTile * kMaskTile / 32);
+  tiled.tile_mask.bits = bits;
+  tiled.tile_mask.count = static_cast<int32_t>(count);
+  launcher.launch(
+      launcher.only_kernel("mask_tiles"), count,
+      common::MaskTilesParams{problem.mask, extents, problem.queries.longest, problem.keys.longest,
+                              static_cast<int32_t*>(tiled.tile_mask.tiles.data), bits});
+  return tiled;
+}
+
+Problem with_delta(Launcher& launcher, const Problem& problem) {
+  const Extents extents = extents_of(problem.queries, problem.heads, problem.value_dim);
+  Problem result = problem;
+  Gradients& grad = result.grad;
+  if (!grad.delta.present()) {
+    grad.delta = {launcher.allocate<float>(extents.vectors()), int64_t{extents.heads} * extents.rows,
+                  1, extents.rows, 0, DType::kF32};
+  }
+  const bool vectorised = bytes_of(problem.out.dtype) == 2 && is_aligned(problem.out, extents.columns) &&
+                          is_aligned(grad.dout, extents.columns);
+  launcher.launch(launcher.only_kernel("delta"), launcher.strided_grid(extents.vectors(), kThreads / 4),
+                  common::DeltaParams{problem.out, grad.dout, grad.dlse, grad.delta, extents, vectorised});
+  return result;
+}
+
+}  // namespace oneflash::cuda

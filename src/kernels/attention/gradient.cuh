@@ -1,0 +1,136 @@
+// The backward's work between its products: from S and dP to P and dS = P * (dP - delta).
+#pragma once
+
+#include "kernels/attention/softmax.cuh"
+
+namespace oneflash::attention {
+
+// A query's lse in units of log 2. For an empty row it is +inf, which makes every weight 0.
+OF_DEVICE float reference_of(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2E; }
+
+OF_DEVICE bool is_huge(float reference) {
+  return ptx::abs(reference) > kHugeScore && reference != kInfinity;
+}
+
+// The references and deltas of a fragment whose rows are queries.
+struct RowTerms {
+  float references[2];
+  float deltas[2];
+
+  OF_DEVICE float reference(int i) const { return references[tile::half_of(i)]; }
+  OF_DEVICE float delta(int i) const { return deltas[tile::half_of(i)]; }
+};
+
+// The same where columns are queries, in shared memory.
+struct ColumnTerms {
+  const float* references;
+  const float* deltas;
+
+  // Where a column's term is kept: a lane's four of each 16 columns lie together.
+  OF_PORTABLE static constexpr int slot(int column) {
+    return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+  }
+
+  OF_DEVICE float reference(int i) const { return read(references, i); }
+  OF_DEVICE float delta(int i) const { return read(deltas, i); }
+
+ private:
+  OF_DEVICE static float read(const float* terms, int i) {
+    const tile::Floats4 four =
+        reinterpret_cast<const tile::Floats4*>(terms)[i / 8 * 4 + ptx::thread_index() % 4];
+    return four.value[i / 4 % 2 * 2 + i % 2];
+  }
+};
+
+// With a huge lse, its own rounding outweighs what tells the scores apart. A score within that
+// rounding of it is taken to be the top one, which keeps every weight finite.
+template <int kSize, typename Terms>
+OF_DEVICE void settle_huge_scores(float (&scores)[kSize], const Terms& terms) {
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) {
+    const float reference = terms.reference(i);
+    if (is_huge(reference) && scores[i] > ptx::fma(ptx::abs(reference), -0x1p-21F, reference)) {
+      scores[i] = reference;
+    }
+  }
+}
+
+// What a block's work needs besides its fragments.
+template <bool kRowsAreKeys>
+struct GradientBlock {
+  ScorePlace<kRowsAreKeys> place;
+  RowReach reach;
+  int32_t mask_state;
+  bool huge;          // some reference is; the same in the whole warp
+  bool plain_slopes;  // leave the softcap's slope out of dS
+};
+
+// Turns `scores` into P and, with `kWantsDs`, `dp` into the gradient of the scaled scores. Calls
+// `done(i)` as soon as values i and i + 1 are ready, so that rounding them frees their registers.
+// Returns the weights that dropout keeps, if it is active: P has neither its zeros nor its scale.
+template <bool kOptions, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms, typename Done>
+OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp)[kSize],
+                                              const Problem& problem,
+                                              const GradientBlock<kRowsAreKeys>& block,
+                                              const Terms& terms, Done done) {
+  const ScorePlace<kRowsAreKeys>& place = block.place;
+  const bool drops = kOptions && problem.dropout.active();
+  FragmentBits<kSize> kept{};
+  if (drops) {
+    const DropoutStream stream = DropoutStream::of(problem.dropout, place.batch, place.head);
+    for_each_dropout<kSize>(stream, problem.dropout.threshold, place, [&](int i, bool keep) {
+      kept.set_if(i, keep);
+      if constexpr (kWantsDs) dp[i] = keep ? dp[i] * problem.dropout.keep_scale : 0.0F;
+    });
+  }
+  // The softcap's slope applies after delta is taken off, so with options that comes first.
+  if constexpr (kOptions && kWantsDs) {
+    OF_UNROLL
+    for (int i = 0; i < kSize; ++i) dp[i] -= terms.delta(i);
+  }
+
+  float scale = problem.scale * kLog2E;
+  if (block.huge || rewrites_scores(problem, problem.scale, kOptions)) {
+    if (kOptions && problem.softcap != 0.0F) {
+      const Softcap softcap(problem.scale, problem.softcap);
+      OF_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        const float slope = softcap.apply(scores[i]);
+        if (kWantsDs && !block.plain_slopes) dp[i] *= slope;
+      }
+    } else {
+      scale_scores(scores, scale);
+    }
+    scale = 1.0F;
+    if constexpr (kOptions) add_position_terms(scores, problem, place);
+    if (block.huge) settle_huge_scores(scores, terms);
+  }
+  hide_unseen<kOptions>(scores, block.reach, problem.tile_mask, block.mask_state, place);
+
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) {
+    scores[i] = ptx::exp2(ptx::fma(scores[i], scale, -terms.reference(i)));
+    if constexpr (kWantsDs) dp[i] = scores[i] * (kOptions ? dp[i] : dp[i] - terms.delta(i));
+    if (i % 2 == 1) done(i - 1);
+  }
+  return kept;
+}
+
+// Adds a block's dS to a float32 dbias that other blocks share, or stores it in one of its own.
+template <int kSize>
+OF_DEVICE void write_bias_gradient(const float (&ds)[kSize], const Tensor& dbias, bool shared,
+                                   const ScorePlace<false>& place) {
+  if (shared) {
+    for_each_element<float, kSize>(dbias, place, [&](int i, float* at) { ptx::atomic_add(at, ds[i]); });
+  } else if (dbias.dtype == DType::kF32) {
+    for_each_element<float, kSize>(dbias, place, [&](int i, float* at) { *at = ds[i]; });
+  } else {
+    const bool half_precision = dbias.dtype == DType::kF16;
+    for_each_element<uint16_t, kSize>(dbias, place, [&](int i, uint16_t* at) {
+      *at = static_cast<uint16_t>(half_precision ? ptx::pack_f16(ds[i], 0.0F)
+                                                 : ptx::pack_bf16(ds[i], 0.0F));
+    });
+  }
+}
+
+}  // namespace oneflash::attention

@@ -1,0 +1,129 @@
+// Hides scores in a fragment. Every kind of mask becomes one bit for each score.
+#pragma once
+
+#include "core/visibility.h"
+#include "kernels/tile/fragment.cuh"
+
+namespace oneflash::attention {
+
+// Where a lane's fragment of scores lies in its sequence. Rows are queries, unless `kRowsAreKeys`.
+template <bool kRowsAreKeys>
+struct ScorePlace {
+  int32_t batch;
+  int32_t head;    // the query head
+  int32_t row;     // the lane's first; the warp's is a multiple of 16
+  int32_t column;  // the block's first, a multiple of 16
+  Band band;
+
+  OF_DEVICE int32_t row_at(int i) const { return row + 8 * tile::half_of(i); }
+  OF_DEVICE int32_t column_at(int i) const {
+    return column + tile::lane_column() + tile::column_of(i);
+  }
+  OF_DEVICE int32_t query(int i) const { return kRowsAreKeys ? column_at(i) : row_at(i); }
+  OF_DEVICE int32_t key(int i) const { return kRowsAreKeys ? row_at(i) : column_at(i); }
+};
+
+// One bit for each value of a fragment: in each half, in the order of their columns.
+template <int kSize>
+struct FragmentBits {
+  static constexpr int kWords = ceil_div(kSize / 2, 32);
+
+  uint32_t word[2][kWords];
+
+  OF_DEVICE static constexpr int bit_of(int i) { return i / 4 * 2 + i % 2; }
+  OF_DEVICE bool test(int i) const {
+    return (word[tile::half_of(i)][bit_of(i) / 32] & 1U << bit_of(i) % 32) != 0;
+  }
+  OF_DEVICE void set_if(int i, bool value) {
+    if (value) word[tile::half_of(i)][bit_of(i) / 32] |= 1U << bit_of(i) % 32;
+  }
+  OF_DEVICE void intersect(const FragmentBits& other) {
+    OF_UNROLL
+    for (int w = 0; w < 2 * kWords; ++w) word[w % 2][w / 2] &= other.word[w % 2][w / 2];
+  }
+
+  // Overwrites the values whose bits are clear.
+  OF_DEVICE void fill_others(float (&fragment)[kSize], float filler) const {
+    OF_UNROLL
+    for (int i = 0; i < kSize; ++i) fragment[i] = test(i) ? fragment[i] : filler;
+  }
+};
+
+// The columns that each of a lane's two rows sees by position.
+struct RowReach {
+  Range columns[2];
+
+  // A row past the end takes the last row's reach: its results are dropped, and it needs no mask.
+  template <bool kRowsAreKeys>
+  OF_DEVICE static RowReach of(const Band& band, int32_t row) {
+    const int32_t last = (kRowsAreKeys ? band.keys : band.queries) - 1;
+    return {{band.columns_of<kRowsAreKeys>(min_of(row, last)),
+             band.columns_of<kRowsAreKeys>(min_of(row + 8, last))}};
+  }
+
+  // Whether any lane of the warp must hide part of the block. Bounds only grow with the row.
+  OF_DEVICE bool cuts(int32_t column, int32_t width) const {
+    return ptx::any(columns[1].begin > column || columns[0].end < column + width);
+  }
+
+  template <int kSize>
+  OF_DEVICE FragmentBits<kSize> bits(int32_t column) const {
+    // The lane's bits for the columns before `bound`.
+    const auto before = [&](int32_t bound, int word) {
+      const int32_t ahead = clamp_to(bound - column - tile::lane_column() - 128 * word, 0, 128);
+      return static_cast<uint32_t>((uint64_t{1} << (ahead / 8 * 2 + min_of(ahead % 8, 2))) - 1);
+    };
+    FragmentBits<kSize> visible;
+    OF_UNROLL
+    for (int w = 0; w < 2 * FragmentBits<kSize>::kWords; ++w) {
+      const Range& range = columns[w % 2];
+      visible.word[w % 2][w / 2] = before(range.end, w / 2) & ~before(range.begin, w / 2);
+    }
+    return visible;
+  }
+};
+
+// The bits of a block that lies in one tile of the call's mask, whose entry is `state`.
+template <int kSize, bool kRowsAreKeys>
+OF_DEVICE FragmentBits<kSize> tile_mask_bits(const TileMask& mask, int32_t state,
+                                             const ScorePlace<kRowsAreKeys>& place) {
+  static_assert(kMaskTile % (2 * kSize) == 0 && kSize % 16 == 0);
+  FragmentBits<kSize> visible{};
+  if (state < TileMask::kFirstPartial) {
+    visible.word[0][0] = visible.word[1][0] = state == TileMask::kVisible ? ~0U : 0U;
+  } else if constexpr (kRowsAreKeys) {
+    // The lane's two keys share a word.
+    const uint32_t* words = tile_bits(mask, state, place.query(0)) + place.row % kMaskTile / 32;
+    OF_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      const uint32_t word = words[tile::column_of(i) * (kMaskTile / 32)] >> place.row % 32;
+      visible.set_if(i, (word >> 8 * tile::half_of(i) & 1U) != 0);
+    }
+  } else {
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t* words =
+          tile_bits(mask, state, place.row + 8 * half) + place.column % kMaskTile / 32;
+      OF_UNROLL
+      for (int w = 0; w < kSize / 16; ++w) {
+        // The product gathers the lane's two bits of each byte into the top byte.
+        const uint32_t spread = words[w] >> tile::lane_column() & 0x03030303U;
+        visible.word[half][0] |= spread * 0x01041040U >> 24 << 8 * w;
+      }
+    }
+  }
+  return visible;
+}
+
+// Sets what the block's rows do not see to minus infinity. `state` counts only with `kTileMask`.
+template <bool kTileMask, int kSize, bool kRowsAreKeys>
+OF_DEVICE void hide_unseen(float (&scores)[kSize], const RowReach& reach, const TileMask& mask,
+                           int32_t state, const ScorePlace<kRowsAreKeys>& place) {
+  const bool masked = kTileMask && state != TileMask::kVisible;
+  if (!reach.cuts(place.column, 2 * kSize) && !masked) return;
+  FragmentBits<kSize> visible = reach.bits<kSize>(place.column);
+  if constexpr (kTileMask) visible.intersect(tile_mask_bits<kSize>(mask, state, place));
+  visible.fill_others(scores, -kInfinity);
+}
+
+}  // namespace oneflash::attention

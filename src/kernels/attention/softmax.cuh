@@ -1,0 +1,138 @@
+// The running softmax of a lane's two rows.
+//
+// Weights are 2^(score - reference). The reference need not be the maximum, only near enough to it
+// that nothing overflows. So after a row's first block, no maximum is taken unless a block's sum
+// shows that it has grown too large: the usual step costs one FMA, one exponential and one sum for
+// each score, and leaves the output alone.
+#pragma once
+
+#include "kernels/attention/options.cuh"
+
+namespace oneflash::attention {
+
+// From this size, a score's rounding error in a fused multiply-add could upset the exponential.
+inline constexpr float kHugeScore = 65536.0F;
+
+// How a row ends.
+struct RowResult {
+  float factor;  // turns the weighted sum of values into the output
+  float lse;
+};
+
+// `reference` is in units of log 2 and `sum` is the whole row's.
+OF_DEVICE RowResult finish_row(const Problem& problem, int32_t head, float reference, float sum) {
+  float factor = problem.dropout.keep_scale;
+  if (problem.sinks.present()) {
+    const float sink = kLog2E * tile::load_element(problem.sinks, problem.sinks.offset(0, 0, head));
+    const float top = ptx::max(reference, sink);
+    if (top != -kInfinity) {
+      const float shrink = ptx::exp2(reference - top);
+      sum = ptx::fma(sum, shrink, ptx::exp2(sink - top));
+      factor *= shrink;
+      reference = top;
+    }
+  }
+  if (sum == 0.0F) return {0.0F, problem.empty_lse};
+  return {factor * ptx::reciprocal(sum), (reference + ptx::log2(sum)) * kLn2};
+}
+
+class Softmax {
+ public:
+  OF_DEVICE void reset() {
+    reference_[0] = reference_[1] = -kInfinity;
+    sum_[0] = sum_[1] = 0.0F;
+    unsettled_ = true;
+  }
+
+  // Takes a block's scores, which times `scale` (positive) are in units of log 2, and hands each
+  // pair of weights to `emit(i, first, second)`. It may hand them over twice; the last counts.
+  // `shrink(factors)` must scale what has been summed so far.
+  template <int kSize, typename Shrink, typename Emit>
+  OF_DEVICE void step(float (&scores)[kSize], float scale, Shrink shrink, Emit emit) {
+    float block_sum[2];
+    for (bool exact = unsettled_;; exact = true) {
+      float offset[2] = {reference_[0], reference_[1]};
+      if (exact) raise_reference(scores, scale, offset, shrink);
+      float partial[4];
+      OF_UNROLL
+      for (int i = 0; i < kSize; i += 2) {
+        const int half = tile::half_of(i);
+        const float first = ptx::exp2(ptx::fma(scores[i], scale, -offset[half]));
+        const float second = ptx::exp2(ptx::fma(scores[i + 1], scale, -offset[half]));
+        partial[2 * half] = i < 4 ? first : partial[2 * half] + first;
+        partial[2 * half + 1] = i < 4 ? second : partial[2 * half + 1] + second;
+        emit(i, first, second);
+      }
+      block_sum[0] = partial[0] + partial[1];
+      block_sum[1] = partial[2] + partial[3];
+      if (exact || !ptx::any(!(block_sum[0] + block_sum[1] <= kLargestSum))) break;
+    }
+    sum_[0] += block_sum[0];
+    sum_[1] += block_sum[1];
+  }
+
+  OF_DEVICE void spoil() { sum_[0] = sum_[1] = kNaN; }
+
+  OF_DEVICE float reference(int half) const { return reference_[half]; }
+  OF_DEVICE float row_sum(int half) const { return tile::quad_sum(sum_[half]); }
+
+ private:
+  static constexpr float kLargestSum = 16384.0F;  // every weight then fits float16
+
+  // Raises the reference to the block's maximum, and sets `offset` to what to subtract.
+  template <int kSize, typename Shrink>
+  OF_DEVICE void raise_reference(float (&scores)[kSize], float& scale, float (&offset)[2],
+                                 Shrink shrink) {
+    float top[4] = {scores[0], scores[1], scores[2], scores[3]};
+    OF_UNROLL
+    for (int i = 4; i < kSize; ++i) top[i % 4] = ptx::max(top[i % 4], scores[i]);
+    float factor[2];
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float block_top = tile::quad_max(ptx::max(top[2 * half], top[2 * half + 1]));
+      const float raised = ptx::max(reference_[half], ptx::multiply(block_top, scale));
+      offset[half] = raised == -kInfinity ? 0.0F : raised;
+      factor[half] = ptx::exp2(reference_[half] - offset[half]);
+      reference_[half] = raised;
+      sum_[half] *= factor[half];
+    }
+    shrink(factor);
+    // Rows that are still empty, or huge, come this way again.
+    unsettled_ = ptx::any(ptx::max(ptx::abs(reference_[0]), ptx::abs(reference_[1])) > kHugeScore);
+    if (ptx::any(ptx::max(ptx::abs(offset[0]), ptx::abs(offset[1])) > kHugeScore)) {
+      scale_scores(scores, scale);  // rounded as the reference was, so the top one cancels exactly
+      scale = 1.0F;
+    }
+  }
+
+  float reference_[2];
+  float sum_[2];    // this lane's part
+  bool unsettled_;  // the same in the whole warp
+};
+
+// Applies the scale, if it cannot wait, and the options. Returns the scale that is still due.
+template <bool kOptions, int kSize>
+OF_DEVICE float prepare_scores(float (&scores)[kSize], const Problem& problem, float scale,
+                               const ScorePlace<false>& place) {
+  if (!rewrites_scores(problem, scale, kOptions)) return scale * kLog2E;
+  if (kOptions && problem.softcap != 0.0F) {
+    const Softcap softcap(scale, problem.softcap);
+    OF_UNROLL
+    for (int i = 0; i < kSize; ++i) softcap.apply(scores[i]);
+  } else {
+    scale_scores(scores, scale * kLog2E);
+  }
+  if constexpr (kOptions) add_position_terms(scores, problem, place);
+  return 1.0F;
+}
+
+// Zeroes the dropped weights of a packed operand.
+template <int kSteps>
+OF_DEVICE void drop_weights(uint32_t (&weights)[kSteps][4], const DropoutStream& stream,
+                            uint32_t threshold, const ScorePlace<false>& place) {
+  for_each_dropout<8 * kSteps>(stream, threshold, place, [&](int i, bool kept) {
+    if (!kept) tile::zero_in_operand(weights, i);
+  });
+}
+
+}  // namespace oneflash::attention

@@ -1,0 +1,82 @@
+// The arguments of the small kernels that every GPU back end shares.
+#pragma once
+
+#include "core/schedule.h"
+#include "kernels/spec.h"
+
+namespace oneflash::common {
+
+template <KernelSpec>
+struct PlainLayout : DefaultLayout {};
+
+template <KernelSpec>
+struct ReducingLayout : DefaultLayout {
+  struct Shared {
+    float partial[kThreads / 32];
+  };
+};
+
+template <KernelSpec>
+struct PrepareLayout : DefaultLayout {
+  static constexpr int kClasses = 128;  // of sequences, by length: four to each power of two
+  struct Shared {
+    uint32_t next_slot[kClasses];
+    uint32_t overflowed;
+  };
+};
+
+// An array that a pass writes, and what its rows hold where they belong to no sequence.
+struct RowOutput {
+  Tensor tensor;
+  int32_t columns;
+  float filler;
+};
+
+struct PrepareParams {
+  Problem problem;
+  Schedule schedule;
+  RowOutput outputs[2];
+};
+
+struct Extents {
+  int32_t entries;
+  int32_t rows;
+  int32_t heads;
+  int32_t columns;
+
+  OF_PORTABLE constexpr int64_t vectors() const { return int64_t{entries} * rows * heads; }
+};
+
+// Columns of the destination past `source_columns` become zero.
+struct CopyParams {
+  Tensor source;
+  Tensor destination;
+  Extents extents;
+  int32_t source_columns;
+};
+
+struct DeltaParams {
+  Tensor out;
+  Tensor dout;
+  Tensor dlse;
+  Tensor delta;
+  Extents extents;
+  bool vectorised;  // both inputs are 16-bit and read in aligned pieces of 16 bytes
+};
+
+struct AppendParams {
+  Problem problem;
+  Tensor rotated_q;  // absent without rotary
+};
+
+// Turns a boolean mask into tiles. Rows and columns of `extents` count tiles.
+struct MaskTilesParams {
+  Tensor mask;
+  Extents extents;
+  int32_t queries;
+  int32_t keys;
+  int32_t* tiles;
+  uint32_t* bits;
+};
+
+}  // namespace oneflash::common

@@ -1,0 +1,281 @@
+// A consumer warpgroup's side of the rings, and the products that it issues.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/ptx/matrix.cuh"
+#include "kernels/ptx/wgmma.cuh"
+#include "kernels/sm90/loader.cuh"
+
+namespace oneflash::sm90 {
+
+template <typename T, int kSize>
+OF_DEVICE void pin_all(T (&values)[kSize]) {
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) {
+    if constexpr (std::is_array_v<T>) {
+      pin_all(values[i]);
+    } else {
+      ptx::pin(values[i]);
+    }
+  }
+}
+
+// Waits for all but the newest `kPending` products, after which `results` may be used.
+template <int kPending, typename... Results>
+OF_DEVICE void await_products(Results&... results) {
+  ptx::wgmma_wait<kPending>();
+  (pin_all(results), ...);
+}
+
+// The operand of a pair: 0 for the first, 1 for the second.
+template <KernelSpec kSpec, int kWhich>
+struct Operand {
+  using L = Layout<kSpec>;
+  using Resident =
+      std::conditional_t<kWhich == 0, typename L::ResidentFirst, typename L::ResidentSecond>;
+  using Streamed =
+      std::conditional_t<kWhich == 0, typename L::StreamedFirst, typename L::StreamedSecond>;
+  static constexpr int kStages = kWhich == 0 ? kSpec.stages : L::kSecondStages;
+  static constexpr int kOffset = kWhich * L::ResidentFirst::kBytes;
+  static constexpr bool kInRegisters = kWhich < kSpec.register_operands;
+
+  uint32_t registers[kInRegisters ? Resident::kRowSteps : 1][4];
+};
+
+// A consumer's place in one of the streams.
+template <KernelSpec kSpec, int kWhich>
+class Stream {
+ public:
+  using Shared = typename Layout<kSpec>::Shared;
+
+  OF_DEVICE explicit Stream(Shared& shared) : shared_(shared) {}
+
+  OF_DEVICE uint32_t stage() const { return cursor_.stage; }
+  OF_DEVICE uint32_t address() const {
+    if constexpr (kWhich == 0) return ptx::shared_address(&shared_.first[cursor_.stage]);
+    return ptx::shared_address(&shared_.second[cursor_.stage]);
+  }
+  OF_DEVICE void await() const { ptx::barrier_wait(ring().filled[cursor_.stage], cursor_.filled_parity()); }
+  OF_DEVICE void release(uint32_t stage) const {
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::barrier_arrive(ring().drained[stage]);
+  }
+  OF_DEVICE void advance() { cursor_.advance(); }
+
+ private:
+  OF_DEVICE auto& ring() const {
+    if constexpr (kWhich == 0) {
+      return shared_.first_ring;
+    } else {
+      return shared_.second_ring;
+    }
+  }
+
+  Shared& shared_;
+  tile::RingCursor<Operand<kSpec, kWhich>::kStages> cursor_;
+};
+
+template <KernelSpec kSpec>
+class Consumer {
+ public:
+  using L = Layout<kSpec>;
+  static constexpr bool kAllInRegisters = kSpec.register_operands == L::kResidents;
+  static_assert(!kSpec.late_waits || kSpec.register_operands == 0);
+
+  OF_DEVICE Consumer(typename L::Shared& shared, int group)
+      : first(shared), second(shared), shared_(shared), group_(group) {
+    if (group == L::kGroups - 1) pass_turn();
+  }
+
+  // The tile that `next_tile` last found. The one before it stays valid too.
+  OF_DEVICE const Tile& tile() const { return shared_.tiles[tile_count_ % L::kTiles]; }
+
+  // The lane's first row, counted from the tile's.
+  OF_DEVICE int lane_row() const { return group_ * kGroupRows + warp_row() + tile::lane_row(); }
+
+  // Waits for the next tile's resident operands. Returns false if there is no more work.
+  OF_DEVICE bool next_tile() {
+    ++tile_count_;
+    ptx::barrier_wait(shared_.resident_ring[group_].filled[resident().stage], resident().filled_parity());
+    const bool exists = ptx::any(tile().exists);
+    copy_to_registers(first_operand_);
+    copy_to_registers(second_operand_);
+    if (kAllInRegisters) release_residents();
+    return exists;
+  }
+
+  // The block at the head of the first stream, which has been awaited.
+  OF_DEVICE Block block() const {
+    Block block = shared_.blocks[first.stage()];
+    block.flags = ptx::shuffle(block.flags, 0);  // tells the compiler that the warp agrees
+    return block;
+  }
+
+  // Call when a block's products with the resident operands are complete.
+  OF_DEVICE void finish_scores(const Block& block) {
+    if (!kAllInRegisters && (block.flags & Block::kLast) != 0) release_residents();
+  }
+
+  // Taking turns keeps one warpgroup's exponentials beside another's products.
+  // The barrier is made to depend on `ready`, or ptxas would compute them during the turn.
+  template <typename... Operands>
+  OF_DEVICE void take_turn(const Operands&... ready) const {
+    const uint32_t zero = (0U | ... | fold(ready)) & opaque_zero();
+    if (kSpec.turns) ptx::named_sync(1 + group_ + static_cast<int>(zero), 2 * kGroupThreads);
+  }
+  OF_DEVICE void pass_turn() const {
+    if (kSpec.turns) ptx::named_arrive(group_ + 1 == L::kGroups ? 1 : 2 + group_, 2 * kGroupThreads);
+  }
+
+  // Issues scores = resident * streamed^T for one operand pair, and with `kEndsTurn` passes the turn.
+  template <int kWhich, bool kEndsTurn>
+  OF_DEVICE void issue_scores(float (&scores)[kSpec.columns / 2], uint32_t streamed) {
+    using O = Operand<kSpec, kWhich>;
+    using Product = ptx::Wgmma<kSpec.columns>;
+    constexpr int kSteps = O::Resident::kRowSteps;
+    // Where a buffer never changes, ptxas would keep every step's descriptor in registers for good.
+    const uint32_t resident = resident_address() + O::kOffset + opaque_zero();
+    if (O::kStages == 1) streamed += opaque_zero();
+    ptx::wgmma_fence();
+    OF_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      if (kEndsTurn && kSpec.pass_early != 0 && step == max_of(kSteps - kSpec.pass_early, 0)) pass_turn();
+      const uint64_t b = O::Streamed::along_rows(streamed, step);
+      if constexpr (O::kInRegisters) {
+        Product::template run<kSpec.dtype, false>(scores, operand<kWhich>().registers[step], b, step != 0);
+      } else {
+        Product::template run<kSpec.dtype, false, false>(scores, O::Resident::along_rows(resident, step), b,
+                                                         step != 0);
+      }
+    }
+    ptx::wgmma_commit();
+    if (kEndsTurn && kSpec.pass_early == 0) pass_turn();
+  }
+
+  // Issues sum += weights * streamed, or with `fresh` overwrites it.
+  template <int kWhich, int kSize>
+  OF_DEVICE static void issue_sum(float (&sum)[kSize], uint32_t (&weights)[kSpec.columns / 16][4],
+                                  uint32_t streamed, bool fresh) {
+    pin_all(sum);
+    pin_all(weights);
+    ptx::wgmma_fence();
+    OF_UNROLL
+    for (int step = 0; step < kSpec.columns / 16; ++step) {
+      ptx::Wgmma<2 * kSize>::template run<kSpec.dtype, true>(
+          sum, weights[step], Operand<kSpec, kWhich>::Streamed::down_columns(streamed, step),
+          step != 0 || !fresh);
+    }
+    ptx::wgmma_commit();
+  }
+
+  Stream<kSpec, 0> first;
+  Stream<kSpec, 1> second;
+
+ private:
+  OF_DEVICE static int warp_row() { return ptx::thread_index() / 32 % 4 * 16; }
+
+  // A zero that the compiler cannot see through, and that might change with each tile.
+  OF_DEVICE uint32_t opaque_zero() const { return tile_count_ >> 31; }
+
+  template <int kSteps>
+  OF_DEVICE static uint32_t fold(const uint32_t (&operand)[kSteps][4]) {
+    uint32_t bits = 0;
+    OF_UNROLL
+    for (int i = 0; i < 4 * kSteps; ++i) bits |= operand[i / 4][i % 4];
+    return bits;
+  }
+
+  OF_DEVICE auto resident() const { return tile::RingCursor<kSpec.resident_stages>::at(tile_count_); }
+
+  OF_DEVICE uint32_t resident_address() const {
+    return ptx::shared_address(&shared_.resident[resident().stage][group_]);
+  }
+
+  template <int kWhich>
+  OF_DEVICE auto& operand() {
+    if constexpr (kWhich == 0) {
+      return first_operand_;
+    } else {
+      return second_operand_;
+    }
+  }
+
+  template <typename O>
+  OF_DEVICE void copy_to_registers(O& operand) const {
+    if constexpr (O::kInRegisters) {
+      const uint32_t address = resident_address() + O::kOffset;
+      OF_UNROLL
+      for (int step = 0; step < O::Resident::kRowSteps; ++step) {
+        ptx::load_matrices(operand.registers[step],
+                           address + O::Resident::offset(warp_row() + tile::lane() % 16,
+                                                         32 * step + tile::lane() / 16 * 16));
+      }
+      pin_all(operand.registers);
+    }
+  }
+
+  OF_DEVICE void release_residents() const {
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::barrier_arrive(shared_.resident_ring[group_].drained[resident().stage]);
+  }
+
+  typename L::Shared& shared_;
+  int group_;
+  uint32_t tile_count_ = ~0U;  // one before the first
+  Operand<kSpec, 0> first_operand_;
+  Operand<kSpec, 1> second_operand_;
+};
+
+// Sets up the barriers and gives each warp its role. `consume(consumer)` is the kernel proper.
+template <KernelSpec kSpec, typename Consume>
+OF_DEVICE void run_roles(const Params& params, Consume consume) {
+  using L = Layout<kSpec>;
+  auto& shared = ptx::shared_memory<typename L::Shared>();
+  const auto init = [](auto& ring, uint32_t draining_warps) {
+    for (uint64_t& barrier : ring.filled) ptx::barrier_init(barrier, 1);
+    for (uint64_t& barrier : ring.drained) ptx::barrier_init(barrier, draining_warps);
+  };
+  if (ptx::thread_index() == 0) {
+    for (auto& ring : shared.resident_ring) init(ring, 4);
+    init(shared.first_ring, 4 * L::kGroups);
+    init(shared.second_ring, 4 * L::kGroups);
+    ptx::barrier_init(shared.tile_announced, 1);
+    ptx::barrier_init(shared.tile_wanted, 1);
+    ptx::fence_async_shared();  // the copies will signal these barriers
+  } else if (ptx::thread_index() == 32) {
+    for (int i = 0; i < L::kResidents; ++i) ptx::prefetch_map(params.resident[i].map);
+    for (const MappedTensor& tensor : params.streamed) ptx::prefetch_map(tensor.map);
+  }
+  ptx::sync_block();
+
+  // The shuffle lets the compiler keep all that follows from the warp in uniform registers.
+  const int warp = ptx::shuffle(ptx::thread_index() / 32, 0);
+  if (warp < 4) {
+    ptx::shrink_registers<L::kProducerRegisters>();
+    if (warp == 0) {
+      Loader<kSpec>::run(params, shared);
+    } else if (warp == 1) {
+      Scheduler<kSpec>::run(params, shared);
+    }
+  } else {
+    ptx::grow_registers<L::kConsumerRegisters>();
+    Consumer<kSpec> consumer(shared, warp / 4 - 1);
+    consume(consumer);
+  }
+}
+
+// Writes a lane's two rows of `sum`, each times its factor, to the tile's place in `tensor`.
+template <KernelSpec kSpec, int kSize>
+OF_DEVICE void store_rows(const Tensor& tensor, const WorkItem& item, int32_t row, int32_t columns,
+                          const float (&sum)[kSize], const float (&factor)[2]) {
+  const SequenceSpan& span = item.rows(kSpec.rows_are_keys());
+  uint16_t* first = tensor.at<uint16_t>(span.entry, span.start + row, item.head);
+  OF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    tile::store_row<kSpec.dtype, kSpec.wide>(first + 8 * half * tensor.row_stride, row + 8 * half < span.length,
+                                 columns, sum, half, factor[half]);
+  }
+}
+
+}  // namespace oneflash::sm90

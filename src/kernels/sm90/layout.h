@@ -1,0 +1,107 @@
+// What the host and the Hopper kernels agree on: arguments, threads and shared memory.
+//
+// All three kernels have one shape. For a tile of rows, one or two operands stay resident while two
+// others stream past in blocks of columns:
+//
+//   kernel    rows      resident   streamed
+//   forward   queries   Q          K, V
+//   dq        queries   Q, dO      K, V
+//   dk, dv    keys      K, V       Q, dO
+//
+// The "first" of each pair is head_dim wide, and the "second" value_dim.
+#pragma once
+
+#include "core/schedule.h"
+#include "core/tensor_map.h"
+#include "kernels/spec.h"
+#include "kernels/tile/ring.h"
+#include "kernels/tile/swizzle.h"
+
+namespace oneflash::sm90 {
+
+inline constexpr int kGroupThreads = 128;  // a warpgroup
+inline constexpr int kGroupRows = 64;
+
+struct Params {
+  MappedTensor resident[2];
+  MappedTensor streamed[2];
+  Problem problem;
+  Schedule schedule;
+  int32_t page_box_rows;  // paged keys: the rows of one copy, which divide a page and a block
+  bool measures_delta;    // the dq kernel sums P * dP into delta
+  bool dbias_is_shared;   // several scores add into each element of dbias
+};
+
+// A tile, as the scheduler announces it.
+struct Tile {
+  WorkItem item;
+  Range seen;  // the columns that any of its rows see
+  bool exists;
+};
+
+// A block, as the loader announces it.
+struct alignas(16) Block {
+  static constexpr uint32_t kLast = 1;     // of its tile
+  static constexpr uint32_t kHuge = 2;     // some column's lse is
+  static constexpr uint32_t kSpoiled = 4;  // it needs a page that does not exist
+
+  int32_t column;
+  int32_t head;  // the query head
+  int32_t mask_state;
+  uint32_t flags;
+};
+
+template <KernelSpec kSpec>
+struct Layout : DefaultLayout {
+  static constexpr int kGroups = kSpec.rows / kGroupRows;  // consumers; one more produces
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 24 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 240 : 160;
+  static_assert(kGroups == 2 || kGroups == 3);
+
+  static constexpr int kResidents = kSpec.dq || kSpec.dk ? 2 : 1;
+  static constexpr int kSecondStages = kSpec.second_stages != 0 ? kSpec.second_stages : kSpec.stages;
+  static constexpr int kTiles = 8;  // more than the scheduler can be ahead of the consumers
+
+  static constexpr int kElementBytes = bytes_of(kSpec.dtype);
+  using ResidentFirst = tile::SwizzledTile<kGroupRows, kSpec.head_dim * kElementBytes>;
+  using ResidentSecond = tile::SwizzledTile<kGroupRows, kSpec.value_dim * kElementBytes>;
+  using StreamedFirst = tile::SwizzledTile<kSpec.columns, kSpec.head_dim * kElementBytes>;
+  using StreamedSecond = tile::SwizzledTile<kSpec.columns, kSpec.value_dim * kElementBytes>;
+
+  // One warpgroup's rows of the resident operands, the first before the second.
+  struct alignas(1024) Resident {
+    unsigned char bytes[ResidentFirst::kBytes + (kResidents - 1) * ResidentSecond::kBytes];
+  };
+
+  // Each query's lse and delta, where queries stream.
+  struct alignas(16) Terms {
+    static constexpr int kCount = kSpec.rows_are_keys() ? kSpec.columns : 2;
+    float references[kCount];
+    float deltas[kCount];
+  };
+
+  // Barrier                       arrives                    waits
+  // tile_announced                scheduler                  loader
+  // tile_wanted                   loader, near a tile's end  scheduler
+  // resident_ring[group].filled   scheduler and its copies   that warpgroup
+  // resident_ring[group].drained  each of its warps          scheduler
+  // first, second_ring.filled     loader and its copies      consumers
+  // first, second_ring.drained    each consumer warp         loader
+  struct Shared {
+    Resident resident[kSpec.resident_stages][kGroups];
+    StreamedFirst first[kSpec.stages];
+    StreamedSecond second[kSecondStages];
+    Terms terms[kSpec.stages];   // these two travel with `first`
+    Block blocks[kSpec.stages];
+    Tile tiles[kTiles];
+    tile::RingBarriers<kSpec.resident_stages> resident_ring[kGroups];
+    tile::RingBarriers<kSpec.stages> first_ring;
+    tile::RingBarriers<kSecondStages> second_ring;
+    uint64_t tile_announced;
+    uint64_t tile_wanted;
+  };
+  static_assert(sizeof(Shared) <= 227 * 1024);
+};
+
+}  // namespace oneflash::sm90

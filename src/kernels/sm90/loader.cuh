@@ -1,0 +1,190 @@
+// The producer warp that streams each tile's blocks into the rings. It alone decides which blocks a
+// tile has, and tells the consumers with each one. A tile that sees nothing gets one empty block.
+#pragma once
+
+#include "kernels/attention/gradient.cuh"
+#include "kernels/sm90/scheduler.cuh"
+
+namespace oneflash::sm90 {
+
+template <KernelSpec kSpec>
+class Loader {
+ public:
+  using L = Layout<kSpec>;
+
+  // The whole warp runs it.
+  OF_DEVICE static void run(const Params& params, typename L::Shared& shared) {
+    Loader loader{params, shared};
+    for (uint32_t count = 0;; ++count) {
+      ptx::barrier_wait(shared.tile_announced, count % 2);
+      const Tile& tile = shared.tiles[count % L::kTiles];
+      if (!ptx::any(tile.exists)) return;
+      loader.stream_tile(tile);
+    }
+  }
+
+ private:
+  static constexpr bool kByKeys = kSpec.rows_are_keys();
+  static constexpr bool kForward = !kSpec.dq && !kByKeys;
+  static constexpr int kLookahead = 2;  // blocks left to load when the next tile is asked for
+  static constexpr int kTermsPerLane = ceil_div(kSpec.columns, 32);
+
+  OF_DEVICE Loader(const Params& params, typename L::Shared& shared)
+      : params_(params), shared_(shared) {}
+
+  // Steps through the blocks that are not wholly hidden: last first, and where rows are keys, for
+  // each query head of the group.
+  struct Walk {
+    Range blocks;
+    int32_t block;
+    int32_t head;
+    int32_t last_head;
+    int32_t mask_state;
+
+    OF_DEVICE bool advance(const TileMask& mask, const WorkItem& item) {
+      for (;;) {
+        if (block <= blocks.begin) {
+          if (!kByKeys || head == last_head || blocks.empty()) return false;
+          ++head;
+          block = blocks.end;
+        }
+        if (!kSpec.options || !mask.tiles.present()) {
+          --block;
+          return true;
+        }
+        const int32_t candidate = block - 1 - tile::lane();
+        const int32_t row_tile = item.row / kMaskTile;
+        const int32_t column_tile = candidate * kSpec.columns / kMaskTile;
+        const int32_t state = candidate < blocks.begin
+                                  ? TileMask::kHidden
+                                  : tile_state(mask, item.batch, head, kByKeys ? column_tile : row_tile,
+                                               kByKeys ? row_tile : column_tile);
+        const uint32_t shown = ptx::ballot(state != TileMask::kHidden);
+        if (shown != 0) {
+          block -= 1 + ptx::lowest_set_bit(shown);
+          mask_state = ptx::shuffle(state, ptx::lowest_set_bit(shown));
+          return true;
+        }
+        block -= 32;
+      }
+    }
+  };
+
+  OF_DEVICE void stream_tile(const Tile& tile) {
+    const Problem& problem = params_.problem;
+    const Range blocks = blocks_touching(tile.seen, kSpec.columns);
+    const int32_t head = kByKeys ? tile.item.head * problem.group : tile.item.head;
+    Walk walk{blocks, blocks.end, head, kByKeys ? head + problem.group - 1 : head, TileMask::kVisible};
+    const bool sees_any = walk.advance(problem.tile_mask, tile.item);
+    const int32_t length = sees_any ? tile.item.rows(!kByKeys).length : 0;
+    const int32_t kv_head = kByKeys ? 0 : head / problem.group;
+    bool asked = false;
+    for (bool more = true; more;) {
+      Block block{sees_any ? walk.block * kSpec.columns : 0, walk.head,
+                  sees_any ? walk.mask_state : TileMask::kHidden, 0};
+      more = sees_any && walk.advance(problem.tile_mask, tile.item);
+      if (!more) block.flags |= Block::kLast;
+      if (!asked && (!more || (walk.head == walk.last_head && walk.block < blocks.begin + kLookahead))) {
+        asked = true;
+        ptx::sync_warp();  // every lane has seen this tile's announcement
+        if (ptx::elect_one()) ptx::barrier_arrive(shared_.tile_wanted);
+      }
+      load_block(tile, block, length, kByKeys ? block.head : kv_head);
+    }
+  }
+
+  // The rows that one lane copies.
+  struct Box {
+    bool exists;
+    int32_t entry;
+    int32_t start;
+    int32_t length;
+    int32_t row;
+    uint32_t offset;  // in each panel
+  };
+
+  // Each lane takes a piece of one page, addressed as a sequence of its own. Pages that the tile
+  // does not see are not looked up.
+  OF_DEVICE Box page_box(const Tile& tile, Block& block, int32_t length) const {
+    const int32_t rows = params_.page_box_rows;
+    const int32_t first = tile::lane() * rows;
+    const int32_t key = block.column + first;
+    Box box{first < kSpec.columns, 0, 0, 0, 0, static_cast<uint32_t>(first * tile::kPanelWidth)};
+    bool spoiled = false;
+    if (box.exists && key < min_of(length, tile.seen.end) && key + rows > tile.seen.begin) {
+      const KeySlot slot = locate_key(params_.problem, tile.item.sequence.keys, key);
+      spoiled = !slot.valid;
+      box.entry = slot.entry;
+      box.start = slot.row;
+      box.length = slot.valid ? min_of(rows, length - key) : 0;
+    }
+    if (ptx::any(spoiled)) block.flags |= Block::kSpoiled;
+    return box;
+  }
+
+  OF_DEVICE void load_block(const Tile& tile, Block block, int32_t length, int32_t head) {
+    const Problem& problem = params_.problem;
+    const SequenceSpan& span = tile.item.rows(!kByKeys);
+    const bool elected = ptx::elect_one();
+    Box box{elected, span.entry, span.start, length, block.column, 0};
+    if (kForward && problem.cache.paged()) box = page_box(tile, block, length);
+
+    // Read before the wait, which then hides the latency.
+    float lse[kTermsPerLane];
+    float delta[kTermsPerLane];
+    if constexpr (kByKeys) {
+      const int32_t query = block.column + tile::lane();
+      const float* lses = problem.lse.at<const float>(span.entry, span.start + query, head);
+      const float* deltas = problem.grad.delta.at<const float>(span.entry, span.start + query, head);
+      OF_UNROLL
+      for (int n = 0; n < kTermsPerLane; ++n) {
+        const bool exists = query + 32 * n < length;
+        lse[n] = exists ? lses[32 * n * problem.lse.row_stride] : kInfinity;
+        delta[n] = exists && kSpec.dk ? deltas[32 * n * problem.grad.delta.row_stride] : 0.0F;
+      }
+    }
+
+    ptx::barrier_wait(shared_.first_ring.drained[first_.stage], first_.drained_parity());
+    if constexpr (kByKeys) {
+      bool huge = false;
+      OF_UNROLL
+      for (int n = 0; n < kTermsPerLane; ++n) {
+        if (tile::lane() + 32 * n >= kSpec.columns) continue;
+        const int slot = attention::ColumnTerms::slot(tile::lane()) + 32 * n;
+        const float reference = attention::reference_of(lse[n]);
+        huge = huge || attention::is_huge(reference);
+        shared_.terms[first_.stage].references[slot] = reference;
+        shared_.terms[first_.stage].deltas[slot] = delta[n];
+      }
+      if (ptx::any(huge)) block.flags |= Block::kHuge;
+    }
+    if (elected) shared_.blocks[first_.stage] = block;
+    fill(shared_.first[first_.stage], shared_.first_ring.filled[first_.stage], params_.streamed[0],
+         box, head, elected);
+    first_.advance();
+
+    ptx::barrier_wait(shared_.second_ring.drained[second_.stage], second_.drained_parity());
+    fill(shared_.second[second_.stage], shared_.second_ring.filled[second_.stage],
+         params_.streamed[1], box, head, elected);
+    second_.advance();
+  }
+
+  template <typename Target>
+  OF_DEVICE static void fill(Target& target, uint64_t& filled, const MappedTensor& tensor,
+                             const Box& box, int32_t head, bool elected) {
+    ptx::sync_warp();  // the arrival publishes what every lane has written
+    if (elected) ptx::barrier_arrive_expecting(filled, Target::kBytes);
+    if (!box.exists) return;
+    BoxOrigin at = tensor.origin(box.entry, box.start, box.length, head);
+    at.row += box.row;
+    load_panels<Target, L::kElementBytes>(ptx::shared_address(&target) + box.offset, tensor.map, at,
+                                          filled, ptx::Eviction::kNormal);
+  }
+
+  const Params& params_;
+  typename L::Shared& shared_;
+  tile::RingCursor<kSpec.stages> first_;
+  tile::RingCursor<L::kSecondStages> second_;
+};
+
+}  // namespace oneflash::sm90

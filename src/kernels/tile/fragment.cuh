@@ -1,0 +1,87 @@
+// A warp's 16 rows of a tensor-core accumulator, the same for mma.sync and wgmma.
+//
+// A fragment is an array of floats. Lane l holds rows l / 4 and l / 4 + 8 (its "halves"), and of
+// each 8 columns the two from 2 * (l % 4). So the four lanes of a quad share a row.
+#pragma once
+
+#include "kernels/tile/element.cuh"
+
+namespace oneflash::tile {
+
+OF_DEVICE int lane() { return ptx::thread_index() % 32; }
+OF_DEVICE int lane_row() { return lane() / 4; }
+OF_DEVICE int lane_column() { return ptx::thread_index() % 4 * 2; }
+
+// Where value i lies, from the lane's first row and column.
+OF_PORTABLE constexpr int half_of(int i) { return i / 2 % 2; }
+OF_PORTABLE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+
+OF_DEVICE float quad_max(float value) {
+  value = ptx::max(value, ptx::shuffle_xor(value, 1));
+  return ptx::max(value, ptx::shuffle_xor(value, 2));
+}
+
+OF_DEVICE float quad_sum(float value) {
+  value += ptx::shuffle_xor(value, 1);
+  return value + ptx::shuffle_xor(value, 2);
+}
+
+template <int kSize>
+OF_DEVICE void scale_rows(float (&fragment)[kSize], const float (&factor)[2]) {
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) fragment[i] *= factor[half_of(i)];
+}
+
+// Rounds values i and i + 1 of a fragment into the A operand of a next product, which has four
+// registers for each 16 columns.
+template <DType kType, int kSteps>
+OF_DEVICE void pack_into_operand(uint32_t (&operand)[kSteps][4], int i, float first, float second) {
+  operand[i / 8][i / 2 % 4] = pack_pair<kType>(first, second);
+}
+
+template <int kSteps>
+OF_DEVICE void zero_in_operand(uint32_t (&operand)[kSteps][4], int i) {
+  operand[i / 8][i / 2 % 4] &= i % 2 == 0 ? 0xFFFF0000U : 0x0000FFFFU;
+}
+
+// Lanes `distance` apart swap so that the lower one holds both `low`s and the upper both `high`s.
+OF_DEVICE void transpose_pair(uint32_t& low, uint32_t& high, int distance) {
+  const bool upper = (ptx::thread_index() & distance) != 0;
+  const uint32_t received = ptx::shuffle_xor(upper ? low : high, distance);
+  low = upper ? received : low;
+  high = upper ? high : received;
+}
+
+// Writes one half of a fragment, times `factor`, to the first `columns` (a multiple of 8) of `row`.
+// The lanes of a quad trade values first, so that each stores whole sectors.
+template <DType kType, bool kWide = true, int kSize>
+OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns, const float (&fragment)[kSize],
+                         int half, float factor) {
+  const auto pair = [&](int group) {
+    const int i = 4 * group + 2 * half;
+    return pack_pair<kType>(fragment[i] * factor, fragment[i + 1] * factor);
+  };
+  constexpr int kGroups = kSize / 4;
+  constexpr int kWideGroups = kWide ? kGroups / 4 * 4 : 0;
+  const int quad_lane = ptx::thread_index() % 4;
+  const int limit = row_exists ? columns : 0;
+  OF_UNROLL
+  for (int group = 0; group < kWideGroups; group += 4) {
+    Words4 words{{pair(group), pair(group + 1), pair(group + 2), pair(group + 3)}};
+    transpose_pair(words.word[0], words.word[1], 1);
+    transpose_pair(words.word[2], words.word[3], 1);
+    transpose_pair(words.word[0], words.word[2], 2);
+    transpose_pair(words.word[1], words.word[3], 2);
+    const int column = 8 * (group + quad_lane);
+    if (column < limit) *reinterpret_cast<Words4*>(row + column) = words;
+  }
+  OF_UNROLL
+  for (int group = kWideGroups; group < kGroups; group += 2) {
+    Words2 words{{pair(group), pair(group + 1)}};
+    transpose_pair(words.word[0], words.word[1], 1);
+    const int column = 8 * group + quad_lane % 2 * 8 + quad_lane / 2 * 4;
+    if (column < limit) *reinterpret_cast<Words2*>(row + column) = words;
+  }
+}
+
+}  // namespace oneflash::tile
