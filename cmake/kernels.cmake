@@ -6,7 +6,7 @@ set(ONEFLASH_CUDA_ARCHITECTURES "all" CACHE STRING
 set(ONEFLASH_KERNEL_FILTER "" CACHE STRING "For development: build only the kernels that match")
 include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
 
-set(ONEFLASH_KERNEL_DIR ${PROJECT_BINARY_DIR}/kernels)
+set(ONEFLASH_KERNEL_DIR ${PROJECT_BINARY_DIR}/kernels CACHE INTERNAL "")
 file(MAKE_DIRECTORY ${ONEFLASH_KERNEL_DIR})
 
 function(_oneflash_append property text)
