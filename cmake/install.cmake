@@ -20,6 +20,7 @@ if(SKBUILD)
   set(library_dir oneflash/lib)
   set(dll_dir oneflash/lib)
   set(include_dir oneflash/include)
+  install(FILES python/oneflash.pth DESTINATION .)  # puts flash_attn on the path
 else()
   set_target_properties(oneflash PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
   set(library_dir ${CMAKE_INSTALL_LIBDIR})

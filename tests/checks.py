@@ -135,7 +135,9 @@ def check(q, k, v, *offsets, backward=True, normal=True, dout=None, through_lse=
         options.setdefault("rng_state", torch.randint(2**62, (2,), device=q.device))
     cotangents = [] if backward else None
     ours = getattr(oneflash, entry)
-    (out, lse), our_gradients = _run(ours, inputs, offsets, dict(options, return_lse=True), cotangents)
+    (out, lse), our_gradients = _run(
+        ours, inputs, offsets, dict(options, return_lse=True), cotangents
+    )
     assert out.dtype == (BF16 if q.dtype == FP8 else q.dtype)
 
     batch = len(offsets[0]) - 1 if offsets else len(q)

@@ -109,23 +109,25 @@ def _options_of(index, options):
     }
 
 
+def _cut(x, spans):
+    """The rows of x as gap, span, gap, ..., gap. One split is far cheaper than many slices."""
+    edges = [edge for start, length in spans for edge in (start, start + length)]
+    return x.split([end - start for start, end in zip([0, *edges], [*edges, len(x)])])
+
+
 def _one_by_one(q, query_spans, keys_of, value_dim, qv=None, **options):
     """q is (tokens, heads, dim); a span is (start, length); keys_of(i) gives a sequence's k, v."""
     dtype = torch.float64 if options.get("plain") is None else torch.float32
-    out = torch.zeros(*q.shape[:2], value_dim, dtype=dtype, device=q.device)
-    lse = torch.full(q.shape[1::-1], -math.inf, dtype=dtype, device=q.device)
-    for index, (start, length) in enumerate(query_spans):
-        rows = slice(start, start + length)
+    like = dict(dtype=dtype, device=q.device)
+    outs = list(_cut(torch.zeros(*q.shape[:2], value_dim, **like), query_spans))
+    lses = list(_cut(torch.full(q.shape[:2], -math.inf, **like), query_spans))
+    qvs = None if qv is None else _cut(qv, query_spans)[1::2]
+    for index, queries in enumerate(_cut(q, query_spans)[1::2]):
         k, v = keys_of(index)
-        part, part_lse = _whole_sequences(
-            q[None, rows],
-            k[None],
-            v[None],
-            qv=None if qv is None else qv[None, rows],
-            **_options_of(index, options),
-        )
-        out[rows], lse[:, rows] = part[0], part_lse[0]
-    return out, lse
+        own = dict(_options_of(index, options), qv=qvs and qvs[index][None])
+        out, lse = _whole_sequences(queries[None], k[None], v[None], **own)
+        outs[2 * index + 1], lses[2 * index + 1] = out[0], lse[0].T
+    return torch.cat(outs), torch.cat(lses).T
 
 
 def spans_of(x, cu_seqlens=None, seqused=None):
@@ -152,10 +154,7 @@ def varlen_attention(
     q, k, v, cu_seqlens_q, cu_seqlens_k=None, *, seqused_q=None, seqused_k=None, qv=None, **options
 ):
     key_spans = spans_of(k, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, seqused_k)
-
-    def keys_of(index):
-        return [_flat(x).narrow(0, *key_spans[index]) for x in (k, v)]
-
+    keys_of = list(zip(*(_cut(_flat(x), key_spans)[1::2] for x in (k, v)))).__getitem__
     query_spans = spans_of(q, cu_seqlens_q, seqused_q)
     results = _one_by_one(_flat(q), query_spans, keys_of, v.shape[-1], _flat(qv), **options)
     return _shaped_like(q, *results)

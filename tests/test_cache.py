@@ -5,7 +5,17 @@ import math
 import pytest
 import reference
 import torch
-from checks import BF16, FP8, FP16, FP32, assert_gradient, assert_output, assert_same_bits, cases, check_cache
+from checks import (
+    BF16,
+    FP8,
+    FP16,
+    FP32,
+    assert_gradient,
+    assert_output,
+    assert_same_bits,
+    cases,
+    check_cache,
+)
 
 import oneflash
 
@@ -69,7 +79,9 @@ def test_append(target, tokens, page):
 @cases("interleaved", [False, True])
 def test_rotary(target, interleaved, rotary_dim, mask):
     cache, options = make_cache(target, LENGTHS, 600, 16, dtype=FP16, room=3)
-    options.update(new_keys(target, 5, 3, 2, 128, dtype=FP16), **rotary(target, 600, rotary_dim, FP16))
+    options.update(
+        new_keys(target, 5, 3, 2, 128, dtype=FP16), **rotary(target, 600, rotary_dim, FP16)
+    )
     q = target.randn(5, 3, 4, 128, dtype=FP16)
     check_cache(q, *cache, rotary_interleaved=interleaved, **options, **mask)
 
@@ -78,7 +90,9 @@ def test_rotary_positions_of_their_own_in_a_prefill(target):
     cache, options = make_cache(target, [5, 100], 300)
     options.update(new_keys(target, 2, 150, 2, 128), **rotary(target, 900, 64, FP32))
     positions = target.ints([700, 0])
-    check_cache(target.randn(2, 150, 4, 128), *cache, causal=True, rotary_seqlens=positions, **options)
+    check_cache(
+        target.randn(2, 150, 4, 128), *cache, causal=True, rotary_seqlens=positions, **options
+    )
 
 
 @cases("queries", [1, 140])
@@ -117,7 +131,9 @@ def test_varlen_attention_over_pages(target, page):
 def test_options(target, name):
     cache, options = make_cache(target, LENGTHS, 600, 16)
     per_head = torch.rand(8, device=target.device)
-    values = dict(window=(100, 0), chunk=96, softcap=2.0, alibi_slopes=per_head / 8, sinks=per_head * 4)
+    values = dict(
+        window=(100, 0), chunk=96, softcap=2.0, alibi_slopes=per_head / 8, sinks=per_head * 4
+    )
     check_cache(target.randn(5, 2, 8, 128), *cache, causal=True, **options, **{name: values[name]})
 
 
@@ -136,7 +152,9 @@ def test_latent_attention_with_shared_storage(target, heads, page):
     (latent, _, lengths), options = make_cache(target, [300, 65], 320, page, kv_heads=1, dim=576)
     q = target.randn(2, 1, heads, 576)
     check_cache(q, latent, latent[..., :512], lengths, **options)
-    check_cache(q[..., 512:], latent[..., 512:], latent[..., :512], lengths, qv=q[..., :512], **options)
+    check_cache(
+        q[..., 512:], latent[..., 512:], latent[..., :512], lengths, qv=q[..., :512], **options
+    )
 
 
 @pytest.mark.large
@@ -159,15 +177,12 @@ def test_a_large_batch(target, page):
 def test_unused_slots_do_not_change_a_bit(target, filler):
     (k_cache, v_cache, lengths), _ = make_cache(target, [1, 3], 3, kv_heads=1, dim=64, dtype=FP16)
     q = target.randn(2, 1, 1, 64, dtype=FP16)
-    found, expected = (
-        oneflash.cache_attention(q, k_cache.nan_to_num(x), v_cache.nan_to_num(x), lengths)
-        if x == 0
-        else oneflash.cache_attention(
-            q, *(c.masked_fill(c.isnan(), x) for c in (k_cache, v_cache)), lengths
-        )
-        for x in (filler, 0)
-    )
-    assert_same_bits("out", found, expected)
+
+    def attend(value):
+        caches = (cache.masked_fill(cache.isnan(), value) for cache in (k_cache, v_cache))
+        return oneflash.cache_attention(q, *caches, lengths)
+
+    assert_same_bits("out", attend(filler), attend(0))
 
 
 @cases("rest", [[], [-1, -1], [2**31 - 1] * 2])
@@ -205,7 +220,9 @@ def test_one_split_gives_the_same_bits_in_any_company(target, queries):
     among = oneflash.cache_attention(q, k_cache, v_cache, lengths, **options)
     for capacity in (700, 1500):
         own = (x[:1, :capacity].contiguous() for x in (k_cache, v_cache))
-        assert_same_bits("out", oneflash.cache_attention(q[:1], *own, lengths[:1], **options), among[:1])
+        assert_same_bits(
+            "out", oneflash.cache_attention(q[:1], *own, lengths[:1], **options), among[:1]
+        )
 
 
 @cases("dtype", [BF16, FP32])
@@ -218,7 +235,9 @@ def test_merge_joins_parts_and_their_gradients(target, layout, dtype):
         return x.transpose(1, 2) if layout == "bhsd" else x
 
     parts = [
-        oneflash.attention(*map(arrange, (q, k[:, keys], v[:, keys])), layout=layout, return_lse=True)
+        oneflash.attention(
+            *map(arrange, (q, k[:, keys], v[:, keys])), layout=layout, return_lse=True
+        )
         for keys in (slice(0, 130), slice(130, 130), slice(130, 200))
     ]
     out, lse = oneflash.merge(*zip(*parts), layout=layout)

@@ -91,7 +91,10 @@ def test_many_key_tiles(target, dim, causal):
 
 
 @pytest.mark.huge
-@cases("options", [{}, dict(causal=True), dict(window=(300, 10)), dict(causal=True, deterministic=True)])
+@cases(
+    "options",
+    [{}, dict(causal=True), dict(window=(300, 10)), dict(causal=True, deterministic=True)],
+)
 @cases("dim", [64, 96, 128, 192, 256])
 def test_several_tiles_for_every_block(target, dim, options):
     check(*target.qkv(7, 900, 900, 12, 4, dim), **options)
@@ -127,7 +130,9 @@ def test_heads_first_layout(target, dim):
     assert_same_bits("out", found["out"].transpose(1, 2), expected["out"])
     assert_same_bits("lse", found["lse"], expected["lse"])
     for name in ("dq", "dk", "dv"):
-        torch.testing.assert_close(found[name].transpose(1, 2), expected[name], atol=1e-3, rtol=2**-7)
+        torch.testing.assert_close(
+            found[name].transpose(1, 2), expected[name], atol=1e-3, rtol=2**-7
+        )
 
 
 def test_lse_is_optional(target):

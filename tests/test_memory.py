@@ -153,7 +153,9 @@ def test_offsets_beyond_32_bits(target, axis):
 @pytest.mark.unguarded
 def test_a_packed_dout_that_spans_4e9_elements(target):
     tokens, length = 410923, 101
-    inputs = [torch.randn(tokens, 16, 96, dtype=torch.bfloat16, device=target.device) for _ in "qkv"]
+    inputs = [
+        torch.randn(tokens, 16, 96, dtype=torch.bfloat16, device=target.device) for _ in "qkv"
+    ]
     dout = inputs[0].new_empty(tokens, 9728)[:, :1536].unflatten(1, (16, 96)).normal_()
     offsets = target.offsets([tokens % length] + [length] * (tokens // length))
     found = results_of(*inputs, offsets, dout=dout)
@@ -174,7 +176,9 @@ def test_a_million_causal_tokens(target):
     leaves = [x.double().requires_grad_() for x in (q[:, -tail:], k, v)]
     exact = reference.attention(*leaves, causal=True)
     assert_output(found["out"][:, -tail:], found["lse"][..., -tail:], exact)
-    for name, gradient in zip("qkv", torch.autograd.grad(exact[0], leaves, dout[:, -tail:].double())):
+    for name, gradient in zip(
+        "qkv", torch.autograd.grad(exact[0], leaves, dout[:, -tail:].double())
+    ):
         assert_gradient("d" + name, found["d" + name][:, -tail:], gradient[:, -tail:], q.dtype)
 
 

@@ -156,7 +156,9 @@ def test_dropout_follows_torchs_generator(target):
 @cases("dropout", [0, 1e-30])
 def test_negligible_dropout_is_none(target, dropout):
     inputs = target.qkv(1, 100, 100, 1, 1, 64)
-    assert_same_bits("out", oneflash.attention(*inputs, dropout=dropout), oneflash.attention(*inputs))
+    assert_same_bits(
+        "out", oneflash.attention(*inputs, dropout=dropout), oneflash.attention(*inputs)
+    )
 
 
 @pytest.mark.large

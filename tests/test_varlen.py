@@ -29,7 +29,10 @@ def test_head_sizes(target, dim, dtype):
 
 
 @cases("dim", [64, 128])
-@cases("options", [{}, dict(causal=True), dict(window=(40, 3)), dict(chunk=48), dict(causal=True, top_left=True)])
+@cases(
+    "options",
+    [{}, dict(causal=True), dict(window=(40, 3)), dict(chunk=48), dict(causal=True, top_left=True)],
+)
 def test_unequal_lengths(target, options, dim):
     check(*packed(target, LENGTHS, [5, 300, 40, 0, 257, 129, 90], dim=dim), **options)
 

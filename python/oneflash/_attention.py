@@ -312,6 +312,9 @@ def dropout_mask(rng_state: Array, shape: Sequence[int], dropout: float) -> Arra
     extents = [integer("shape", extent) for extent in shape]
     if len(extents) != 4 or min(extents) < 0:
         raise ValueError(f"shape is {tuple(shape)}, but must be (batch, heads, queries, keys)")
-    keep = kind.empty(rng_state, extents, kind.dtype("bool"))
-    _calls.dropout_mask(kind, rng_state, make_options(dropout=dropout).dropout, keep)
-    return keep
+    share = make_options(dropout=dropout).dropout
+    if is_torch(rng_state):
+        import oneflash._torch.dispatch as dispatch
+
+        return dispatch.dropout_mask(rng_state, extents, share)
+    return _calls.dropout_mask(kind, rng_state, extents, share)

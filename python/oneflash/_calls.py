@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 from oneflash import _abi
@@ -35,7 +36,9 @@ def _pack(
         address, dtype, shape, strides = kind.view(name, array, place)
         rank = len(shape)
         if rank > MAX_RANK:
-            raise ValueError(f"{name} has shape {tuple(shape)}, but may have {MAX_RANK} axes at most")
+            raise ValueError(
+                f"{name} has shape {tuple(shape)}, but may have {MAX_RANK} axes at most"
+            )
         if heads_first and rank == 4 and name in _FOLLOW_LAYOUT:
             shape = shape[0], shape[2], shape[1], shape[3]
             strides = strides[0], strides[2], strides[1], strides[3]
@@ -136,9 +139,11 @@ def merge(kind: ArrayKind, outs: Array, lses: Array, dtype: Any) -> tuple[Array,
     return out, lse
 
 
-def dropout_mask(kind: ArrayKind, rng_state: Array, dropout: float, keep: Array) -> None:
+def dropout_mask(kind: ArrayKind, rng_state: Array, shape: Sequence[int], dropout: float) -> Array:
+    keep = kind.empty(rng_state, shape, kind.dtype("bool"))
     arrays = {"rng_state": rng_state, "keep": keep}
     call = _pack(kind, _abi.DROPOUT, rng_state, 0, (dropout,), arrays)
     status = _abi.library.oneflash_dropout_mask(bytes(call))
     if status:
         _abi.fail(status)
+    return keep

@@ -139,7 +139,9 @@ def examine() -> Findings:
     found = {
         "versions": versions,
         "library": str(_abi.LIBRARY_PATH),
-        "environment": {key: text for key, text in os.environ.items() if key.startswith("ONEFLASH_")},
+        "environment": {
+            key: text for key, text in os.environ.items() if key.startswith("ONEFLASH_")
+        },
         "cpu": cpu,
         "cuda": build["cuda"],
         "devices": devices,

@@ -31,7 +31,9 @@ def _select_rows(arguments: argparse.Namespace, on_gpu: bool) -> dict[str, list[
     known = rows.groups(torch.get_num_threads())
     _require_known("a group", arguments.groups, known)
     default = ["grid", "model", "decode"] if on_gpu else ["small"]
-    chosen = {name: known[name] for name in arguments.groups or ([] if arguments.shape else default)}
+    chosen = {
+        name: known[name] for name in arguments.groups or ([] if arguments.shape else default)
+    }
     if arguments.shape:
         peers = ("cudnn", "flash", "efficient", "fa3") if on_gpu else ("torch",)
         chosen["custom"] = [rows.parse_shape(text, peers) for text in arguments.shape]

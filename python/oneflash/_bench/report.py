@@ -85,7 +85,9 @@ class Table:
             cells.append("/".join(f"{peak / 1e6:.0f}" for peak in peaks if peak is not None))
         yield self._line(result["row"], result["pass"], cells).rstrip()
         for name, entry in entries.items():
-            if entry["status"] in ("wrong", "failed") or (name in run["ours"] and "reason" in entry):
+            if entry["status"] in ("wrong", "failed") or (
+                name in run["ours"] and "reason" in entry
+            ):
                 yield f"    {name}: {entry['reason']}"
 
 

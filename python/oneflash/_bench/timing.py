@@ -109,7 +109,10 @@ def ceiling(timer: Timer) -> tuple[str, float]:
         return "float32 FMA peak", peak
     side, dtype = (2048, torch.float32)
     if on_gpu:
-        side, dtype = 8192, torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.half
+        side, dtype = (
+            8192,
+            torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.half,
+        )
     a, b = (torch.randn(side, side, dtype=dtype, device=timer.device) for _ in range(2))
     name = f"{side}-cubed {str(dtype).removeprefix('torch.')} matrix product"
     return name, 2.0 * side**3 / timer.seconds(lambda: a @ b)

@@ -67,7 +67,9 @@ class Workload:
                 copy = k.clone()
                 self.caches.append((copy, copy[..., : row.value_dim] if row.latent else v.clone()))
         self.mask_function = _mask_function(row, device)
-        self.bias = self._randn(1, row.heads, row.queries, row.keys) if "bias" in row.feature else None
+        self.bias = (
+            self._randn(1, row.heads, row.queries, row.keys) if "bias" in row.feature else None
+        )
 
     def _ints(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -129,7 +131,9 @@ class Workload:
         def pairs(queries: int, keys: int) -> int:
             if self.mask_function is not None:
                 every = torch.arange(queries, device=self.device)
-                return sum(int(self.visible(some, queries, keys).sum()) for some in every.split(1024))
+                return sum(
+                    int(self.visible(some, queries, keys).sum()) for some in every.split(1024)
+                )
             if not row.causal:
                 return queries * keys
             seen = torch.arange(keys - queries + 1, keys + 1).clamp(0, row.window or keys)

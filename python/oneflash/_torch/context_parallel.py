@@ -207,7 +207,9 @@ def _validate(arrays: dict[str, Tensor], settings: Settings) -> None:
         _cut(name, arrays[name], len(_pieces_of(0, 1, settings.order)), 1)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, group: Any, settings: Settings, check: bool) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, group: Any, settings: Settings, check: bool
+) -> Tensor:
     arrays = {"q": q, "k": k, "v": v}
     for name, x in arrays.items():
         if not isinstance(x, Tensor):

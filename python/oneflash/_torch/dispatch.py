@@ -92,3 +92,8 @@ def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tenso
         result: tuple[Tensor, Tensor] = torch.ops.oneflash.merge(outs, lses, dtype)
         return result
     return _calls.merge(TORCH, outs, lses, dtype)
+
+
+def dropout_mask(rng_state: Tensor, shape: list[int], dropout: float) -> Tensor:
+    keep: Tensor = torch.ops.oneflash.dropout_mask(rng_state, shape, dropout)
+    return keep

@@ -58,6 +58,23 @@ def describe_call(
     return options, _attention.gather(q, k, v, **tensors)
 
 
+def describe_fa3_call(q: Tensor, k: Tensor, *others: Any, **named: Any) -> Call:
+    # Upstream gives lse the other sign when there are no keys at all.
+    no_keys = isinstance(k, Tensor) and k.numel() == 0
+    return describe_call(q, k, *others, empty_lse_positive=no_keys, **named)
+
+
+def require_offsets(cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> None:
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        name = "cu_seqlens_q" if cu_seqlens_q is None else "cu_seqlens_k"
+        raise TypeError(f"{name} is None, but must be a tensor of batch + 1 offsets")
+
+
+def maybe_contiguous(x: Tensor | None) -> Tensor | None:
+    """For callers that import it. oneflash itself takes any strides."""
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
 def forward(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The private and raw forward calls, which know nothing of autocast and may fill `out`."""
     options, arrays = call
@@ -67,6 +84,22 @@ def forward(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
         result, lse = dispatch.attend(options, arrays)
         return out.copy_(result), lse
     return _calls.forward(TORCH, options, {**arrays, "out": out})
+
+
+def fa2_forward(
+    call: Call, want_mask: bool, longest: Sequence[int] = (), out: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns out, lse, a mask that is negative where dropout acted, and rng_state."""
+    options, arrays = call
+    q, k = arrays["q"], arrays["k"]
+    rng_state = TORCH.draw_rng_state(q) if options.dropout else TORCH.full(q, 2, 0)
+    out, lse = forward((options, {**arrays, "rng_state": rng_state}), out)
+    if not (want_mask and options.dropout):
+        return out, lse, q.new_empty(0), rng_state
+    batch = len(arrays["cu_seqlens_q"]) - 1 if longest else len(q)
+    lengths = [(length + 127) // 128 * 128 for length in longest or (q.shape[1], k.shape[1])]
+    keep = _attention.dropout_mask(rng_state, (batch, q.shape[-2], *lengths), options.dropout)
+    return out, lse, keep.to(q.dtype) * 2 - 1, rng_state
 
 
 def backward(
@@ -95,14 +128,15 @@ def define_operator(
     returns: str,
     written: Sequence[str] = (),
     integers: str = "SymInt",
-) -> None:
+) -> bool:
     """Defines one of upstream's operators from the annotations of the function that serves it.
 
-    The function works on fake tensors as well, since it reaches oneflash's own operators.
+    The function works on fake tensors as well, since it reaches oneflash's own operators. Returns
+    False if the name is taken: some libraries bundle their own build of upstream.
     """
     namespace, _, short_name = name.partition("::")
     if hasattr(getattr(torch.ops, namespace), short_name):
-        return  # some libraries bundle their own build under the same name
+        return False
     parameters = []
     for parameter in inspect.signature(function).parameters.values():
         annotation, optional, _ = parameter.annotation.partition(" | None")
@@ -112,3 +146,4 @@ def define_operator(
         parameters.append(f"{text} {parameter.name}{default}")
     body = torch.no_grad()(function)
     operators.define(name, f"({', '.join(parameters)}) -> {returns}", body, body)
+    return True

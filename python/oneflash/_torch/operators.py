@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -54,7 +55,9 @@ def _empty_gradient(name: str, arrays: Arrays) -> Tensor:
 def _run_backward(options: Options, arrays: Arrays, wanted: Arrays) -> Arrays:
     if torch.are_deterministic_algorithms_enabled():
         options = options._replace(flags=options.flags | _abi.DETERMINISTIC)
-    results = {name: _empty_gradient(name, arrays) if x is None else x for name, x in wanted.items()}
+    results = {
+        name: _empty_gradient(name, arrays) if x is None else x for name, x in wanted.items()
+    }
     _calls.backward(TORCH, options, {**arrays, **results})
     return results
 
@@ -79,7 +82,11 @@ def save_call(ctx: Any, options: Options, arrays: Arrays, out: Tensor, lse: Tens
 
 
 def differentiate_call(
-    ctx: Any, dout: Tensor | None, dlse: Tensor | None, inputs: Sequence[str], needed: Sequence[bool]
+    ctx: Any,
+    dout: Tensor | None,
+    dlse: Tensor | None,
+    inputs: Sequence[str],
+    needed: Sequence[bool],
 ) -> list[Tensor | None]:
     """The gradient of each of `inputs`, after `save_call`."""
     arrays = dict(zip(ctx.names, ctx.saved_tensors))
@@ -91,9 +98,7 @@ def differentiate_call(
     return [results.get("d" + name) if need else None for name, need in zip(inputs, needed)]
 
 
-def define(
-    name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
-) -> None:
+def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
     """Defines an operator whose one implementation serves the CPU and CUDA."""
     torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(name, ("cpu", "cuda"), real)
@@ -101,7 +106,9 @@ def define(
 
 
 def _parameters(names: Sequence[str], written: Sequence[str] = ()) -> str:
-    tensors = [f"Tensor({name}!) {name}" if name in written else f"Tensor? {name}" for name in names]
+    tensors = [
+        f"Tensor({name}!) {name}" if name in written else f"Tensor? {name}" for name in names
+    ]
     scalars = (
         "bool heads_first, int flags, int num_splits, float scale, SymInt window_left, "
         "SymInt window_right, SymInt chunk, float softcap, float dropout"
@@ -124,7 +131,9 @@ def _setup_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) ->
 
 
 def _differentiate_forward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    return tuple(differentiate_call(ctx, dout, dlse, INPUTS + Options._fields, ctx.needs_input_grad))
+    return tuple(
+        differentiate_call(ctx, dout, dlse, INPUTS + Options._fields, ctx.needs_input_grad)
+    )
 
 
 def _fake_backward(wanted: str, *values: Any) -> list[Tensor]:
@@ -176,6 +185,12 @@ define(
     "(Tensor outs, Tensor lses, ScalarType dtype) -> (Tensor, Tensor)",
     _merge,
     _fake_merge,
+)
+define(
+    "oneflash::dropout_mask",
+    "(Tensor rng_state, SymInt[] shape, float dropout) -> Tensor",
+    functools.partial(_calls.dropout_mask, TORCH),
+    lambda rng_state, shape, _: rng_state.new_empty(shape, dtype=torch.bool),
 )
 torch.library.register_autograd(
     "oneflash::forward", _differentiate_forward, setup_context=_setup_forward

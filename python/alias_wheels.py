@@ -1,0 +1,49 @@
+"""Builds the two alias wheels: python alias_wheels.py FOLDER
+
+They hold no code. `flash_attn` lets uv and lock files see a requirement on flash-attn as met.
+`flash_attn_3` puts oneflash's FA3 names on the path.
+"""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import hashlib
+import zipfile
+from pathlib import Path
+
+ALIASES = Path(__file__).resolve().parent / "oneflash" / "_aliases"
+WHEEL = b"Wheel-Version: 1.0\nGenerator: oneflash\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+
+def build(alias: str, extra_files: dict[str, bytes], folder: Path) -> Path:
+    (info,) = (ALIASES / alias).glob("*.dist-info")
+    files = dict(extra_files)
+    files.update({f"{info.name}/{path.name}": path.read_bytes() for path in sorted(info.iterdir())})
+    files[f"{info.name}/WHEEL"] = WHEEL
+    record = ""
+    for name, content in files.items():
+        digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+        record += f"{name},sha256={digest},{len(content)}\n"
+    files[f"{info.name}/RECORD"] = f"{record}{info.name}/RECORD,,\n".encode()
+
+    wheel = folder / f"{info.stem}-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, content in files.items():
+            entry = zipfile.ZipInfo(name)  # dated 1980, so that every build has the same bytes
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, content)
+    return wheel
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    folder.mkdir(parents=True, exist_ok=True)
+    print(build("fa2", {}, folder))
+    print(build("fa3", {"oneflash_fa3.pth": b"oneflash/_aliases/fa3\n"}, folder))
+
+
+if __name__ == "__main__":
+    main()

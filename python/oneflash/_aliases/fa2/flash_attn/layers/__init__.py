@@ -1,0 +1,1 @@
+"""Layers that flash-attn provides beside attention."""

@@ -1,0 +1,1 @@
+"""Losses that flash-attn provides beside attention."""

@@ -1,0 +1,1 @@
+"""Modules that flash-attn provides beside attention."""

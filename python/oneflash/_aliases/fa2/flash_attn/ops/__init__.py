@@ -1,0 +1,1 @@
+"""Operations that flash-attn provides beside attention."""

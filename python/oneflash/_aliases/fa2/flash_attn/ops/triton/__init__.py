@@ -1,0 +1,1 @@
+"""Plain torch in place of Triton, so these import and run anywhere."""

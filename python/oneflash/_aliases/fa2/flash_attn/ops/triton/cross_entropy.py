@@ -1,0 +1,120 @@
+"""Cross-entropy that keeps nothing the size of the logits but the logits themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+_CHUNKS = 16  # so that two float32 copies of one stay well below 16-bit logits
+_MOST_AT_ONCE = 1 << 26
+
+
+def _chunks(logits: Tensor) -> Iterator[slice]:
+    rows, classes = logits.shape
+    step = max(min(-(-rows // _CHUNKS), _MOST_AT_ONCE // max(classes, 1)), 1)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def _scaled(logits: Tensor, scale: float) -> Tensor:
+    copy = logits.to(torch.float32, copy=True)
+    return copy if scale == 1 else copy.mul_(scale)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """With a process group, each rank holds an equal, consecutive share of the classes."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        labels: Tensor,
+        lse: Tensor | None,
+        smoothing: float,
+        scale: float,
+        z_weight: float,
+        ignore_index: int,
+        inplace: bool,
+        group: Any,
+    ) -> tuple[Tensor, Tensor]:
+        rank, ranks = (
+            (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        )
+        own_classes = logits.shape[1]
+        classes = own_classes * ranks
+        column = labels.long() - rank * own_classes
+        is_own = (column >= 0) & (column < own_classes)
+        column = column.clamp(0, own_classes - 1)[:, None]
+
+        picked = logits.gather(1, column)[:, 0].float().masked_fill(~is_own, 0)
+        target = picked * (scale * (1 - smoothing))
+        if lse is None or scale != 1 or smoothing:
+            lse = torch.empty_like(target)
+            for rows in _chunks(logits):
+                scaled = _scaled(logits[rows], scale)
+                lse[rows] = scaled.logsumexp(1)
+                if smoothing:
+                    target[rows] += scaled.sum(1) * (smoothing / classes)
+        if ranks > 1:
+            shares = [torch.empty_like(target) for _ in range(ranks)]
+            dist.all_gather(shares, lse.float().contiguous(), group=group)
+            dist.all_reduce(target, group=group)
+            lse = torch.stack(shares).logsumexp(0)
+
+        ignored = labels == ignore_index
+        # Reading the labels back would stall a GPU, so one that is no class gives NaN.
+        lse = lse.float().masked_fill((labels < 0) | (labels >= classes), torch.nan)
+        z_losses = (z_weight * lse.square()).masked_fill(ignored, 0)
+        ctx.save_for_backward(logits, lse, column, is_own, ignored)
+        ctx.settings = smoothing, scale, z_weight, classes, inplace
+        ctx.mark_non_differentiable(z_losses)
+        return (lse - target + z_losses).masked_fill(ignored, 0), z_losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dlosses: Tensor, _: Tensor) -> tuple[Any, ...]:
+        logits, lse, column, is_own, ignored = ctx.saved_tensors
+        smoothing, scale, z_weight, classes, inplace = ctx.settings
+        # Through .data, so that a layer that saved the logits and no longer reads them still runs.
+        dlogits = logits.data if inplace else torch.empty_like(logits)
+        weight = (dlosses * scale)[:, None]
+        softmax_weight = weight * (1 + 2 * z_weight * lse[:, None])
+        label_weight = weight * is_own[:, None] * (smoothing - 1)
+        for rows in _chunks(logits):
+            part = _scaled(logits[rows], scale).sub_(lse[rows, None]).exp_()
+            part.mul_(softmax_weight[rows]).scatter_add_(1, column[rows], label_weight[rows])
+            if smoothing:
+                part.sub_(weight[rows] * (smoothing / classes))
+            dlogits[rows] = part.masked_fill_(ignored[rows, None], 0)
+        return (dlogits, *[None] * 8)
+
+
+def cross_entropy_loss(
+    logits: Tensor,
+    labels: Tensor,
+    precomputed_lse: Tensor | None = None,
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    lse_square_scale: float = 0.0,
+    ignore_index: int = -100,
+    inplace_backward: bool = False,
+    process_group: Any = None,
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and the part of it that is lse_square_scale * lse ** 2.
+
+    With `inplace_backward` the gradient overwrites the logits.
+    """
+    if logits.ndim != 2 or labels.shape != logits.shape[:1]:
+        raise ValueError(
+            f"logits and labels have shapes {tuple(logits.shape)} and {tuple(labels.shape)}, but "
+            "must be (tokens, classes) and (tokens,)"
+        )
+    settings = label_smoothing, logit_scale, lse_square_scale, ignore_index, inplace_backward
+    results: tuple[Tensor, Tensor] = _CrossEntropy.apply(
+        logits, labels, precomputed_lse, *settings, process_group
+    )
+    return results

@@ -1,0 +1,184 @@
+"""Dropout, a residual sum and a layer or RMS norm, computed in float32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def _dropped(x: Tensor, share: float) -> tuple[Tensor, Tensor | None]:
+    if not share:
+        return x, None
+    keep = torch.rand_like(x) >= share
+    return x * keep / (1 - share), keep
+
+
+def _delivered(value: Tensor, dtype: torch.dtype, destination: Tensor | None) -> Tensor:
+    return value.to(dtype) if destination is None else destination.copy_(value)
+
+
+def layer_norm_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    x1: Tensor | None = None,
+    weight1: Tensor | None = None,
+    bias1: Tensor | None = None,
+    eps: float = 1e-6,
+    dropout_p: float = 0.0,
+    rowscale: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    zero_centered_weight: bool = False,
+    is_rms_norm: bool = False,
+    return_dropout_mask: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    residual_out: Tensor | None = None,
+) -> Any:
+    """Normalises dropout(x * rowscale) + dropout(x1) + residual.
+
+    Returns the result; then a second one under `weight1`; with `prenorm` the sum itself; and with
+    `return_dropout_mask` the masks of x and x1. A single value is not wrapped in a tuple.
+    """
+    total = x.float() if rowscale is None else x.float() * rowscale.reshape(*x.shape[:-1], 1)
+    total, keep = _dropped(total, dropout_p)
+    keep1 = None
+    if x1 is not None:
+        other, keep1 = _dropped(x1.float(), dropout_p)
+        total = total + other
+    if residual is not None:
+        total = total + residual
+    if is_rms_norm:
+        normal = functional.rms_norm(total, total.shape[-1:], eps=eps)
+    else:
+        normal = functional.layer_norm(total, total.shape[-1:], eps=eps)
+
+    def affine(gain: Tensor, shift: Tensor | None, destination: Tensor | None) -> Tensor:
+        value = normal * (gain.float() + 1 if zero_centered_weight else gain)
+        return _delivered(
+            value if shift is None else value + shift, out_dtype or x.dtype, destination
+        )
+
+    results: list[Tensor | None] = [affine(weight, bias, out)]
+    if weight1 is not None:
+        results.append(affine(weight1, bias1, None))
+    if prenorm or residual_out is not None:
+        dtype = torch.float32 if residual_in_fp32 else x.dtype
+        kept = _delivered(total, dtype if residual is None else residual.dtype, residual_out)
+        results += [kept] * prenorm
+    if return_dropout_mask:
+        results += [keep, keep1]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def rms_norm_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    x1: Tensor | None = None,
+    weight1: Tensor | None = None,
+    bias1: Tensor | None = None,
+    eps: float = 1e-6,
+    dropout_p: float = 0.0,
+    rowscale: Tensor | None = None,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    zero_centered_weight: bool = False,
+    return_dropout_mask: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    residual_out: Tensor | None = None,
+) -> Any:
+    return layer_norm_fn(
+        x,
+        weight,
+        bias,
+        residual,
+        x1,
+        weight1,
+        bias1,
+        eps,
+        dropout_p,
+        rowscale,
+        prenorm,
+        residual_in_fp32,
+        zero_centered_weight,
+        True,
+        return_dropout_mask,
+        out_dtype,
+        out,
+        residual_out,
+    )
+
+
+def layer_norm_linear_fn(
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    is_rms_norm: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    normal, total = layer_norm_fn(
+        x,
+        norm_weight,
+        norm_bias,
+        residual,
+        eps=eps,
+        prenorm=True,
+        residual_in_fp32=residual_in_fp32,
+        is_rms_norm=is_rms_norm,
+    )
+    bias = None if linear_bias is None else linear_bias.to(normal.dtype)
+    out = functional.linear(normal, linear_weight.to(normal.dtype), bias)
+    return (out, total) if prenorm else out
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-5,
+        dropout_p: float = 0.0,
+        zero_centered_weight: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.eps, self.zero_centered_weight = eps, zero_centered_weight
+        self.drop = torch.nn.Dropout(dropout_p) if dropout_p else None
+        self.weight = torch.nn.Parameter(torch.empty(hidden_size, device=device, dtype=dtype))
+        self.register_parameter("bias", None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.weight, 0.0 if self.zero_centered_weight else 1.0)
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
+    ) -> Any:
+        return rms_norm_fn(
+            x,
+            self.weight,
+            None,
+            residual,
+            eps=self.eps,
+            dropout_p=self.drop.p if self.drop and self.training else 0.0,
+            prenorm=prenorm,
+            residual_in_fp32=residual_in_fp32,
+            zero_centered_weight=self.zero_centered_weight,
+        )
