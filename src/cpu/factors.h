@@ -1,7 +1,6 @@
 // Prepares matrices as factors of products, in whichever format the multiplier takes.
 #pragma once
 
-#include <algorithm>
 #include <array>
 
 #include "cpu/kernels.h"
@@ -20,7 +19,14 @@ alignas(64) inline constexpr auto kRetainAll = [] {
 class Factors {
  public:
   Factors(const Kernels& kernels, bool bfloat16)
-      : kernels_(kernels), multiplier_(bfloat16 ? kernels.bfloat16 : kernels.float32) {}
+      : kernels_(kernels), multiplier_(bfloat16 ? kernels.bfloat16 : kernels.float32) {
+    if (multiplier_.enter != nullptr) multiplier_.enter();
+  }
+  Factors(const Factors&) = delete;
+  Factors& operator=(const Factors&) = delete;
+  ~Factors() {
+    if (multiplier_.leave != nullptr) multiplier_.leave();
+  }
 
   Operand left(const Matrix& matrix, const Matrix& buffer) const {
     return multiplier_.pack_across(matrix, buffer);
@@ -31,7 +37,7 @@ class Factors {
   }
 
   Operand left_transposed(const Matrix& matrix, const Matrix& buffer) const {
-    return multiplier_.pack_down(matrix, buffer);
+    return multiplier_.pack_transposed(matrix, buffer);
   }
 
   // Always lies in `buffer`. `spare` is the size of `matrix`.

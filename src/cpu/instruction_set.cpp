@@ -11,6 +11,10 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace oneflash::cpu {
 
@@ -26,13 +30,16 @@ extern const Kernels kKernels;
 namespace avx512_bf16 {
 extern const Kernels kKernels;
 }
+namespace amx {
+extern const Kernels kKernels;
+}
 
 namespace {
 
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
-  bool faster = true;  // than those before it in the list
+  bool preferred = true;  // to those before it in the list
 };
 
 #ifdef __x86_64__
@@ -76,6 +83,16 @@ std::vector<InstructionSet> detect() {
   if (!has_all(CpuidLeaf(7, 1).eax, kAvx512Bf16)) return sets;
   // The dot product is known to outrun two FMAs only on AMD's cores.
   sets.push_back({"avx512_bf16", &avx512_bf16::kKernels, CpuidLeaf(0).ebx == signature_AMD_ebx});
+#ifdef __linux__
+  constexpr uint32_t kAmxTilesAndBf16 = 1U << 24U | 1U << 22U;
+  constexpr uint32_t kAmxState = 0x60000;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
+  if (has_all(extended.edx, kAmxTilesAndBf16) && has_all(saved_state(), kAmxState) &&
+      syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+    sets.push_back({"amx", &amx::kKernels, false});  // on request only: see docs/cpu.md
+  }
+#endif
   return sets;
 }
 
@@ -107,7 +124,7 @@ const InstructionSet& choose() {
   const char* forced = std::getenv("ONEFLASH_CPU_ISA");
   const bool automatic = forced == nullptr || *forced == '\0';
   for (auto set = supported().rbegin(); set != supported().rend(); ++set) {
-    if (automatic ? set->faster : std::strcmp(set->name, forced) == 0) return *set;
+    if (automatic ? set->preferred : std::strcmp(set->name, forced) == 0) return *set;
   }
   fail(ONEFLASH_UNSUPPORTED, "ONEFLASH_CPU_ISA is '", automatic ? "" : forced,
        "'; this processor runs ", supported_names());

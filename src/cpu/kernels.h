@@ -57,10 +57,15 @@ struct Multiplier {
   int32_t values_in_word;
   Operand (*pack_across)(const Matrix& matrix, const Matrix& buffer);  // depth along each row
   Operand (*pack_down)(const Matrix& matrix, const Matrix& buffer);    // depth along each column
+  // As pack_down, for a left factor that is kKeyBlock deep at most.
+  Operand (*pack_transposed)(const Matrix& matrix, const Matrix& buffer);
   // result = scale * left * right + retained * result, where `retained` has a factor for each
   // column, or is null to overwrite. `right.pitch` is 1.
   void (*multiply)(const Operand& left, const Operand& right, float scale, const float* retained,
                    const Matrix& result);
+  // If not null, a thread calls these before its first product and after its last.
+  void (*enter)();
+  void (*leave)();
 };
 
 // What the lanes of a tile stand for. Those past `count` repeat the last.

@@ -4,13 +4,29 @@
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/stream.h"
 
+#ifdef ONEFLASH_AMX
+#include "cpu/simd/amx.h"
+#endif
+
 namespace oneflash::cpu::ONEFLASH_ISA {
 
-constexpr Multiplier kFloat32{1, FloatWords::pack_across, FloatWords::pack_down,
-                              multiply<FloatWords>};
-#ifdef __AVX512BF16__
-constexpr Multiplier kBFloat16{2, PairWords::pack_across, PairWords::pack_down,
-                               multiply<PairWords>};
+template <typename Format>
+constexpr Multiplier vector_multiplier(int32_t values_in_word) {
+  return {values_in_word, Format::pack_across, Format::pack_down, Format::pack_down,
+          multiply<Format>};
+}
+
+constexpr Multiplier kFloat32 = vector_multiplier<FloatWords>(1);
+#if defined(ONEFLASH_AMX)
+constexpr Multiplier kBFloat16{.values_in_word = 2,
+                               .pack_across = PairWords::pack_across,
+                               .pack_down = PairWords::pack_down,
+                               .pack_transposed = AmxProducts<AmxUnit>::pack_transposed,
+                               .multiply = AmxProducts<AmxUnit>::multiply,
+                               .enter = AmxUnit::configure,
+                               .leave = AmxUnit::release};
+#elif defined(__AVX512BF16__)
+constexpr Multiplier kBFloat16 = vector_multiplier<PairWords>(2);
 #else
 constexpr Multiplier kBFloat16 = kFloat32;
 #endif

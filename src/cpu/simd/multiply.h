@@ -31,6 +31,13 @@ struct PairWords {
     return bits_as<__m512i>(_mm512_cvtne2ps_pbh(load(second), load(first)));
   }
 
+  // Word i holds first[i] and second[i].
+  OF_PORTABLE static Floats pair_up(const float* first, const float* second) {
+    const Words lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const auto interleave = bits_as<__m512i>(lanes | (lanes + 16U) << 16U);
+    return bits_as<Floats>(_mm512_permutexvar_epi16(interleave, round_both(first, second)));
+  }
+
   static Operand pack_across(const Matrix& matrix, const Matrix& buffer) {
     const Matrix from = matrix;
     const Matrix to = buffer;
@@ -47,12 +54,10 @@ struct PairWords {
   static Operand pack_down(const Matrix& matrix, const Matrix& buffer) {
     const Matrix from = matrix;
     const Matrix to = buffer;
-    const Words lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const auto interleave = bits_as<__m512i>(lanes | (lanes + 16U) << 16U);
     for (int32_t row = 0; row < from.rows; row += 2) {
       for (int32_t column = 0; column < from.columns; column += kWidth) {
-        const __m512i halves = round_both(from.row(row) + column, from.row(row + 1) + column);
-        store(to.row(row / 2) + column, _mm512_permutexvar_epi16(interleave, halves));
+        store(to.row(row / 2) + column,
+              pair_up(from.row(row) + column, from.row(row + 1) + column));
       }
     }
     return {to.data, 1, to.pitch, from.rows / 2};
@@ -68,24 +73,28 @@ struct Product {
   Matrix result;
 };
 
-template <int kRows, int kVectors>
-OF_PORTABLE void finish_block(const Product& product, int32_t row, int32_t column,
-                              const Floats (&sums)[kRows][kVectors]) {
-  const Matrix result = product.result;
-  const float scale = product.scale;
-  const float* retained = product.retained;
-  OF_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    OF_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const int32_t first = column + v * kWidth;
-      float* destination = result.row(row + r) + first;
-      const Floats term = sums[r][v] * scale;
-      store(destination,
-            retained == nullptr ? term : term + load(retained + first) * load(destination));
-    }
+// Writes the sums of the block that begins at a given row and column.
+class Finisher {
+ public:
+  OF_PORTABLE Finisher(const Product& product, int32_t row, int32_t column)
+      : corner_(product.result.row(row) + column),
+        pitch_(product.result.pitch),
+        retained_(product.retained == nullptr ? nullptr : product.retained + column),
+        scale_(product.scale) {}
+
+  OF_PORTABLE void write(int64_t row, int64_t vector, Floats sum) const {
+    float* place = corner_ + row * pitch_ + vector * kWidth;
+    const Floats term = sum * scale_;
+    if (retained_ == nullptr) return store(place, term);
+    store(place, term + load(retained_ + vector * kWidth) * load(place));
   }
-}
+
+ private:
+  float* corner_;
+  int64_t pitch_;
+  const float* retained_;
+  float scale_;
+};
 
 template <typename Format, int kRows, int kVectors>
 [[gnu::noinline]] void multiply_block(const Product& product, int32_t row, int32_t column) {
@@ -108,7 +117,12 @@ template <typename Format, int kRows, int kVectors>
     left += product.left.depth_pitch;
     right += product.right.depth_pitch;
   } while (--depth > 0);
-  finish_block(product, row, column, sums);
+  const Finisher finisher(product, row, column);
+  OF_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    OF_UNROLL
+    for (int v = 0; v < kVectors; ++v) finisher.write(r, v, sums[r][v]);
+  }
 }
 
 // Every row of kVectors vectors of columns.
