@@ -12,7 +12,7 @@ function(oneflash_add_instruction_set name)
     # GCC cannot align the Windows stack past 16 bytes, yet spills vectors as if it had.
     target_compile_options(oneflash_cpu_${name} PRIVATE -Wa,-muse-unaligned-vector-move)
   endif()
-  target_sources(oneflash PRIVATE $<TARGET_OBJECTS:oneflash_cpu_${name}>)
+  target_link_libraries(oneflash PRIVATE oneflash_cpu_${name})
 endfunction()
 
 oneflash_add_instruction_set(baseline)
