@@ -4,7 +4,7 @@
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/stream.h"
 
-#ifdef ONEFLASH_AMX
+#ifdef ONEFLASH_AMX_UNIT
 #include "cpu/simd/amx.h"
 #endif
 
@@ -17,14 +17,14 @@ constexpr Multiplier vector_multiplier(int32_t values_in_word) {
 }
 
 constexpr Multiplier kFloat32 = vector_multiplier<FloatWords>(1);
-#if defined(ONEFLASH_AMX)
+#if defined(ONEFLASH_AMX_UNIT)
 constexpr Multiplier kBFloat16{.values_in_word = 2,
                                .pack_across = PairWords::pack_across,
                                .pack_down = PairWords::pack_down,
-                               .pack_transposed = AmxProducts<AmxUnit>::pack_transposed,
-                               .multiply = AmxProducts<AmxUnit>::multiply,
-                               .enter = AmxUnit::configure,
-                               .leave = AmxUnit::release};
+                               .pack_transposed = AmxProducts<ONEFLASH_AMX_UNIT>::pack_transposed,
+                               .multiply = AmxProducts<ONEFLASH_AMX_UNIT>::multiply,
+                               .enter = ONEFLASH_AMX_UNIT::configure,
+                               .leave = ONEFLASH_AMX_UNIT::release};
 #elif defined(__AVX512BF16__)
 constexpr Multiplier kBFloat16 = vector_multiplier<PairWords>(2);
 #else

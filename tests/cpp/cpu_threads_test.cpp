@@ -1,0 +1,83 @@
+#include <filesystem>
+#include <fstream>
+#include <latch>
+#include <sstream>
+#include <thread>
+
+#include "arrays.h"
+#include "cpu/thread_count.h"
+#include "cpu/thread_pool.h"
+
+namespace oneflash::testing {
+namespace {
+
+TEST(ThreadPool, RunsOnAsManyThreadsAsAsked) {
+  std::latch together(5);
+  std::atomic<int> workers = 0;
+  cpu::run_on_threads(5, [&] {
+    ++workers;
+    together.arrive_and_wait();
+  });
+  EXPECT_EQ(workers, 5);
+}
+
+TEST(ThreadPool, PassesOnAHelpersException) {
+  std::latch together(2);
+  const auto worker = [&, caller = std::this_thread::get_id()] {
+    together.arrive_and_wait();
+    if (std::this_thread::get_id() != caller) throw std::bad_alloc();
+  };
+  EXPECT_THROW(cpu::run_on_threads(2, worker), std::bad_alloc);
+}
+
+TEST(ThreadPool, ServesConcurrentCallers) {
+  const auto call_often = [] {
+    for (int round = 0; round < 100; ++round) {
+      std::atomic<int64_t> sum = 0;
+      cpu::parallel_for(100, 1 + round % 4, [&](int64_t index) { sum += index; });
+      EXPECT_EQ(sum, 4950);
+    }
+  };
+  std::vector<std::thread> callers(4);
+  for (std::thread& caller : callers) caller = std::thread(call_often);
+  for (std::thread& caller : callers) caller.join();
+}
+
+TEST(ThreadPool, LeavesTheCallersArithmeticAlone) {
+  cpu::run_on_threads(1, [] {});
+  const volatile float smallest_normal = 0x1p-126F;
+  EXPECT_GT(smallest_normal / 2, 0);
+}
+
+TEST(ThreadCount, IsTheLeastOfTheSettingTheCallersLimitAndWhatTheWorkRepays) {
+  const Setting setting("ONEFLASH_NUM_THREADS", "6");
+  EXPECT_EQ(cpu::threads_for(1e12, 0), 6);
+  EXPECT_EQ(cpu::threads_for(1e12, 3), 3);
+  EXPECT_EQ(cpu::threads_for(1e12, 9), 6);
+  EXPECT_EQ(cpu::threads_for(1e3, 9), 1);
+}
+
+TEST(ThreadCount, FollowsTheTightestQuotaOfAnyControlGroupAbove) {
+  const std::filesystem::path mount = std::filesystem::temp_directory_path() /
+                                      ("oneflash" + std::to_string(std::random_device()()));
+  const auto write = [&](const char* name, const char* text) {
+    std::filesystem::create_directories((mount / name).parent_path());
+    std::ofstream(mount / name) << text;
+  };
+  const auto quota = [&](const char* membership) {
+    std::istringstream lines(membership);
+    return cpu::quota_in_processors(lines, mount.string());
+  };
+  write("pod/cpu.max", "250000 100000\n");
+  write("pod/job/cpu.max", "max 100000\n");
+  write("cpu/cpu.cfs_quota_us", "400000\n");
+  write("cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(quota("0::/pod/job\n"), 3);
+  EXPECT_EQ(quota("0::/\n"), INT32_MAX);
+  EXPECT_EQ(quota("5:cpuset:/\n"), INT32_MAX);
+  EXPECT_EQ(quota("5:cpuset:/\n4:cpu,cpuacct:/not/mounted/here\n"), 4);
+  std::filesystem::remove_all(mount);
+}
+
+}  // namespace
+}  // namespace oneflash::testing
