@@ -6,7 +6,7 @@
 // the one with the most tasks to go. At most one unit a thread is open, which bounds their memory.
 #pragma once
 
-#include <functional>
+#include <cmath>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -74,16 +74,19 @@ inline double estimate_work(const Problem& problem) {
 }
 
 // The lanes in a task: many, to repay packing its keys, but few enough that their `floats_a_lane`
-// stay in the L2 cache and that every thread gets several tasks.
+// stay in the L2 cache and that the threads end together.
 inline int32_t choose_block_lanes(const Problem& problem, int32_t floats_a_lane, int32_t threads) {
   constexpr int32_t kMostLanes = 8 * kLanes;
   constexpr int32_t kCacheFloats = 160 * 1024;
-  constexpr double kTasksAThread = 8;
-  const double all_lanes = 1.0 * problem.queries.entries * problem.queries.rows * problem.heads;
+  // Packing costs about as much as 32 more lanes, and a thread idles for about half a task. The sum
+  // of the two is least at sqrt(64 * share), and this bound picks the nearest power of two.
+  const double share =
+      1.0 * problem.queries.entries * problem.queries.rows * problem.heads / threads;
+  const double balanced = threads == 1 ? kMostLanes : std::min(std::sqrt(128 * share), share / 2);
   const int64_t most_in_unit = int64_t{problem.queries.longest} * problem.group;
   int32_t lanes = kMostLanes;
-  while (lanes > kLanes && (lanes * floats_a_lane > kCacheFloats || lanes / 2 >= most_in_unit ||
-                            (threads > 1 && all_lanes < kTasksAThread * threads * lanes))) {
+  while (lanes > kLanes &&
+         (lanes * floats_a_lane > kCacheFloats || lanes / 2 >= most_in_unit || lanes > balanced)) {
     lanes /= 2;
   }
   return lanes;
