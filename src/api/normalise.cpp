@@ -36,8 +36,9 @@ void check_flags(uint32_t flags, uint32_t known) {
 
 void require(const char* name, const oneflash_tensor& argument, const char* needed_name,
              const oneflash_tensor& needed) {
-  if (given(argument) && !given(needed))
+  if (given(argument) && !given(needed)) {
     refuse(name, " is given, so ", needed_name, " must be too");
+  }
 }
 
 float empty_lse(uint32_t flags) {
@@ -205,8 +206,9 @@ class AttentionReader {
     problem_.v = key_axes_.take("v", call_.v, {problem_.k.dtype}, key_heads_, kValueDim, access);
     problem_.value_dim = last_extent(call_.v);
     value_dim_ = kValueDim.exactly(problem_.value_dim);
-    if (given(call_.qv))
+    if (given(call_.qv)) {
       problem_.qv = query_axes_.take("qv", call_.qv, {q_dtype}, heads_, value_dim_);
+    }
   }
 
   void read_results() {

@@ -44,11 +44,12 @@ void rotate(const Append& append, const Kernels& kernels, int64_t position, floa
   read_row(kernels, append.cos, address(append.cos, 0, position, 0), pairs, cos.values);
   read_row(kernels, append.sin, address(append.sin, 0, position, 0), pairs, sin.values);
   for (int32_t pair = 0; pair < pairs; ++pair) {
-    float& first = features[append.interleaved ? 2 * pair : pair];
-    float& second = features[append.interleaved ? 2 * pair + 1 : pair + pairs];
-    const float turned = first * cos.values[pair] - second * sin.values[pair];
-    second = first * sin.values[pair] + second * cos.values[pair];
-    first = turned;
+    const int32_t first = append.interleaved ? 2 * pair : pair;
+    const int32_t second = append.interleaved ? first + 1 : first + pairs;
+    const float x = features[first];
+    const float y = features[second];
+    features[first] = x * cos.values[pair] - y * sin.values[pair];
+    features[second] = x * sin.values[pair] + y * cos.values[pair];
   }
 }
 

@@ -242,7 +242,8 @@ class BackwardWorker {
               ? Matrix{sums.as<float>(), own.pitch, 0, own.columns}.slice(keys.begin, keys.size())
               : Matrix{};
       if (passes) {
-        (receives ? kernels_.add(shared, mine) : copy(mine, shared));
+        if (receives) kernels_.add(shared, mine);
+        if (!receives) copy(mine, shared);
         return;
       }
       if (receives) kernels_.add(mine, shared);
@@ -312,21 +313,10 @@ void clear_unused_rows(const Problem& problem, const Kernels& kernels) {
   fill_unused_rows(kernels, batch, problem.keys, grad.dv, problem.kv_heads, problem.value_dim, 0);
 }
 
-}  // namespace
-
-void backward(const Problem& given, int32_t most_threads) {
+void run_backward(const Problem& problem, int32_t most_threads) {
   constexpr double kWorkBesideForward = 2.5;
   const Kernels& kernels = choose_kernels();
-  int32_t threads = threads_for(estimate_work(given) * kWorkBesideForward, most_threads);
-
-  Problem problem = given;
-  const int64_t rows = int64_t{problem.queries.entries} * problem.queries.rows;
-  Buffer deltas;
-  if (problem.grad.dsinks.present() && !problem.grad.delta.present()) {
-    deltas = Buffer(sizeof(float) * rows * problem.heads);
-    const int64_t batch_stride = problem.queries.packed() ? 0 : problem.queries.rows;
-    problem.grad.delta = {deltas.as<float>(), batch_stride, 1, rows, 0, DType::kF32};
-  }
+  int32_t threads = threads_for(estimate_work(problem) * kWorkBesideForward, most_threads);
   BiasGradient bias_gradient(problem, kernels);
   if (problem.deterministic && bias_gradient.is_shared()) threads = 1;
   clear_unused_rows(problem, kernels);
@@ -347,6 +337,22 @@ void backward(const Problem& given, int32_t most_threads) {
   parallel_for(problem.heads, threads, [&](int64_t head) {
     write_sink_gradient(problem, kernels, static_cast<int32_t>(head));
   });
+}
+
+}  // namespace
+
+void backward(const Problem& problem, int32_t most_threads) {
+  if (problem.grad.dsinks.present() &&
+      !problem.grad.delta.present()) {  // dsinks is made from delta
+    const int64_t rows = int64_t{problem.queries.entries} * problem.queries.rows;
+    const int64_t batch_stride = problem.queries.packed() ? 0 : problem.queries.rows;
+    const Buffer deltas(sizeof(float) * rows * problem.heads);
+    Problem with_delta = problem;
+    with_delta.grad.delta = {deltas.as<float>(), batch_stride, 1, rows, 0, DType::kF32};
+    run_backward(with_delta, most_threads);
+  } else {
+    run_backward(problem, most_threads);
+  }
 }
 
 }  // namespace oneflash::cpu

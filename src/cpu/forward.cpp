@@ -23,10 +23,10 @@ struct Splits {
 
   Range blocks;
   int32_t blocks_each;
-  int32_t count;
+  int32_t count = 1;
 
   explicit Splits(const Unit& unit)
-      : blocks(blocks_touching(unit.keys_seen(), kKeyBlock)), blocks_each(blocks.size()), count(1) {
+      : blocks(blocks_touching(unit.keys_seen(), kKeyBlock)), blocks_each(blocks.size()) {
     if (unit.lanes() > kMostLanes || blocks.empty()) return;
     blocks_each = std::max({kLeastBlocks, static_cast<int32_t>(unit.lanes()) / kLanesABlock,
                             ceil_div(blocks.size(), kMostSplits)});
@@ -67,10 +67,8 @@ struct ForwardUnit : Unit {
   }
 };
 
-// The weight of a score beside the maximum, which may be minus infinity.
-float weight_of(float score, float maximum) {
-  return score == maximum ? 1.0F : std::exp(score - maximum);
-}
+// The weight of a score beside the top one, which may be minus infinity.
+float weight_of(float score, float top) { return score == top ? 1.0F : std::exp(score - top); }
 
 struct Tile {
   Lanes lanes;

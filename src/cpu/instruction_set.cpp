@@ -1,4 +1,5 @@
 // Finds the instruction sets that this processor runs, and chooses among them.
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <vector>
@@ -123,9 +124,10 @@ std::string supported_names() {
 const InstructionSet& choose() {
   const char* forced = std::getenv("ONEFLASH_CPU_ISA");
   const bool automatic = forced == nullptr || *forced == '\0';
-  for (auto set = supported().rbegin(); set != supported().rend(); ++set) {
-    if (automatic ? set->preferred : std::strcmp(set->name, forced) == 0) return *set;
-  }
+  const auto chosen = std::find_if(supported().rbegin(), supported().rend(), [&](const auto& set) {
+    return automatic ? set.preferred : std::strcmp(set.name, forced) == 0;
+  });
+  if (chosen != supported().rend()) return *chosen;
   fail(ONEFLASH_UNSUPPORTED, "ONEFLASH_CPU_ISA is '", automatic ? "" : forced,
        "'; this processor runs ", supported_names());
 }

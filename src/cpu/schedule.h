@@ -55,7 +55,7 @@ struct LaneBlock {
 
   // Blocks count from the unit's end, where a causal mask leaves the most work.
   static LaneBlock of(const Unit& unit, int32_t size, int64_t index) {
-    const int64_t blocks = max_of<int64_t>(ceil_div<int64_t>(unit.lanes(), size), 1);
+    const auto blocks = max_of<int64_t>(ceil_div<int64_t>(unit.lanes(), size), 1);
     const int64_t first = (blocks - 1 - index) * size;
     return {first, static_cast<int32_t>(min_of<int64_t>(size, unit.lanes() - first))};
   }

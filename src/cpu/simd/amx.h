@@ -37,7 +37,7 @@ struct AmxUnit {
   }
 
   template <int kTile>
-  OF_PORTABLE static void store(float* destination, int64_t pitch) {
+  OF_PORTABLE static void store(void* destination, int64_t pitch) {
     __asm__ volatile("tilestored %%tmm%c0, (%1,%2,4)"
                      :
                      : "i"(kTile), "r"(destination), "r"(pitch)
