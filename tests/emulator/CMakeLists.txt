@@ -51,7 +51,7 @@ endforeach()
 configure_file(${PROJECT_SOURCE_DIR}/cmake/table.cpp.in table.cpp @ONLY)
 
 get_target_property(libraries oneflash LINK_LIBRARIES)
-list(REMOVE_ITEM libraries oneflash_kernels)
+list(FILTER libraries EXCLUDE REGEX "oneflash_kernels|::@")  # the second marks a folder's scope
 add_library(oneflash_host SHARED $<TARGET_OBJECTS:oneflash> ${CMAKE_CURRENT_BINARY_DIR}/table.cpp)
 target_link_libraries(oneflash_host PRIVATE ${libraries})
 
