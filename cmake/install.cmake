@@ -11,7 +11,7 @@ elseif(NOT APPLE)
   # Hidden visibility alone still exports the standard library's template instances.
   set(export_map "${CMAKE_CURRENT_LIST_DIR}/exports.map")
   # Worker threads outlive a call, so their code must outlive dlclose.
-  target_link_options(oneflash PRIVATE "LINKER:--version-script=${export_map}" "LINKER:-z,nodelete")
+  target_link_options(oneflash PRIVATE "-Wl,--version-script,${export_map}" -Wl,-z,nodelete)
   set_target_properties(oneflash PROPERTIES LINK_DEPENDS "${export_map}")
 endif()
 
