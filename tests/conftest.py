@@ -1,5 +1,6 @@
 """Runs every test that takes `target` on each back end present; --target picks among them."""
 
+import collections
 import os
 
 import pytest
@@ -7,7 +8,10 @@ import targets
 import torch
 
 import oneflash
+from oneflash import _abi
 from oneflash._torch.arrays import TORCH
+
+oneflash.activate("fa2", "fa3")  # before any test imports transformers
 
 
 def pytest_addoption(parser):
@@ -16,8 +20,8 @@ def pytest_addoption(parser):
         action="append",
         default=[],
         metavar="NAME",
-        help="run only this back end's tests: cpu, simt, mma, sm90, auto; emulated, such as mma@80; "
-        "or host, for the tests of no back end. May be repeated",
+        help="run only this back end's tests: cpu, simt, mma, sm90, auto; emulated, such as "
+        "mma@80; or host, for the tests of no back end. May be repeated",
     )
 
 
@@ -80,19 +84,17 @@ def _seeded():
 
 
 @pytest.fixture
-def target(request, monkeypatch):
+def guards():
+    return targets.Guards()
+
+
+@pytest.fixture
+def target(request, monkeypatch, guards):
     """A back end. All that oneflash allocates starts as NaN and has its guard bytes checked."""
     chosen = request.param
     chosen.activate(monkeypatch)
-    guards = []
-
-    def guarded_empty(like, shape, dtype):
-        tensor, both = targets.surrounded(shape, dtype, like.device)
-        guards.append((f"{dtype} {tuple(shape)}", both))
-        return tensor
-
     if not request.node.get_closest_marker("unguarded"):
-        monkeypatch.setattr(TORCH, "empty", guarded_empty)
+        monkeypatch.setattr(TORCH, "empty", guards.empty)
     yield chosen
     try:
         chosen.synchronize()
@@ -101,5 +103,24 @@ def target(request, monkeypatch):
             os._exit(1)  # a GPU fault ruins the process; xdist starts another for the other tests
         request.session.shouldstop = "a GPU fault ruined this process"
         raise
-    for description, both in guards:
-        assert torch.cat(both).min() == 255, f"a write strayed outside a buffer of {description}"
+    guards.check()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Counts the passes that the library completes, to prove that a caller did not fall back."""
+    counts = collections.Counter()
+
+    def count(name):
+        function = getattr(_abi.library, "oneflash_" + name)
+
+        def counted(call):
+            status = function(call)
+            counts[name] += status == 0
+            return status
+
+        monkeypatch.setattr(_abi.library, "oneflash_" + name, counted)
+
+    count("forward")
+    count("backward")
+    return counts

@@ -99,6 +99,24 @@ def surrounded(shape, dtype, device):
     return tensor, (memory[:start], memory[start + size :])
 
 
+class Guards:
+    """An allocator that remembers the guard bytes round what it hands out."""
+
+    def __init__(self):
+        self.buffers = []
+
+    def empty(self, like, shape, dtype):
+        tensor, both = surrounded(shape, dtype, like.device)
+        self.buffers.append((f"{dtype} {tuple(shape)}", both))
+        return tensor
+
+    def check(self):
+        buffers, self.buffers = self.buffers, []
+        lowest = [torch.cat(both).min() for _, both in buffers]
+        for (description, _), byte in zip(buffers, lowest):
+            assert byte == 255, f"a write strayed outside a buffer of {description}"
+
+
 def _gpu_backends():
     # Asking torch does not start CUDA in this process, as probing through the library would.
     if not torch.cuda.is_available() or not _abi.describe(False)["cuda"]["architectures"]:

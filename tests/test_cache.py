@@ -16,38 +16,9 @@ from checks import (
     cases,
     check_cache,
 )
+from inputs import make_cache, new_keys, rotary
 
 import oneflash
-
-
-def make_cache(target, lengths, capacity, page=None, kv_heads=2, dim=128, dtype=BF16, room=0):
-    """Caches that hold NaN wherever no sequence's keys are, and the options that locate those."""
-    options = {}
-    shape = (len(lengths), capacity)
-    if page:
-        columns = -(-capacity // page)
-        shape = (len(lengths) * columns + 1, page)
-        table = torch.randperm(shape[0])[:-1].view(len(lengths), columns).int()
-        for row, length in zip(table, lengths):
-            row[-(-(length + room) // page) :] = -1
-        options["block_table"] = table.to(target.device)
-    caches = [torch.full((*shape, kv_heads, dim), torch.nan, device=target.device) for _ in "kv"]
-    for cache in caches:
-        for index, length in enumerate(lengths):
-            slots = reference.cache_slots(cache, index, 0, length, **options)
-            cache[slots] = target.randn(length, kv_heads, dim, dtype=FP32)
-    caches = [target.randn(*cache.shape, dtype=dtype).copy_(cache) for cache in caches]
-    return (*caches, target.ints(lengths)), options
-
-
-def new_keys(target, *shape, dtype=BF16):
-    return dict(k=target.randn(*shape, dtype=dtype), v=target.randn(*shape, dtype=dtype))
-
-
-def rotary(target, positions, dim, dtype=BF16):
-    angles = torch.rand(positions, dim // 2, device=target.device) * 2 * math.pi
-    return dict(rotary_cos=angles.cos().to(dtype), rotary_sin=angles.sin().to(dtype))
-
 
 LENGTHS = [300, 0, 17, 128, 513]
 

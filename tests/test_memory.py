@@ -4,43 +4,12 @@ import pytest
 import reference
 import torch
 from checks import FP32, assert_gradient, assert_output, assert_same_bits, cases, check, results_of
+from inputs import FORMS, view_of
 
 import oneflash
 from oneflash import _abi, _calls
 from oneflash._options import make_options
 from oneflash._torch.arrays import TORCH
-
-
-def view_of(target, form, x):
-    """x's values, laid out another way among NaN."""
-    *lead, rows, heads, dim = x.shape
-
-    def blank(*shape):
-        return target.randn(*shape, dtype=x.dtype).fill_(torch.nan)
-
-    makers = {
-        "fused": lambda: blank(*lead, rows, 3, heads, dim).select(-3, 1),
-        "transposed": lambda: blank(*lead, heads, rows, dim).transpose(-2, -3),
-        "rows outermost": lambda: blank(rows, *lead, heads, dim).movedim(0, -3),
-        "every other": lambda: blank(*lead, rows, heads, 2 * dim)[..., ::2],
-        "features outermost": lambda: blank(dim, *lead, rows, heads).movedim(0, -1),
-        "misaligned": lambda: blank(x.numel() + 1)[1:].view(x.shape),
-        "odd row stride": lambda: blank(*lead, rows, heads, dim + 1)[..., :dim],
-        "padded features": lambda: blank(*lead, rows, heads, dim + 8)[..., :dim],
-    }
-    return makers[form]().copy_(x)
-
-
-FORMS = [
-    "fused",
-    "transposed",
-    "rows outermost",
-    "every other",
-    "features outermost",
-    "misaligned",
-    "odd row stride",
-    "padded features",
-]
 
 
 @cases("packed", [False, True])

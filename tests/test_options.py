@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from checks import BF16, CAUSAL, FP8, FP16, FP32, assert_same_bits, cases, check, results_of
+from inputs import OPTIONS, make_option
 
 import oneflash
 
@@ -12,24 +13,7 @@ BATCH, QUERIES, KEYS, HEADS = 2, 150, 270, 4
 
 
 def option(target, name, batch=BATCH, queries=QUERIES, keys=KEYS, heads=HEADS):
-    """The keyword arguments that switch one option on."""
-    device = target.device
-    makers = {
-        "softcap": lambda: dict(softcap=3.0),
-        "alibi": lambda: dict(alibi_slopes=torch.rand(heads, device=device) * 0.2),
-        "batch_alibi": lambda: dict(alibi_slopes=torch.rand(batch, heads, device=device) * 0.2),
-        "sinks": lambda: dict(sinks=target.randn(heads, dtype=FP32) + 3),
-        "dropout": lambda: dict(dropout=0.2),
-        "bias": lambda: dict(bias=target.randn(batch, heads, queries, keys)),
-        "mask": lambda: dict(mask=torch.rand(batch, 1, queries, keys, device=device) < 0.6),
-        "lse": lambda: dict(through_lse=True),
-        "center_keys": lambda: dict(center_keys=True),
-        "deterministic": lambda: dict(deterministic=True),
-    }
-    return makers[name]()
-
-
-OPTIONS = "softcap alibi batch_alibi sinks dropout bias mask lse center_keys deterministic".split()
+    return make_option(target, name, batch, queries, keys, heads)
 
 
 @CAUSAL

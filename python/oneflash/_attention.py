@@ -204,7 +204,7 @@ def varlen_attention(
 
 def cache_lengths(cache_seqlens: Any, q: Array, cu_seqlens_q: Array | None) -> Array | None:
     """One length for all becomes one for each sequence."""
-    if cache_seqlens is None or getattr(cache_seqlens, "ndim", 0):
+    if cache_seqlens is None or getattr(cache_seqlens, "ndim", 0) > 0:
         return cache_seqlens
     kind = kind_of("q", q)
     batch = q.shape[0] if cu_seqlens_q is None else max(cu_seqlens_q.shape[0] - 1, 0)

@@ -254,8 +254,8 @@ class BlockMask:
         shades = self._shades(0, 0, 64)
         rows, columns = shades.shape
         cells = "".join(
-            f'<rect x="{column}" y="{row}" width="1" height="1" opacity="{shades[row, column]:.2f}"/>'
-            for row, column in zip(*shades.nonzero())
+            f'<rect x="{x}" y="{y}" width="1" height="1" opacity="{shades[y, x]:.2f}"/>'
+            for y, x in zip(*shades.nonzero())
         )
         side = 320 / max(rows, columns)
         return (

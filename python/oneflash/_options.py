@@ -43,7 +43,7 @@ def integer(name: str, value: Any) -> int:
             value = operator.index(value)
         except TypeError:
             raise TypeError(f"{name} is {value!r}, but must be an integer") from None
-    return max(-_LARGEST_COUNT, min(value, _LARGEST_COUNT))  # type: ignore[no-any-return]
+    return max(-_LARGEST_COUNT, min(value, _LARGEST_COUNT))
 
 
 def _window_bounds(window: Any) -> tuple[int, int]:

@@ -35,8 +35,8 @@ def _select_rows(arguments: argparse.Namespace, on_gpu: bool) -> dict[str, list[
         name: known[name] for name in arguments.groups or ([] if arguments.shape else default)
     }
     if arguments.shape:
-        peers = ("cudnn", "flash", "efficient", "fa3") if on_gpu else ("torch",)
-        chosen["custom"] = [rows.parse_shape(text, peers) for text in arguments.shape]
+        usual = ("cudnn", "flash", "efficient", "fa3") if on_gpu else ("torch",)
+        chosen["custom"] = [rows.parse_shape(text, usual) for text in arguments.shape]
     peers_given = arguments.peers is not None
     if peers_given:
         _require_known("a peer", arguments.peers, PEERS)

@@ -107,7 +107,7 @@ def _stored(work: Workload) -> Attend:
         scores = (q * row.dim**-0.5).transpose(1, 2) @ k.permute(0, 2, 3, 1)
         if bias is not None:
             scores = scores + bias
-        weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
+        weights: Tensor = scores.masked_fill(hidden, -math.inf).softmax(-1)
         return (weights @ v.transpose(1, 2)).transpose(1, 2)
 
     return attend

@@ -34,7 +34,8 @@ def onefa_attention(
     if mask is not None:
         mask = mask[..., : key.shape[2]]
         if mask.is_floating_point():
-            mask, bias = None, mask if bias is None else mask + bias
+            bias = mask if bias is None else mask + bias
+            mask = None
     out = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),

@@ -17,7 +17,7 @@ class Transport:
     def __init__(self, group: Any, device: torch.device) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("call torch.distributed.init_process_group first")
-        self.group = dist.group.WORLD if group is None else group
+        self.group: Any = dist.group.WORLD if group is None else group
         self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
         if self.rank < 0:
             raise ValueError(f"group does not include this rank, {dist.get_rank()}")

@@ -9,5 +9,5 @@ from flash_attn_3.flash_attn_interface import (  # noqa: F401
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
     get_scheduler_metadata,
-    maybe_contiguous,
 )
+from oneflash._torch.dropin import maybe_contiguous  # noqa: F401

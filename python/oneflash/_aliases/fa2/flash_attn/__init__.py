@@ -12,7 +12,7 @@ from flash_attn.flash_attn_interface import (
     flash_attn_with_kvcache,
 )
 
-# Libraries accept only a narrow range, and some misread a suffix. See oneflash.__version__ for ours.
+# Libraries accept only a narrow range, and some misread a suffix. Ours is oneflash.__version__.
 __version__ = "2.8.3"
 # flash-attn 4 installs itself as flash_attn.cute, in another folder.
 __path__ = pkgutil.extend_path(__path__, __name__)

@@ -58,11 +58,11 @@ class _Attention(nn.Module):
             deterministic=self.deterministic,
         )
         q, k, v = inputs
-        out: Tensor
-        if cu_seqlens is None:
-            out = oneflash.attention(q, k, v, **options)
-        else:
-            out = oneflash.varlen_attention(q, k, v, cu_seqlens, cu_seqlens_k, **options)
+        out: Tensor = (
+            oneflash.attention(q, k, v, **options)
+            if cu_seqlens is None
+            else oneflash.varlen_attention(q, k, v, cu_seqlens, cu_seqlens_k, **options)
+        )
         return out
 
 

@@ -1,0 +1,60 @@
+# make demo, make test and make lint each set up what they need, in .venv and build.
+# To use an existing Python and install nothing: make test PYTHON=python3
+# Only the GPUs present are compiled for, unless you say: make test ARCHITECTURES=all
+
+ARCHITECTURES ?= native
+BUILD ?= build
+PYTEST_FLAGS ?= -n auto --maxprocesses 6
+
+ifndef PYTHON
+PYTHON := $(CURDIR)/.venv/bin/python
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+needs = .venv/has-$(1)
+endif
+
+LIBRARY := $(abspath $(BUILD))/liboneflash.$(if $(filter Darwin,$(shell uname)),dylib,so)
+RUN := PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" ONEFLASH_LIBRARY="$(LIBRARY)" "$(PYTHON)"
+CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING "-DONEFLASH_CUDA_ARCHITECTURES=$(ARCHITECTURES)"
+COMPILE := cmake --build $(BUILD) --parallel $(shell getconf _NPROCESSORS_ONLN)
+
+.PHONY: demo test lint library wheels clean
+
+demo: library $(if $(shell command -v nvidia-smi),$(call needs,bench))
+	$(RUN) examples/demo.py
+
+library: $(call needs,build)
+	$(CONFIGURE)
+	$(COMPILE) --target oneflash
+
+test: $(call needs,test) library
+	@if $(CONFIGURE) -DONEFLASH_BUILD_TESTS=ON; then \
+	  $(COMPILE) && ctest --test-dir $(BUILD) --output-on-failure; \
+	else \
+	  echo "Leaving out the C++ tests: they need GoogleTest (Debian: libgtest-dev)."; \
+	  $(CONFIGURE) -DONEFLASH_BUILD_TESTS=OFF && test -z "$$CI"; \
+	fi
+	$(RUN) -m pytest $(PYTEST_FLAGS)
+
+lint: $(call needs,test) $(call needs,lint) $(call needs,build)
+	"$(PYTHON)" -m ruff format --check
+	"$(PYTHON)" -m ruff check
+	"$(PYTHON)" -m mypy
+	git ls-files '*.h' '*.c' '*.cpp' '*.cuh' '*.cu' | xargs clang-format --dry-run --Werror
+	$(CONFIGURE)
+	run-clang-tidy -quiet -p $(BUILD) '$(CURDIR)/src/.*\.cpp$$'
+
+# For this machine. The alias wheels suit any.
+wheels: $(call needs,build)
+	"$(PYTHON)" -m pip wheel --no-deps --wheel-dir dist .
+	"$(PYTHON)" python/alias_wheels.py dist
+
+clean:
+	rm -rf $(BUILD) dist .venv
+
+# Installs one dependency group of pyproject.toml.
+.venv/has-%: pyproject.toml | .venv/bin/pip
+	"$(PYTHON)" -m pip install --quiet --group $*
+	touch $@
+
+.venv/bin/pip:
+	python3 -m venv --upgrade-deps .venv

@@ -1,0 +1,61 @@
+"""The programs in examples/, and the Python blocks of the README and the docs."""
+
+import os
+import re
+import socket
+import sys
+
+import pytest
+from programs import ROOT, run, run_python
+
+EXAMPLES = ROOT / "examples"
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+def test_demo():
+    assert "(ok)" in run(sys.executable, EXAMPLES / "demo.py")
+
+
+@pytest.mark.per_device
+@pytest.mark.large
+@pytest.mark.timeout(240)
+def test_train_gpt_follows_torch(target):
+    text = run(sys.executable, EXAMPLES / "train_gpt.py", "--device", target.device, "--steps", 30)
+    losses = [float(line.split()[1]) for line in text.splitlines() if re.match(r" +\d+ ", line)]
+    assert losses[-1] < 0.7 * losses[0]
+
+
+@pytest.mark.per_device
+@pytest.mark.large
+@pytest.mark.timeout(240)
+def test_generate_agrees_with_the_stored_matrix(target):
+    assert re.search(
+        r"^ +16384 ", run(sys.executable, EXAMPLES / "generate.py", "--device", target.device), re.M
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_long_context_under_torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ("-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}")
+    environment = dict(os.environ, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    text = run(
+        sys.executable,
+        *launcher,
+        "--nproc-per-node=2",
+        EXAMPLES / "long_context.py",
+        env=environment,
+    )
+    assert "ring: 2 ranks" in text
+    assert "heads: 2 ranks" in text
+
+
+@pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
+def test_the_docs_examples_run(page):
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.S | re.M)
+    run_python("import oneflash; oneflash.activate('fa2')\n" + "\n".join(blocks))

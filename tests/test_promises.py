@@ -1,0 +1,109 @@
+"""What has been released keeps working: Python signatures, the command's flags, the C ABI.
+
+public_interface.txt only ever gains lines.
+"""
+
+import argparse
+import inspect
+import os
+import re
+import shutil
+import sys
+
+import pytest
+from programs import ROOT, run
+
+import oneflash
+from flash_attention import FlashAttention
+from oneflash import _abi, _cli
+
+FROZEN, CURRENT = ROOT / "tests" / "abi", ROOT / "include"
+needs_c = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("cc"), reason="needs cc, on Linux"
+)
+
+
+def python_lines(name, thing):
+    yield name
+    if inspect.ismodule(thing) or inspect.isclass(thing):
+        members = getattr(thing, "__all__", None) or [
+            each for each in vars(thing) if each[0] != "_"
+        ]
+        for member in members:
+            yield from python_lines(f"{name}.{member}", getattr(thing, member))
+    if thing is FlashAttention or inspect.isfunction(thing) or inspect.ismethod(thing):
+        for index, each in enumerate(inspect.signature(thing).parameters.values()):
+            place = "" if each.kind is each.KEYWORD_ONLY else f"{index}:"
+            default = "" if each.default is each.empty else f"={each.default!r}"
+            yield f"{name} {place}{each.name}{default}"
+
+
+def command_lines(name, parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for word, inner in action.choices.items():
+                yield from command_lines(f"{name} {word}", inner)
+        yield from (f"{name} {flag}" for flag in action.option_strings)
+
+
+def present_interface():
+    yield from python_lines("oneflash", oneflash)
+    yield from python_lines("flash_attention.FlashAttention", FlashAttention)
+    yield from command_lines("$ oneflash", _cli.make_parser())
+
+
+def test_the_python_and_command_line_interface():
+    promised = set((ROOT / "tests" / "public_interface.txt").read_text().splitlines())
+    present = set(present_interface())
+    assert not promised - present, "these were promised, and are gone or changed"
+    assert not present - promised, "these are new: add them to public_interface.txt"
+
+
+def c_facts(names_from, compiled_against, folder):
+    """The offset and size of each struct member, and each constant's value."""
+    header = re.sub(r"/\*.*?\*/", "", (names_from / "oneflash.h").read_text(), flags=re.S)
+    facts = {name: name for name in re.findall(r"(ONEFLASH_\w+) =", header)}
+    for struct, body in re.findall(r"typedef struct (\w+) {(.*?)}", header, flags=re.S):
+        facts[struct] = f"sizeof({struct})"
+        for member in re.findall(r"(\w+)(?:\[\d+\])?;", body):
+            facts[f"{struct}.{member}"] = f"offsetof({struct}, {member})"
+            facts[f"size of {struct}.{member}"] = f"sizeof((({struct}*)0)->{member})"
+    prints = "".join(f'printf("%d\\n", (int)({code}));' for code in facts.values())
+    source = (
+        f'#include <stddef.h>\n#include <stdio.h>\n#include "oneflash.h"\nint main() {{{prints}}}'
+    )
+    run("cc", "-I", compiled_against, "-o", folder / "facts", "-x", "c", "-", input=source)
+    return dict(zip(facts, map(int, run(folder / "facts").split())))
+
+
+@needs_c
+def test_c_structs_only_grow_at_their_ends(tmp_path):
+    then, now = c_facts(FROZEN, FROZEN, tmp_path), c_facts(FROZEN, CURRENT, tmp_path)
+    for struct in ("attention", "merge_args", "dropout_args", "plan"):
+        assert now.pop(f"oneflash_{struct}") >= then.pop(f"oneflash_{struct}")
+    assert len(then) > 150
+    assert now == then
+
+
+@needs_c
+def test_the_binding_agrees_with_the_header(tmp_path):
+    facts = c_facts(CURRENT, CURRENT, tmp_path)
+    for struct, layout in dict(
+        attention=_abi.ATTENTION, merge_args=_abi.MERGE, dropout_args=_abi.DROPOUT
+    ).items():
+        assert layout.size == facts[f"oneflash_{struct}"]
+        assert layout.offsets == {
+            name: facts[f"oneflash_{struct}.{name}"] for name in layout.offsets
+        }
+    assert facts["oneflash_attention.workspace"] == _abi.WORKSPACE_OFFSET
+    assert facts["oneflash_plan"] == _abi.PLAN.size
+    shared = [name for name in vars(_abi) if f"ONEFLASH_{name}" in facts]
+    assert len(shared) >= 14
+    assert all(getattr(_abi, name) == facts[f"ONEFLASH_{name}"] for name in shared)
+
+
+@needs_c
+def test_a_program_of_the_first_release_still_runs(tmp_path):
+    program, library = tmp_path / "program", _abi.LIBRARY_PATH
+    run("cc", "-std=c99", "-o", program, FROZEN / "program.c", library, "-lm")
+    assert run(program, env=dict(os.environ, LD_LIBRARY_PATH=str(library.parent))) == ""

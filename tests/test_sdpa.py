@@ -1,0 +1,170 @@
+"""scaled_dot_product_attention, and torch's own after activate("sdpa")."""
+
+import pytest
+import torch
+from checks import FP32, assert_gradient, assert_within, cases
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as torchs
+
+import oneflash
+from flash_attention import FlashAttention
+
+ours = oneflash.scaled_dot_product_attention
+pytestmark = pytest.mark.per_device
+
+
+def compare(target, shapes, mask=None, **options):
+    """Against torch's own definition in float64, gradients included."""
+    inputs = [target.randn(*shape, dtype=FP32).requires_grad_() for shape in shapes]
+    wide = [x.detach().double().requires_grad_() for x in inputs]
+    masks = [] if mask is None else [mask]
+    out = ours(*inputs, *masks, **options)
+    with sdpa_kernel(SDPBackend.MATH):
+        exact = torchs(*wide, *masks, **options)
+    assert_within("out", out, exact, 1e-5)
+    dout = torch.randn_like(out)
+    found, expected = torch.autograd.grad(out, inputs, dout), torch.autograd.grad(exact, wide, dout)
+    for index, pair in enumerate(zip(found, expected)):
+        assert_gradient(f"gradient {index}", *pair, FP32)
+
+
+@cases("is_causal", [False, True])
+@cases(
+    "query,key",
+    [
+        ((), ()),
+        ((3,), (3,)),
+        ((2, 3), (2, 3)),
+        ((2, 3, 2), (2, 3, 2)),
+        ((2, 3), (1, 1)),
+        ((1, 1), (2, 3)),
+        ((3,), (2, 1, 3)),
+    ],
+)
+def test_leading_axes_broadcast(target, query, key, is_causal):
+    shapes = [(*query, 20, 16), (*key, 33, 16), (*key, 33, 24)]
+    compare(target, shapes, is_causal=is_causal, scale=0.3)
+
+
+@cases("kind", ["bool", "float"])
+@cases(
+    "shape", [(20, 33), (1, 33), (4, 20, 33), (2, 1, 1, 1, 33), (3, 1, 20, 33), (2, 3, 4, 20, 33)]
+)
+def test_masks(target, shape, kind):
+    shapes = [(2, 3, 4, rows, 16) for rows in (20, 33, 33)]
+    if kind == "float":
+        compare(target, [*shapes, shape])
+    else:
+        compare(target, shapes, torch.rand(shape, device=target.device) < 0.7)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch has no enable_gqa to compare with")
+@cases("value_heads", [2, 3])
+def test_grouped_heads(target, value_heads):
+    compare(target, [(2, 6, 20, 16), (2, 2, 33, 16), (2, value_heads, 33, 16)], enable_gqa=True)
+
+
+def test_errors():
+    query, key = torch.zeros(2, 6, 20, 16), torch.zeros(2, 2, 33, 16)
+    with pytest.raises(ValueError, match=r"key has 2 heads.*enable_gqa=True"):
+        ours(query, key, key)
+    with pytest.raises(ValueError, match=r"value has shape \(3, 6, 20, 16\)"):
+        ours(query, query, torch.zeros(3, 6, 20, 16))
+    with pytest.raises(TypeError, match="attn_mask is a builtins"):
+        ours(query, query, query, True)
+
+
+def test_the_result_is_laid_out_like_the_query(target):
+    x = target.randn(2, 20, 4, 16)
+    assert ours(x, x, x).is_contiguous()
+    assert ours(*[x.transpose(1, 2)] * 3).transpose(1, 2).is_contiguous()
+
+
+@pytest.fixture
+def activated():
+    oneflash.activate("sdpa", "sdpa")
+    yield
+    oneflash.deactivate("sdpa")
+
+
+def test_activation_reaches_earlier_imports_and_can_be_undone(target, calls, activated):
+    x = target.randn(2, 4, 20, 16).requires_grad_()
+    out = torchs(x, x, x, is_causal=True)
+    out.sum().backward()
+    with torch.inference_mode():
+        assert torch.equal(torchs(x, x, x, is_causal=True), out)
+    assert calls == dict(forward=2, backward=1)
+    oneflash.deactivate("sdpa")
+    torch.testing.assert_close(torchs(x, x, x, is_causal=True), out, atol=2e-2, rtol=2e-2)
+    assert calls["forward"] == 2
+
+
+def test_activation_reaches_torchs_modules(target, calls):
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 32, 0.0, batch_first=True, device=target.device)
+    x = target.randn(2, 20, 64, dtype=FP32)
+    padding = torch.arange(20, device=target.device) >= target.ints([[20], [9]])
+    expected = layer(x, src_key_padding_mask=padding)
+    oneflash.activate("sdpa")
+    try:
+        torch.testing.assert_close(layer(x, src_key_padding_mask=padding), expected)
+    finally:
+        oneflash.deactivate("sdpa")
+    assert calls["forward"] == 1
+
+
+@pytest.mark.unguarded
+@pytest.mark.large
+@pytest.mark.timeout(120)
+def test_activation_under_autocast_and_compile(target, calls, activated):
+    x = target.randn(2, 4, 20, 16, dtype=FP32).requires_grad_()
+    with torch.autocast(target.device, torch.bfloat16):
+        assert torchs(x, x, x).dtype == torch.bfloat16
+    compiled = torch.compile(lambda x: torchs(x, x, x), fullgraph=True, backend="aot_eager")
+    compiled(x).sum().backward()
+    assert calls == dict(forward=2, backward=1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_activation_leaves_to_torch_what_we_do_not_take(calls, activated):
+    wide = torch.randn(1, 2, 5, 8, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x: torchs(x, x, x), wide)
+    nested = torch.nested.nested_tensor([torch.ones(2, 5, 8), torch.ones(2, 3, 8)])
+    assert torchs(nested, nested, nested).is_nested
+    meta, long = torch.empty(1, 2, 5, 8, device="meta"), torch.ones(1, 1, 2, 1025)
+    assert torchs(meta, meta, meta).is_meta
+    assert torch.equal(torchs(long, long, long), long)
+    assert torch.func.grad(lambda x: torchs(x, x, x).sum())(wide.detach().float()).isfinite().all()
+    assert not calls
+
+
+def test_activate_refuses_unknown_names():
+    with pytest.raises(ValueError, match=r"given \('fa4',\), but takes .*'fa2'"):
+        oneflash.activate("fa4")
+    with pytest.raises(ValueError, match=r"given \('fa2',\), but takes .*'sdpa'"):
+        oneflash.deactivate("fa2")
+
+
+@cases("learn_scale", [False, True])
+def test_the_flash_attention_module(target, calls, learn_scale):
+    module = FlashAttention(head_dim=32, causal=True, learn_scale=learn_scale).to(target.device)
+    optimiser = torch.optim.Adam(module.parameters())
+    inputs = [target.randn(2, 3, 40, 32, dtype=FP32).requires_grad_() for _ in "qkv"]
+    out = module(*inputs)
+    assert torch.equal(out, ours(*inputs, is_causal=True))
+    out.square().sum().backward()
+    if learn_scale:
+        scale = module.scale.detach().double().requires_grad_()
+        q, k, v = (x.detach().double() for x in inputs)
+        torchs(q * scale, k, v, is_causal=True, scale=1.0).square().sum().backward()
+        torch.testing.assert_close(module.scale.grad, scale.grad.float(), rtol=1e-4, atol=0)
+    optimiser.step()
+    assert (module.scale != 32**-0.5) == learn_scale
+    assert calls["backward"] == 1
+    with pytest.raises(ValueError, match=r"Q has shape \(2, 3, 40, 16\).*head_dim 32"):
+        module(inputs[0][..., :16], *inputs[1:])
+
+
+def test_the_module_drops_out_only_in_training():
+    module, x = FlashAttention(8, dropout=0.5), torch.randn(1, 2, 9, 8)
+    assert not torch.equal(module(x, x, x), ours(x, x, x))
+    assert torch.equal(module.eval()(x, x, x), ours(x, x, x))
