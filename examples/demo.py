@@ -49,9 +49,8 @@ def main() -> int:
     )
     matrix_bytes = batch * HEADS * tokens**2 * inputs.itemsize
 
-    print(
-        f"oneflash {oneflash.__version__} on {torch.cuda.get_device_name() if on_gpu else 'the CPU'}"
-    )
+    device = torch.cuda.get_device_name() if on_gpu else "the CPU"
+    print(f"oneflash {oneflash.__version__} on {device}")
     print(f"causal attention, {dtype}: batch {batch}, {tokens} tokens, {HEADS} heads of {DIM}")
     print(f"largest error against float64: {error:.1e} ({'ok' if is_right else 'WRONG'})")
     print(f"{seconds * 1e3:.2f} ms a call, {speed}")

@@ -99,9 +99,7 @@ def main() -> int:
     model = GPT(layers, width, context).to(arguments.device)
     trainers = Trainer(model, oneflash_attention), Trainer(model, torch_attention)
 
-    print(
-        f"{layers} layers of width {width}, {batch} x {context} tokens a step, on {arguments.device}"
-    )
+    print(f"{layers} layers of width {width}, {batch} x {context} tokens, on {arguments.device}")
     print("step   oneflash: loss      ms   torch: loss      ms")
     largest_gap = 0.0
     for step in range(1, arguments.steps + 1):

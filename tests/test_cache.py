@@ -117,6 +117,19 @@ def test_fp8_cache(target, q_dtype, page):
     check_cache(target.randn(5, 1, 8, 128, dtype=q_dtype), *cache, **options)
 
 
+def test_rows_appended_to_an_fp8_cache_are_divided_by_its_descale(target):
+    (k_cache, v_cache, lengths), _ = make_cache(target, [40, 40], 64, dtype=FP8)
+    q, new = target.randn(2, 1, 8, 128), new_keys(target, 2, 1, 2, 128)
+    new["v"][0, 0, 0, 0] = 1000  # beyond FP8's range
+    scales = dict(k_descale=target.ints([[2, 4], [1, 8]]).float() / 4)
+    scales["v_descale"] = 2 * scales["k_descale"]
+    found = oneflash.cache_attention(q, k_cache, v_cache, lengths, return_lse=True, **new, **scales)
+    for name, cache in dict(k=k_cache, v=v_cache).items():
+        stored = (new[name][:, 0] / scales[name + "_descale"][..., None]).clamp(-448, 448)
+        assert_same_bits(name, cache[:, 40], stored.to(FP8))
+    assert_output(*found, reference.cache_attention(q, k_cache, v_cache, lengths + 1, **scales))
+
+
 @cases("page", [None, 64])
 @cases("heads", [16, 128])
 def test_latent_attention_with_shared_storage(target, heads, page):

@@ -130,7 +130,7 @@ def test_merge_names_what_is_wrong():
 
 
 def refused_or_run(target, monkeypatch, message, call):
-    """A checked call must raise. Where calls are unchecked by default, returns such a call's result."""
+    """A checked call must raise. Where checks are off by default, returns the unchecked result."""
     monkeypatch.setenv("ONEFLASH_CHECK", "1")
     with pytest.raises(RuntimeError, match=message) as caught:
         call()

@@ -37,6 +37,17 @@ def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
     return arrays
 
 
+def _check_mask_lengths(mask: BlockMask, q: Array, k: Array, heads_first: bool) -> None:
+    """The library sees only whole tiles, so it cannot tell lengths within one apart."""
+    if getattr(q, "ndim", 0) == 4 and getattr(k, "ndim", 0) == 4:
+        axis = 2 if heads_first else 1
+        if q.shape[axis] != mask.shape[2] or k.shape[axis] != mask.shape[3]:
+            raise ValueError(
+                f"mask was made for {mask.shape[2]} queries and {mask.shape[3]} keys, but the "
+                f"call has {q.shape[axis]} and {k.shape[axis]}"
+            )
+
+
 def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = False) -> Any:
     q = arrays["q"]
     if is_torch(q):
@@ -108,6 +119,10 @@ def attention(
         center_keys=center_keys,
         num_splits=num_splits,
     )
+    # The usual call gives none of these, and sifting through them is a tenth of its host time.
+    plain = alibi_slopes is sinks is rng_state is bias is mask is seqused_q is seqused_k is None
+    if plain and qv is q_descale is k_descale is v_descale is None:
+        return attend(options, {"q": q, "k": k, "v": v}, return_lse)
     arrays = gather(
         q,
         k,
@@ -124,8 +139,8 @@ def attention(
         k_descale=k_descale,
         v_descale=v_descale,
     )
-    if mask is not None and isinstance(mask, BlockMask):
-        mask.check_lengths(q, k, options.heads_first)
+    if isinstance(mask, BlockMask):
+        _check_mask_lengths(mask, q, k, options.heads_first)
     return attend(options, arrays, return_lse)
 
 

@@ -208,16 +208,6 @@ class BlockMask:
     def nbytes(self) -> int:
         return int(self.tiles.nbytes + self.bits.nbytes)
 
-    def check_lengths(self, q: Array, k: Array, heads_first: bool) -> None:
-        """The library sees only whole tiles, so it cannot tell lengths within one apart."""
-        if getattr(q, "ndim", 0) == 4 and getattr(k, "ndim", 0) == 4:
-            axis = 2 if heads_first else 1
-            if q.shape[axis] != self.shape[2] or k.shape[axis] != self.shape[3]:
-                raise ValueError(
-                    f"mask was made for {self.shape[2]} queries and {self.shape[3]} keys, but the "
-                    f"call has {q.shape[axis]} and {k.shape[axis]}"
-                )
-
     def _shades(self, batch: int, head: int, cells: int) -> Any:
         """A matrix of at most `cells` a side: 0 is hidden, 1 visible, and a partial tile half."""
         import numpy

@@ -76,8 +76,9 @@ def _attach_workspace(kind: ArrayKind, like: Array, call: bytearray, direction: 
 
 
 def empty_out(kind: ArrayKind, q: Array, v: Array) -> Array:
+    shape = list(q.shape)
     try:
-        shape = (*q.shape[:-1], v.shape[-1])
+        shape[-1:] = (v.shape[-1],)
     except AttributeError:
         kind.refuse_kind("v", v)
     except IndexError:

@@ -54,6 +54,8 @@ class TorchArrays(ArrayKind):
         return _DTYPES_BY_NAME[name]
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if dtype is like.dtype and shape:
+            return like.new_empty(*shape)  # torch parses this form in half the time
         return like.new_empty(shape, dtype=dtype)
 
     def full(self, like: Tensor, count: int, value: int) -> Tensor:
