@@ -11,7 +11,7 @@ namespace oneflash::cuda {
 namespace {
 
 // Best first.
-const std::array kBackends{&kSm90Backend};
+const std::array kBackends{&kSm90Backend, &kMmaBackend, &kSimtBackend};
 
 constexpr int kWarps = DefaultLayout::kThreads / 32;
 

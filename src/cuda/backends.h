@@ -19,5 +19,7 @@ struct Backend {
 };
 
 extern const Backend kSm90Backend;
+extern const Backend kMmaBackend;
+extern const Backend kSimtBackend;
 
 }  // namespace oneflash::cuda

@@ -8,6 +8,8 @@
 
 include(${CMAKE_CURRENT_LIST_DIR}/common/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/sm90/manifest.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/mma/manifest.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/simt/manifest.cmake)
 
 # For tuning: a file of further rows, to race against the usual ones.
 if(ONEFLASH_EXTRA_MANIFEST)

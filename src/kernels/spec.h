@@ -20,6 +20,12 @@ struct KernelSpec {
   bool dk = false;
   bool dv = false;
 
+  // mma and simt
+  int warps = 0;
+  int blocks = 1;           // thread blocks that must fit a multiprocessor's registers
+  int slice = 0;            // the columns of a result that a thread block holds; 0 for all
+  bool any_layout = false;  // operands may have any type and strides
+
   // sm90
   int second_stages = 0;       // for V or dO, where not `stages`
   int resident_stages = 1;     // buffers for the operands that stay

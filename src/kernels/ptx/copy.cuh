@@ -1,5 +1,5 @@
-// A thread's copies from global to shared memory. They run in the background from sm_80, and at
-// once before it.
+// A thread's traffic with global memory that it does not wait for. Copies run in the background
+// from sm_80, and at once before it.
 #pragma once
 
 #include "kernels/ptx/builtins.cuh"
@@ -17,6 +17,14 @@ OF_DEVICE void copy_async(uint32_t destination, const void* source, bool present
     const uint4 words = present ? __ldg(static_cast<const uint4*>(source)) : uint4{};
     *static_cast<uint4*>(__cvta_shared_to_generic(destination)) = words;
   }
+}
+
+// A relaxed atomic addition to global memory, if `wanted`. Unlike atomic_add it needs no branch.
+OF_DEVICE void add_to_global(float* target, float value, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(target),
+      "f"(value), "r"(static_cast<int>(wanted))
+      : "memory");
 }
 
 // Closes a group of copies.

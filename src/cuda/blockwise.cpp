@@ -1,0 +1,71 @@
+#include "cuda/blockwise.h"
+
+#include "core/error.h"
+#include "cuda/shared_steps.h"
+
+namespace oneflash::cuda {
+namespace {
+
+using blockwise::Route;
+
+blockwise::Operand describe_operand(const Tensor& tensor, int32_t columns, DType tile_type) {
+  if (!tensor.present()) return {};
+  Route route = Route::kGather;
+  if (is_aligned(tensor, columns)) {
+    if (tensor.dtype == tile_type) route = Route::kCopy;
+    if (2 * bytes_of(tensor.dtype) == bytes_of(tile_type)) route = Route::kWiden;
+  }
+  return {tensor, columns, route};
+}
+
+// More items than one grid holds take several launches.
+void launch_items(Launcher& launcher, const Kernel& kernel, int64_t items,
+                  blockwise::Params& params) {
+  const Problem& problem = params.problem;
+  const Tensor* tensors[2][2] = {
+      {&problem.q, problem.grad.dout.present() ? &problem.grad.dout : &problem.qv},
+      {&problem.k, &problem.v}};
+  for (int side = 0; side < 2; ++side) {
+    params.operands[side][0] =
+        describe_operand(*tensors[side][0], problem.head_dim, kernel.spec.dtype);
+    params.operands[side][1] =
+        describe_operand(*tensors[side][1], problem.value_dim, kernel.spec.dtype);
+  }
+  const int64_t most = INT32_MAX / params.slices;
+  for (int64_t first = 0; first < items; first += most) {
+    params.first_item = static_cast<uint32_t>(first);
+    launcher.launch(kernel, min_of(items - first, most) * params.slices, params);
+  }
+}
+
+int32_t slices_of(const KernelSpec& spec, const blockwise::Params& params) {
+  if (spec.slice == 0 || params.measures_delta) return 1;
+  const bool first = spec.dq || spec.dk;
+  return ceil_div(
+      max_of(first ? params.problem.head_dim : 0, !first || spec.dv ? params.problem.value_dim : 0),
+      spec.slice);
+}
+
+}  // namespace
+
+void launch_blockwise(Launcher& launcher, const Kernel& kernel, blockwise::Params params) {
+  const KernelSpec& spec = kernel.spec;
+  params.schedule = schedule_tiles(launcher, params.problem, {spec.rows, spec.rows_are_keys(), 0});
+  params.slices = slices_of(spec, params);
+  launch_items(launcher, kernel, params.schedule.most_items(), params);
+}
+
+void launch_exact_bias_gradient(Launcher& launcher, const Problem& problem) {
+  const Kernel& kernel = launcher.only_kernel("simt_bias_gradient");
+  const auto [batch, heads, queries, keys] = problem.grad.dbias_shape;
+  const int64_t pieces = int64_t{batch} * heads * ceil_div(queries, kernel.spec.rows) *
+                         ceil_div(keys, kernel.spec.columns);
+  if (pieces > kMaxWorkItems) {
+    fail(ONEFLASH_UNSUPPORTED, "dbias has ", pieces,
+         " pieces of 64 x 64, but a GPU call takes at most ", kMaxWorkItems, ": split the batch");
+  }
+  blockwise::Params params{.problem = problem, .slices = 1};
+  launch_items(launcher, kernel, pieces, params);
+}
+
+}  // namespace oneflash::cuda

@@ -1,0 +1,132 @@
+// The forward pass, on any engine. A warp owns whole rows, in one or two fragments of 16.
+#pragma once
+
+#include "kernels/blockwise/engine.cuh"
+#include "kernels/blockwise/results.cuh"
+
+namespace oneflash::blockwise {
+
+template <KernelSpec kSpec, typename Engine>
+class Forward {
+ public:
+  using Layout = typename Engine::Layout;
+  using Params = blockwise::Params;
+
+  OF_DEVICE static void run(const Params& params) {
+    Task task;
+    if (task.claim<kSpec>(params)) Forward(params.problem, task).attend(params);
+  }
+
+ private:
+  using Products = typename Engine::Products;
+  static constexpr int kWarpRows = kSpec.rows / kSpec.warps;
+  static constexpr int kFragments = kWarpRows / 16;
+  static constexpr int kScores = kSpec.columns / 2;
+  using Weights = typename Products::template Weights<kScores>;
+
+  OF_DEVICE Forward(const Problem& problem, const Task& task)
+      : problem_(problem), task_(task), warp_row_(warp_index() * kWarpRows) {}
+
+  OF_DEVICE int32_t lane_row(int fragment) const {
+    return task_.item.row + warp_row_ + 16 * fragment + tile::lane_row();
+  }
+
+  OF_DEVICE float descale(const Tensor& descales) const {
+    if (!kSpec.options) return 1.0F;
+    return tile::descale_of(descales, task_.item.batch, task_.item.head / problem_.group);
+  }
+
+  OF_DEVICE void attend(const Params& params) {
+    Engine engine(params, task_, warp_row_);
+    Progress<kSpec> progress(problem_, task_);
+    if (progress.has_next()) engine.start(progress.next());
+
+    const bool has_qv = Engine::kTakesQv && problem_.qv.present();
+    const float scale = problem_.scale * descale(problem_.q_descale) *
+                        (has_qv ? 1.0F : descale(problem_.k_descale));
+    const Range seen = task_.seen_by<kSpec>(warp_row_, kWarpRows);
+    const int32_t first_row = task_.item.row + warp_row_;
+    const Range clear = task_.band.seen_by_all<false>(
+        {first_row, min_of(first_row + kWarpRows, task_.band.queries)});
+    for (attention::Softmax& softmax : softmax_) softmax.reset();
+
+    while (progress.advance(problem_, task_)) {
+      const Block& block = progress.current();
+      const bool active = progress.touches(seen);
+      float scores[kFragments][kScores] = {};
+      float qv_scores[kFragments][kScores] = {};
+      engine.score(scores, qv_scores, progress, active);
+      Weights weights[kFragments];
+      if (active) {
+        const bool masked = block.column < clear.begin ||
+                            block.column + kSpec.columns > clear.end ||
+                            (kSpec.options && block.mask_state != TileMask::kVisible);
+        OF_UNROLL
+        for (int fragment = 0; fragment < kFragments; ++fragment) {
+          if (has_qv) add_qv(scores[fragment], qv_scores[fragment]);
+          weigh(fragment, block, masked, scale, scores[fragment], weights[fragment]);
+        }
+      }
+      engine.template sum<1>(output_, weights, progress, active);
+    }
+    OF_UNROLL
+    for (int fragment = 0; fragment < kFragments; ++fragment) write_rows(fragment);
+  }
+
+  OF_DEVICE void add_qv(float (&scores)[kScores], const float (&qv_scores)[kScores]) const {
+    const float k_descale = descale(problem_.k_descale);
+    const float v_descale = descale(problem_.v_descale);
+    OF_UNROLL
+    for (int i = 0; i < kScores; ++i) scores[i] = scores[i] * k_descale + qv_scores[i] * v_descale;
+  }
+
+  OF_DEVICE void weigh(int fragment, const Block& block, bool masked, float scale,
+                       float (&scores)[kScores], Weights& weights) {
+    const attention::ScorePlace<false> place{task_.item.batch, task_.item.head, lane_row(fragment),
+                                             block.column, task_.band};
+    scale = attention::prepare_scores<kSpec.options>(scores, problem_, scale, place);
+    if (masked) {
+      attention::hide_unseen<kSpec.options>(scores,
+                                            attention::RowReach::of<false>(place.band, place.row),
+                                            problem_.tile_mask, block.mask_state, place);
+    }
+    softmax_[fragment].step(
+        scores, scale,
+        [&](const float(&factor)[2]) { tile::scale_rows(output_[fragment], factor); },
+        [&](int i, float first, float second) { weights.set_pair(i, first, second); });
+    if (kSpec.options && problem_.dropout.active()) {
+      attention::for_each_dropout<kScores>(
+          DropoutStream::of(problem_.dropout, place.batch, place.head), problem_.dropout.threshold,
+          place, [&](int i, bool kept) {
+            if (!kept) weights.clear(i);
+          });
+    }
+  }
+
+  OF_DEVICE void write_rows(int fragment) const {
+    const SequenceSpan& span = task_.item.sequence.queries;
+    const attention::Softmax& softmax = softmax_[fragment];
+    const bool writes_lse = problem_.lse.present() && task_.slice == 0 && tile::lane_column() == 0;
+    float factor[2];
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int32_t row = lane_row(fragment) + 8 * half;
+      const attention::RowResult result = attention::finish_row(
+          problem_, task_.item.head, softmax.reference(half), softmax.row_sum(half));
+      factor[half] = result.factor * descale(problem_.v_descale);
+      if (writes_lse && row < span.length) {
+        *problem_.lse.at<float>(span.entry, span.start + row, task_.item.head) = result.lse;
+      }
+    }
+    store_rows<kSpec, Products>(problem_.out, problem_.value_dim, task_, lane_row(fragment),
+                                output_[fragment], factor);
+  }
+
+  const Problem& problem_;
+  const Task& task_;
+  int warp_row_;
+  attention::Softmax softmax_[kFragments];
+  float output_[kFragments][Layout::kSecondSlice / 2] = {};
+};
+
+}  // namespace oneflash::blockwise

@@ -1,0 +1,113 @@
+// What the host and the kernels of the mma and simt back ends agree on.
+//
+// A thread block takes one tile of rows and walks through blocks of columns. It multiplies two
+// pairs of operands, the "first" head_dim wide and the "second" value_dim:
+//
+//   kernel    rows      their operands   the columns' operands
+//   forward   queries   Q, qv            K, V
+//   dq        queries   Q, dO            K, V
+//   dk, dv    keys      K, V             Q, dO
+//
+// Results wider than a kernel's registers are cut into slices, each with a thread block of its own
+// that computes the scores again.
+#pragma once
+
+#include "core/schedule.h"
+#include "kernels/spec.h"
+#include "kernels/tile/swizzle.h"
+
+namespace oneflash::blockwise {
+
+// How an operand's rows reach shared memory, 16 bytes at a time.
+enum class Route : int32_t {
+  kCopy,    // as they are
+  kWiden,   // from aligned 8-byte pieces of a type half as wide
+  kGather,  // element by element, whatever the type and strides
+};
+
+struct Operand {
+  Tensor tensor;
+  int32_t columns;  // 0 if it is absent
+  Route route;
+};
+
+inline constexpr int kQuerySide = 0;
+inline constexpr int kKeySide = 1;
+
+struct Params {
+  Problem problem;
+  Schedule schedule;
+  Operand operands[2][2];  // by side, then first and second
+  uint32_t first_item;     // of this launch
+  int32_t slices;
+  bool measures_delta;   // the dq kernel sums P * dP into delta
+  bool dbias_is_shared;  // several scores add into each element of dbias
+  float* dq_sums;        // the fused kernel's; null if another kernel produces dq
+};
+
+// Each query's lse and delta, where queries are columns: for this block and for the next.
+template <int kColumns>
+struct alignas(16) TermBuffers {
+  float references[2][kColumns];
+  float deltas[2][kColumns];
+};
+
+// Tiles lie end to end as bytes, since their alignment would pad what follows them.
+template <int kTileBytes, int kTermColumns>
+struct alignas(16) SharedTiles {
+  unsigned char tiles[kTileBytes];
+  TermBuffers<kTermColumns> terms;
+};
+template <int kTileBytes>
+struct alignas(16) SharedTiles<kTileBytes, 0> {
+  unsigned char tiles[kTileBytes];
+};
+
+template <KernelSpec kSpec>
+struct Shape : DefaultLayout {
+  static constexpr bool kByKeys = kSpec.rows_are_keys();
+  static constexpr bool kForward = !kSpec.dq && !kByKeys;
+  static constexpr int kRowSide = kByKeys ? kKeySide : kQuerySide;
+  static constexpr int kColumnSide = 1 - kRowSide;
+
+  static constexpr int kThreads = 32 * kSpec.warps;
+  static constexpr int kBlocksPerMultiprocessor = kSpec.blocks;
+  static constexpr int kElementBytes = bytes_of(kSpec.dtype);
+  static constexpr int kTermColumns = kByKeys ? kSpec.columns : 0;
+
+  // The columns that a thread block holds of dq or dk, and of out or dv.
+  static constexpr int kFirstSlice = kSpec.slice != 0 ? kSpec.slice : kSpec.head_dim;
+  static constexpr int kSecondSlice = kSpec.slice != 0 ? kSpec.slice : kSpec.value_dim;
+
+  template <int kRows, int kColumns>
+  using Tile = tile::SwizzledTile<kRows, kColumns * kElementBytes>;
+};
+
+// The rows' operands stay in shared memory, beside one block of each of the columns' operands.
+template <KernelSpec kSpec>
+struct ResidentLayout : Shape<kSpec> {
+  using S = Shape<kSpec>;
+  using RowsFirst = typename S::template Tile<kSpec.rows, kSpec.head_dim>;
+  using RowsSecond = typename S::template Tile<kSpec.rows, kSpec.value_dim>;
+  using ColumnsFirst = typename S::template Tile<kSpec.columns, kSpec.head_dim>;
+  using ColumnsSecond = typename S::template Tile<kSpec.columns, S::kSecondSlice>;
+  static_assert(S::kForward || kSpec.slice == 0);
+
+  static constexpr int kRowsSecondAt = RowsFirst::kBytes;
+  static constexpr int kColumnsFirstAt = kRowsSecondAt + (S::kForward ? 0 : RowsSecond::kBytes);
+  static constexpr int kColumnsSecondAt = kColumnsFirstAt + ColumnsFirst::kBytes;
+  using Shared = SharedTiles<kColumnsSecondAt + ColumnsSecond::kBytes, S::kTermColumns>;
+};
+
+// Nothing stays: every operand passes through two stages in panels, so heads may have any size.
+template <KernelSpec kSpec>
+struct PanelLayout : Shape<kSpec> {
+  using Panel = tile::SwizzledTile<64, tile::kPanelWidth>;
+  static_assert(kSpec.columns == Panel::kRows && kSpec.rows % Panel::kRows == 0);
+
+  static constexpr int kRowPanels = kSpec.rows / Panel::kRows;
+  static constexpr int kStageBytes = (kRowPanels + 1) * Panel::kBytes;
+  using Shared = SharedTiles<2 * kStageBytes, Shape<kSpec>::kTermColumns>;
+};
+
+}  // namespace oneflash::blockwise

@@ -1,0 +1,85 @@
+// Reads the lse and delta of the queries that a backward kernel works on.
+#pragma once
+
+#include "kernels/blockwise/task.cuh"
+
+namespace oneflash::blockwise {
+
+// A query past the end gets terms that make its weights 0.
+struct QueryTerms {
+  float lse = kInfinity;
+  float delta = 0.0F;
+
+  OF_DEVICE static QueryTerms read(const Problem& problem, const SequenceSpan& span, int32_t query,
+                                   int32_t head) {
+    if (query >= span.length) return {};
+    return {*problem.lse.at<const float>(span.entry, span.start + query, head),
+            *problem.grad.delta.at<const float>(span.entry, span.start + query, head)};
+  }
+};
+
+// Where rows are queries, a lane keeps those of its two.
+class RowTermReader {
+ public:
+  OF_DEVICE RowTermReader(const Params& params, const WorkItem& item, int32_t row) {
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const QueryTerms read =
+          QueryTerms::read(params.problem, item.sequence.queries, row + 8 * half, item.head);
+      terms_.references[half] = attention::reference_of(read.lse);
+      terms_.deltas[half] = params.measures_delta ? 0.0F : read.delta;
+    }
+    huge_ = ptx::any(attention::is_huge(terms_.references[0]) ||
+                     attention::is_huge(terms_.references[1]));
+  }
+
+  OF_DEVICE const attention::RowTerms& terms() const { return terms_; }
+  OF_DEVICE bool huge() const { return huge_; }
+
+ private:
+  attention::RowTerms terms_;
+  bool huge_;
+};
+
+// Where columns are queries, a thread fetches one query's a block ahead and then publishes them in
+// shared memory. A barrier must come between publishing and use.
+template <int kColumns>
+class ColumnTermReader {
+ public:
+  OF_DEVICE explicit ColumnTermReader(TermBuffers<kColumns>& buffers) : buffers_(buffers) {}
+
+  OF_DEVICE void fetch(const Problem& problem, const Task& task, const Block& block) {
+    if (ptx::thread_index() >= kColumns) return;
+    fetched_ = QueryTerms::read(problem, task.item.sequence.queries,
+                                block.column + ptx::thread_index(), block.head);
+  }
+
+  OF_DEVICE void publish() {
+    buffer_ ^= 1;
+    if (ptx::thread_index() >= kColumns) return;
+    const int slot = attention::ColumnTerms::slot(ptx::thread_index());
+    buffers_.references[buffer_][slot] = attention::reference_of(fetched_.lse);
+    buffers_.deltas[buffer_][slot] = fetched_.delta;
+  }
+
+  // From column `first` of the block, a multiple of 16.
+  OF_DEVICE attention::ColumnTerms terms(int first = 0) const {
+    return {buffers_.references[buffer_] + first, buffers_.deltas[buffer_] + first};
+  }
+
+  OF_DEVICE bool huge() const {
+    bool found = false;
+    OF_UNROLL
+    for (int first = 0; first < kColumns; first += 32) {
+      found |= attention::is_huge(buffers_.references[buffer_][first + tile::lane()]);
+    }
+    return ptx::any(found);
+  }
+
+ private:
+  TermBuffers<kColumns>& buffers_;
+  int buffer_ = 0;
+  QueryTerms fetched_;
+};
+
+}  // namespace oneflash::blockwise

@@ -1,0 +1,244 @@
+// The backward pass in one kernel: five products for each block, where separate kernels for dq and
+// for dk and dv need seven. A thread block owns rows of dk and dv, and adds to dq with atomics.
+//
+// P and dS pass through shared memory. That lets every product deal its result out to the warps in
+// squarish pieces, which need the fewest reads of shared memory for each mma.
+#pragma once
+
+#include "kernels/blockwise/loader.cuh"
+#include "kernels/blockwise/terms.cuh"
+#include "kernels/mma/layout.h"
+#include "kernels/mma/operands.cuh"
+
+namespace oneflash::mma {
+
+// A warp's piece of a kRows x kColumns result: `kWarpRows` adjacent rows, and its share of columns.
+template <int kWarps, int kRows, int kColumns, int kWarpRows>
+struct Piece {
+  static constexpr int kFragments = kWarpRows / 16;
+  static constexpr int kColumnWarps = kWarps / (kRows / kWarpRows);
+  static constexpr int kParts = kColumns / 16 / kColumnWarps;
+  static_assert(kParts * 16 * kColumnWarps == kColumns);
+
+  float values[kFragments][8 * kParts] = {};
+
+  OF_DEVICE static int first_row(int warp) { return warp / kColumnWarps * kWarpRows; }
+  OF_DEVICE static int column_warp(int warp) { return warp % kColumnWarps; }
+};
+
+template <KernelSpec kSpec>
+class FusedBackward {
+ public:
+  using Layout = FusedLayout<kSpec>;
+  using Params = blockwise::Params;
+
+  OF_DEVICE static void run(const Params& params) {
+    blockwise::Task task;
+    if (task.claim<kSpec>(params)) FusedBackward(params, task).differentiate();
+  }
+
+ private:
+  using L = Layout;
+  using Block = blockwise::Block;
+  static constexpr DType kType = kSpec.dtype;
+  static constexpr int kWarps = kSpec.warps;
+  static constexpr int kStripsOfP = kSpec.columns / 16;
+
+  // Masks need 32 adjacent columns in a warp. The other results take every n-th strip of 16.
+  static constexpr int kScoreRows = kSpec.rows * kSpec.columns >= kWarps * 32 * 32 ? 32 : 16;
+  using Scores = Piece<kWarps, kSpec.rows, kSpec.columns, kScoreRows>;
+  using Dk = Piece<kWarps, kSpec.rows, kSpec.head_dim, 32>;
+  using Dv = Piece<kWarps, kSpec.rows, kSpec.value_dim, 32>;
+  static constexpr int kDqRows = kSpec.columns * kSpec.head_dim >= kWarps * 32 * 32 ? 32 : 16;
+  using Dq = Piece<kWarps, kSpec.columns, kSpec.head_dim, kDqRows>;
+
+  OF_DEVICE FusedBackward(const Params& params, const blockwise::Task& task)
+      : params_(params),
+        task_(task),
+        loader_(params, task),
+        terms_(ptx::shared_memory<typename L::Shared>().terms),
+        warp_(blockwise::warp_index()) {}
+
+  OF_DEVICE static unsigned char* at(int offset) {
+    return ptx::shared_memory<typename L::Shared>().tiles + offset;
+  }
+
+  OF_DEVICE void differentiate() {
+    const Problem& problem = params_.problem;
+    blockwise::Progress<kSpec> progress(problem, task_);
+    int stage = L::kStagesAt;
+    if (progress.has_next()) {
+      loader_.template load_rows<typename L::Keys>(at(0), 0);
+      loader_.template load_rows<typename L::Values>(at(L::kValuesAt), 1);
+      load_queries(progress.next(), stage);
+    }
+    attention::RowReach reach[Scores::kFragments];
+    OF_UNROLL
+    for (int fragment = 0; fragment < Scores::kFragments; ++fragment)
+      reach[fragment] = reach_of(fragment);
+
+    while (progress.advance(problem, task_)) {
+      const unsigned char* queries = at(stage);
+      const unsigned char* douts = queries + L::Queries::kBytes;
+      terms_.publish();
+      ptx::copy_wait<0>();
+      ptx::sync_block();
+      if constexpr (kSpec.stages == 2) {
+        stage = 2 * L::kStagesAt + L::kStageBytes - stage;
+        if (progress.has_next()) load_queries(progress.next(), stage);
+      }
+      weigh(progress.current(), reach, queries, douts);
+      ptx::sync_block();
+      add_weighted<typename L::Douts>(dv_, 0, douts);
+      add_weighted<typename L::Queries>(dk_, kStripsOfP, queries);
+      if constexpr (kSpec.stages == 1) {
+        ptx::sync_block();
+        if (progress.has_next()) load_queries(progress.next(), stage);
+      }
+      if (params_.dq_sums != nullptr) add_to_dq(progress.current());
+    }
+    store(problem.grad.dv, problem.value_dim, dv_, problem.dropout.keep_scale);
+    store(problem.grad.dk, problem.head_dim, dk_, problem.scale);
+  }
+
+  OF_DEVICE void load_queries(const Block& block, int stage) {
+    loader_.template load_columns<typename L::Queries>(at(stage), 0, block);
+    loader_.template load_columns<typename L::Douts>(at(stage + L::Queries::kBytes), 1, block);
+    ptx::copy_commit();
+    terms_.fetch(params_.problem, task_, block);
+  }
+
+  // From the tile's first.
+  OF_DEVICE int score_row(int fragment) const {
+    return Scores::first_row(warp_) + 16 * fragment + tile::lane_row();
+  }
+
+  // Keys past the end see nothing here, since their weights could overflow into dq.
+  OF_DEVICE attention::RowReach reach_of(int fragment) const {
+    const int32_t key = task_.item.row + score_row(fragment);
+    auto reach = attention::RowReach::of<true>(task_.band, key);
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (key + 8 * half >= task_.band.keys) reach.columns[half].begin = task_.band.queries;
+    }
+    return reach;
+  }
+
+  // Leaves the block's P and dS in shared memory.
+  OF_DEVICE void weigh(const Block& block, const attention::RowReach (&reach)[Scores::kFragments],
+                       const unsigned char* queries, const unsigned char* douts) const {
+    const Problem& problem = params_.problem;
+    const int row = Scores::first_row(warp_);
+    const int column = Scores::column_warp(warp_) * Scores::kParts * 16;
+    Scores scores;
+    Scores dp;
+    multiply<kType, L::Keys::kRowSteps, Scores::kParts>(
+        scores.values, TileReader<typename L::Keys, Role::kA>(at(0), row),
+        TileReader<typename L::Queries, Role::kB>(queries, column));
+    multiply<kType, L::Values::kRowSteps, Scores::kParts>(
+        dp.values, TileReader<typename L::Values, Role::kA>(at(L::kValuesAt), row),
+        TileReader<typename L::Douts, Role::kB>(douts, column));
+    const bool huge = terms_.huge();
+    OF_UNROLL
+    for (int fragment = 0; fragment < Scores::kFragments; ++fragment) {
+      const attention::GradientBlock<true> work{
+          {task_.item.batch, block.head, task_.item.row + score_row(fragment),
+           block.column + column, task_.band},
+          reach[fragment],
+          block.mask_state,
+          huge,
+          false};
+      auto& p = scores.values[fragment];
+      const auto kept = attention::weigh_gradients<kSpec.options, true>(
+          p, dp.values[fragment], problem, work, terms_.terms(column), [](int /*i*/) {});
+      if (kSpec.options && problem.dropout.active()) kept.fill_others(p, 0.0F);
+      store_weights(p, fragment, column);
+      store_weights(dp.values[fragment], fragment, kSpec.columns + column);
+    }
+  }
+
+  template <int kSize>
+  OF_DEVICE void store_weights(const float (&weights)[kSize], int fragment, int column) const {
+    static_assert(4 * kSize <= tile::kPanelWidth);
+    const uint32_t lane_offset =
+        L::Weights::offset(score_row(0), 2 * (column + tile::lane_column()));
+    OF_UNROLL
+    for (int i = 0; i < kSize; i += 2) {
+      const int row = 16 * fragment + 8 * tile::half_of(i);
+      *reinterpret_cast<uint32_t*>(at(L::kWeightsAt + row * tile::kPanelWidth) +
+                                   (lane_offset ^ 2 * tile::column_of(i))) =
+          tile::pack_pair<kType>(weights[i], weights[i + 1]);
+    }
+  }
+
+  // sums += P or dS, whichever starts at `strip`, times `operand`.
+  template <typename Operand, typename Sums>
+  OF_DEVICE void add_weighted(Sums& sums, int strip, const unsigned char* operand) const {
+    multiply<kType, kStripsOfP, Sums::kParts>(
+        sums.values,
+        TileReader<typename L::Weights, Role::kA>(at(L::kWeightsAt), Sums::first_row(warp_), strip),
+        TileReader<Operand, Role::kTransposedB, Sums::kColumnWarps>(operand, 0,
+                                                                    Sums::column_warp(warp_)));
+  }
+
+  OF_DEVICE void add_to_dq(const Block& block) const {
+    const Problem& problem = params_.problem;
+    Dq dq;
+    multiply<kType, kSpec.rows / 16, Dq::kParts>(
+        dq.values,
+        TileReader<typename L::Weights, Role::kTransposedA>(at(L::kWeightsAt), 0,
+                                                            kStripsOfP + Dq::first_row(warp_) / 16),
+        TileReader<typename L::Keys, Role::kTransposedB, Dq::kColumnWarps>(at(0), 0,
+                                                                           Dq::column_warp(warp_)));
+
+    const SequenceSpan& span = task_.item.sequence.queries;
+    const QuerySums layout = QuerySums::of(problem);
+    const int32_t query = block.column + Dq::first_row(warp_) + tile::lane_row();
+    const int first_column = 16 * Dq::column_warp(warp_);
+    float* sums =
+        params_.dq_sums +
+        layout.offset(block.head, int64_t{span.entry} * problem.queries.rows + span.start + query) +
+        QuerySums::column_offset(first_column + tile::lane_column());
+    OF_UNROLL
+    for (int row = 0; row < 2 * Dq::kFragments; ++row, sums += 8 * layout.columns) {
+      const int room = query + 8 * row < span.length ? layout.columns - first_column : 0;
+      OF_UNROLL
+      for (int group = 0; group < 2 * Dq::kParts; ++group) {
+        const int column = group / 2 * 16 * Dq::kColumnWarps + group % 2 * 8;
+        const float* pair = dq.values[row / 2] + 4 * group + row % 2 * 2;
+        ptx::add_to_global(sums + QuerySums::column_offset(column), pair[0], column < room);
+        ptx::add_to_global(sums + QuerySums::column_offset(column + 1), pair[1], column < room);
+      }
+    }
+  }
+
+  template <typename Sums>
+  OF_DEVICE void store(const Tensor& tensor, int32_t columns, const Sums& sums,
+                       float factor) const {
+    const SequenceSpan& span = task_.item.sequence.keys;
+    OF_UNROLL
+    for (int row = 0; row < 2 * Sums::kFragments; ++row) {
+      const int32_t key = task_.item.row + Sums::first_row(warp_) + 8 * row + tile::lane_row();
+      uint16_t* target = tensor.at<uint16_t>(span.entry, span.start + key, task_.item.head);
+      OF_UNROLL
+      for (int part = 0; part < Sums::kParts; ++part) {
+        const int column = 16 * (part * Sums::kColumnWarps + Sums::column_warp(warp_));
+        float strip[8];
+        OF_UNROLL
+        for (int i = 0; i < 8; ++i) strip[i] = sums.values[row / 2][8 * part + i];
+        tile::store_row<kType>(target + column, key < span.length, columns - column, strip, row % 2,
+                               factor);
+      }
+    }
+  }
+
+  const Params& params_;
+  const blockwise::Task& task_;
+  blockwise::Loader<kSpec> loader_;
+  blockwise::ColumnTermReader<kSpec.columns> terms_;
+  int warp_;
+  Dk dk_;
+  Dv dv_;
+};
+
+}  // namespace oneflash::mma

@@ -1,0 +1,77 @@
+# The host takes the first row that holds the call's head sizes, has its options and fits the chip's
+# shared memory: 64 KB on sm_75, 163 on sm_80 and sm_87, 227 on sm_90 and sm_100, and otherwise 99.
+# What no row takes goes to the wide kernels.
+
+set(_mma_forward       KERNEL mma::Forward      LAYOUT blockwise::ResidentLayout SOURCE mma/attention.cuh)
+set(_mma_backward      KERNEL mma::Backward     LAYOUT blockwise::ResidentLayout SOURCE mma/attention.cuh)
+set(_mma_wide_forward  KERNEL mma::WideForward  LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
+set(_mma_wide_backward KERNEL mma::WideBackward LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
+set(_mma_fused KERNEL mma::FusedBackward LAYOUT mma::FusedLayout SOURCE mma/fused_backward.cuh)
+
+function(_oneflash_mma_rows family dtype least greatest)
+  oneflash_kernels(${family} ${_${family}} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest}
+                   DTYPES ${dtype} SPECS ${ARGN})
+endfunction()
+
+# Turing's tensor cores lack bfloat16.
+function(_oneflash_mma_16 family least greatest)
+  _oneflash_mma_rows(${family} f16 ${least} ${greatest} ${ARGN})
+  if(greatest GREATER_EQUAL 80)
+    if(least LESS 80)
+      set(least 80)
+    endif()
+    _oneflash_mma_rows(${family} bf16 ${least} ${greatest} ${ARGN})
+  endif()
+endfunction()
+
+_oneflash_mma_16(mma_forward 75 999
+  "head_dim=64 value_dim=64 rows=128 columns=128 warps=4"
+  "head_dim=64 value_dim=64 rows=128 columns=64 warps=8 options=1"
+  "head_dim=128 value_dim=128 rows=128 columns=64 warps=4"
+  "head_dim=128 value_dim=128 rows=128 columns=64 warps=8 options=1")
+_oneflash_mma_16(mma_forward 80 999
+  "head_dim=192 value_dim=128 rows=128 columns=64 warps=4"
+  "head_dim=256 value_dim=256 rows=128 columns=64 warps=8"
+  "head_dim=256 value_dim=256 rows=128 columns=32 warps=8 options=1")
+_oneflash_mma_16(mma_forward 90 100
+  "head_dim=512 value_dim=512 rows=128 columns=64 warps=8 slice=256")
+_oneflash_mma_16(mma_wide_forward 75 999 "rows=128 columns=64 warps=8 slice=256 options=1")
+
+_oneflash_mma_16(mma_fused 80 999
+  "dk=1 dv=1 head_dim=64 value_dim=64 rows=128 columns=64 warps=8")
+_oneflash_mma_16(mma_fused 75 999
+  "dk=1 dv=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 stages=1 options=1")
+_oneflash_mma_16(mma_fused 80 100
+  "dk=1 dv=1 head_dim=128 value_dim=128 rows=128 columns=64 warps=8")
+_oneflash_mma_16(mma_fused 80 999
+  "dk=1 dv=1 head_dim=128 value_dim=128 rows=64 columns=64 warps=8 stages=1 options=1")
+_oneflash_mma_16(mma_fused 75 75
+  "dk=1 dv=1 head_dim=128 value_dim=128 rows=64 columns=32 warps=4 stages=1 options=1")
+_oneflash_mma_16(mma_fused 80 100
+  "dk=1 dv=1 head_dim=192 value_dim=128 rows=64 columns=64 warps=8")
+_oneflash_mma_16(mma_fused 90 100
+  "dk=1 dv=1 head_dim=256 value_dim=256 rows=64 columns=64 warps=8")
+_oneflash_mma_16(mma_fused 80 100
+  "dk=1 dv=1 head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options=1")
+oneflash_kernels(mma_finish KERNEL mma::Finish SOURCE mma/finish.cuh LAYOUT common::PlainLayout
+                 LAYOUT_SOURCE common/params.h SM 75 999 DTYPES f16 bf16)
+
+_oneflash_mma_16(mma_backward 75 999
+  "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
+  "dq=1 head_dim=128 value_dim=128 rows=64 columns=64 warps=4 options=1")
+_oneflash_mma_16(mma_wide_backward 75 999
+  "dq=1 rows=128 columns=64 warps=8 slice=256 options=1"
+  "dk=1 rows=128 columns=64 warps=8 slice=256 options=1"
+  "dv=1 rows=128 columns=64 warps=8 slice=256 options=1")
+
+_oneflash_mma_rows(mma_forward f32 80 999
+  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
+  "head_dim=128 value_dim=128 rows=128 columns=32 warps=8 options=1")
+_oneflash_mma_rows(mma_backward f32 80 999
+  "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
+  "dk=1 dv=1 head_dim=64 value_dim=64 rows=64 columns=32 warps=4 options=1")
+_oneflash_mma_rows(mma_wide_forward f32 80 999 "rows=128 columns=64 warps=8 slice=128 options=1")
+_oneflash_mma_rows(mma_wide_backward f32 80 999
+  "dq=1 rows=128 columns=64 warps=8 slice=128 options=1"
+  "dk=1 rows=128 columns=64 warps=8 slice=128 options=1"
+  "dv=1 rows=128 columns=64 warps=8 slice=128 options=1")

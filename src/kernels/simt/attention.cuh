@@ -1,0 +1,19 @@
+// Attention without tensor cores: operands of any type and layout pass through float32 panels.
+#pragma once
+
+#include "kernels/blockwise/backward.cuh"
+#include "kernels/blockwise/forward.cuh"
+#include "kernels/simt/products.cuh"
+
+namespace oneflash::simt {
+
+template <KernelSpec kSpec>
+using Engine = blockwise::PanelEngine<kSpec, Products>;
+
+template <KernelSpec kSpec>
+using Forward = blockwise::Forward<kSpec, Engine<kSpec>>;
+
+template <KernelSpec kSpec>
+using Backward = blockwise::Backward<kSpec, Engine<kSpec>>;
+
+}  // namespace oneflash::simt
