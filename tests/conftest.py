@@ -2,6 +2,7 @@
 
 import collections
 import os
+import random
 
 import pytest
 import targets
@@ -22,6 +23,13 @@ def pytest_addoption(parser):
         metavar="NAME",
         help="run only this back end's tests: cpu, simt, mma, sm90, auto; emulated, such as "
         "mma@80; or host, for the tests of no back end. May be repeated",
+    )
+    parser.addoption(
+        "--sample",
+        type=int,
+        metavar="SEED",
+        help="run each test that takes a target just once on each back end, with arguments and an "
+        "emulated chip drawn from SEED",
     )
 
 
@@ -54,6 +62,16 @@ def _applies(item, target):
     return size <= target.size
 
 
+def _outside_sample(items, seed):
+    groups = {}
+    for item in items:
+        if target := _target_of(item):
+            key = f"{item.path.name} {item.originalname} {target.backend or 'mma'} {seed}"
+            groups.setdefault(key, []).append(item)
+    drawn = {random.Random(key).choice(group) for key, group in groups.items()}
+    return [item for item in items if _target_of(item) and item not in drawn]
+
+
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("target")
     kept, dropped = [], []
@@ -63,8 +81,11 @@ def pytest_collection_modifyitems(config, items):
         (kept if wanted and (not target or _applies(item, target)) else dropped).append(item)
         if target and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(target.timeout))
+    if config.getoption("sample") is not None:
+        dropped += _outside_sample(kept, config.getoption("sample"))
     config.hook.pytest_deselected(items=dropped)
-    items[:] = kept
+    left_out = set(dropped)
+    items[:] = [item for item in kept if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True)

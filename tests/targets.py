@@ -125,17 +125,14 @@ def _gpu_backends():
     return ["simt"] + ["mma"] * (capability >= (7, 5)) + ["sm90"] * (capability == (9, 0))
 
 
-def _emulated():
-    poses = [("sm90", 90), ("mma", 75), ("mma", 80), ("mma", 86), ("simt", 61), ("", 120)]
-    return [
-        Target(f"{backend or 'auto'}@{chip}", backend, "cpu", Size.SMALL, 120, f"sm_{chip}")
-        for backend, chip in poses
-    ]
+def emulated(backend, chip):
+    return Target(f"{backend or 'auto'}@{chip}", backend, "cpu", Size.SMALL, 300, f"sm_{chip}")
 
 
 def present():
     if EMULATED:
-        return _emulated()
+        poses = [("sm90", 90), ("mma", 75), ("mma", 80), ("mma", 86), ("simt", 61), ("", 120)]
+        return [emulated(*pose) for pose in poses]
     targets = [Target("cpu", "cpu", "cpu", Size.LARGE, 300)]
     backends = _gpu_backends()
     timeout = int(os.environ.get("ONEFLASH_TEST_GPU_TIMEOUT", "30"))

@@ -1,6 +1,7 @@
 #include "cuda/device.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <deque>
 #include <memory>
 
@@ -19,6 +20,26 @@ std::deque<Device>& all_devices() {
     return found.release();
   }();
   return devices;
+}
+
+struct Chip {
+  int architecture;
+  int shared_bytes;
+};
+
+// For testing, ONEFLASH_POSE_AS makes a GPU choose kernels as an older one would.
+Chip posed(const Chip& real) {
+  const char* wanted = std::getenv("ONEFLASH_POSE_AS");
+  if (wanted == nullptr || *wanted == '\0') return real;
+  constexpr Chip kPoses[] = {
+      {61, 48 << 10}, {70, 96 << 10}, {75, 64 << 10}, {80, 163 << 10}, {86, 99 << 10}};
+  for (const Chip& pose : kPoses) {
+    if (std::to_string(pose.architecture) != wanted) continue;
+    return {min_of(pose.architecture, real.architecture),
+            min_of(pose.shared_bytes, real.shared_bytes)};
+  }
+  fail(ONEFLASH_INVALID_ARGUMENT, "ONEFLASH_POSE_AS is '", wanted,
+       "', but must be 61, 70, 75, 80 or 86");
 }
 
 // Loading allocates, which a graph capture in progress would otherwise forbid.
@@ -60,14 +81,17 @@ Device::Device(int ordinal) : functions_(manifest().kernels.size()) {
   size_t memory_bytes = 0;
   check(api.cuDeviceTotalMem_v2(&memory_bytes, handle_), what);
   memory_bytes_ = memory_bytes;
-  architecture_ = 10 * attribute(kAttributeMajor) + attribute(kAttributeMinor);
+  const Chip real{10 * attribute(kAttributeMajor) + attribute(kAttributeMinor),
+                  attribute(kAttributeSharedBytesOptIn)};
+  const auto [architecture, shared_bytes] = posed(real);
+  architecture_ = architecture;
   multiprocessors_ = attribute(kAttributeMultiprocessors);
   l2_bytes_ = attribute(kAttributeL2Bytes);
 
-  const int shared_bytes = attribute(kAttributeSharedBytesOptIn);
   for (const Kernel& kernel : manifest().kernels) {
-    const bool compiled = std::ranges::any_of(
-        kernel.targets, [&](const Target& target) { return target.runs_on(architecture_); });
+    const bool compiled = std::ranges::any_of(kernel.targets, [&](const Target& target) {
+      return target.runs_on(architecture_) && target.runs_on(real.architecture);
+    });
     if (compiled && kernel.shared_bytes <= shared_bytes) families_[kernel.family].push_back(&kernel);
   }
 }

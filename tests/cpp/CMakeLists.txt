@@ -13,6 +13,13 @@ add_library(oneflash_test_cases OBJECT ${tests})
 target_link_libraries(oneflash_test_cases PUBLIC oneflash_settings GTest::gtest_main)
 target_compile_options(oneflash_test_cases PRIVATE -Og)  # compiling takes longer than running
 
+# driver_test.cpp reads cuda.h where there is one.
+cmake_path(GET ONEFLASH_NVCC PARENT_PATH cuda_bin)
+find_path(ONEFLASH_CUDA_INCLUDE cuda.h HINTS ${cuda_bin}/../include ${cuda_bin}/../targets/x86_64-linux/include)
+if(ONEFLASH_CUDA_INCLUDE AND NOT CMAKE_CROSSCOMPILING)
+  target_include_directories(oneflash_test_cases SYSTEM PRIVATE ${ONEFLASH_CUDA_INCLUDE})
+endif()
+
 # Made of the library's own objects, so that tests reach what it does not export.
 get_target_property(libraries oneflash LINK_LIBRARIES)
 add_executable(oneflash_tests $<TARGET_OBJECTS:oneflash>)

@@ -2,6 +2,7 @@
 #   liboneflash_emulated.so  the C ABI and the CUDA driver; the file to load
 #   liboneflash_host.so      the product's own host objects, with a table of the modules below
 #   modules/<kernel>.so      each kernel of the manifest, compiled as host C++
+#   kernels.txt              their names and families
 
 set(modules ${CMAKE_CURRENT_BINARY_DIR}/modules)
 set(native -march=native -ffp-contract=off)
@@ -33,12 +34,13 @@ function(oneflash_emulated_module name source least greatest)
 endfunction()
 
 # The table claims the architectures of a release, whatever this build has.
-set(ONEFLASH_ARCHITECTURES 61 70 75 80 90a 100 120)
+set(ONEFLASH_ARCHITECTURES 61 70 75 80 90a 100 120 80-ptx)
 set(ONEFLASH_NVCC_VERSION emulated)
 oneflash_architecture_initialiser("${ONEFLASH_ARCHITECTURES}" ALL_TARGETS)
 get_property(DECLARATIONS GLOBAL PROPERTY ONEFLASH_DECLARATIONS)
 get_property(names GLOBAL PROPERTY ONEFLASH_KERNEL_NAMES)
 set(ROWS "")
+set(listing "")
 foreach(name IN LISTS names)
   get_property(bounds GLOBAL PROPERTY ONEFLASH_KERNEL_SM_${name})
   get_property(row GLOBAL PROPERTY ONEFLASH_KERNEL_ROW_${name})
@@ -47,7 +49,10 @@ foreach(name IN LISTS names)
   oneflash_architecture_initialiser("${architectures}" targets)
   set(image "reinterpret_cast<const unsigned char*>(\"${modules}/${name}.so\")")
   string(APPEND ROWS "${row}, ${image}, ${targets}),\n")
+  string(REGEX MATCH "[(]\"([a-z0-9_]+)\"" _ "${row}")
+  string(APPEND listing "${name} ${CMAKE_MATCH_1}\n")
 endforeach()
+file(CONFIGURE OUTPUT ${CMAKE_CURRENT_BINARY_DIR}/kernels.txt CONTENT "${listing}")
 configure_file(${PROJECT_SOURCE_DIR}/cmake/table.cpp.in table.cpp @ONLY)
 
 get_target_property(libraries oneflash LINK_LIBRARIES)

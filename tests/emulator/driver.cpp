@@ -8,7 +8,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <filesystem>
 #include <map>
 #include <string>
 #include <utility>
@@ -84,6 +83,7 @@ std::deque<CUmod_st> modules;
 std::deque<CUfunc_st> functions;
 std::map<std::string, Result> injected;
 std::map<std::string, int> launches;  // by kernel
+std::map<std::string, const Entry*> replacements;
 uint64_t launch_count = 0;
 
 thread_local Context current = nullptr;
@@ -135,14 +135,6 @@ void* device_memory(DevicePointer address, size_t bytes, Access access) {
   return pointer;
 }
 
-// An image is the path of a module. A planted fault is a file of that name in another folder.
-std::filesystem::path module_path(const void* image) {
-  std::filesystem::path path = static_cast<const char*>(image);
-  const char* folder = std::getenv("ONEFLASH_EMULATOR_OVERRIDES");
-  if (folder == nullptr || !exists(folder / path.filename())) return path;
-  return folder / path.filename();
-}
-
 }  // namespace
 
 std::recursive_mutex& oneflash::emulator::machine_lock() {
@@ -167,6 +159,17 @@ OF_EXPORTED void oneflash_emulator_inject(const char* name, Result result) {
 OF_EXPORTED int oneflash_emulator_launches(const char* kernel) {
   const std::lock_guard lock(machine_lock());
   return launches[kernel];
+}
+
+// Runs `kernel` from another module, or with null from its own again.
+OF_EXPORTED Result oneflash_emulator_replace(const char* kernel, const char* path) {
+  return serve(__func__, [&] {
+    replacements.erase(kernel);
+    if (path == nullptr) return;
+    void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    require(library != nullptr && dlsym(library, kernel) != nullptr, kInvalidImage, path);
+    replacements[kernel] = static_cast<const Entry*>(dlsym(library, kernel));
+  });
 }
 
 Result cuInit(unsigned flags) {
@@ -237,10 +240,11 @@ Result cuThreadExchangeStreamCaptureMode(int* mode) {
   return serve(__func__, [&] { std::swap(*mode, capture_mode); });
 }
 
+// An image is the path of a module.
 Result cuModuleLoadData(Module* module, const void* image) {
   return serve(__func__, [&] {
     require_context();
-    void* library = dlopen(module_path(image).c_str(), RTLD_NOW | RTLD_LOCAL);
+    void* library = dlopen(static_cast<const char*>(image), RTLD_NOW | RTLD_LOCAL);
     require(library != nullptr, kInvalidImage, library != nullptr ? "" : dlerror());
     *module = &modules.emplace_back(CUmod_st{current, library});
   });
@@ -275,7 +279,8 @@ Result cuLaunchKernel(Function function, unsigned grid_x, unsigned grid_y, unsig
   return serve(__func__, [&] {
     require_context();
     require(function->context == current, kInvalidHandle, "the kernel is of another context");
-    const Entry& entry = *function->entry;
+    const auto replaced = replacements.find(function->name);
+    const Entry& entry = replaced != replacements.end() ? *replaced->second : *function->entry;
     require(grid_x >= 1 && grid_x <= INT32_MAX, kInvalidValue, "a grid of ", grid_x, " blocks");
     require(block_x >= 1 && std::cmp_less_equal(block_x, std::min(entry.threads, kMaxThreads)),
             kInvalidValue, "a block of ", block_x, " threads");

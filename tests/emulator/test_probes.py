@@ -1,14 +1,11 @@
 """Each instruction of the thin layer gives the same, known result emulated and on a GPU."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from drivers import Driver
+from emulation import BUILD
 
-BUILD = Path(os.environ.get("ONEFLASH_EMULATOR", "build/tests/emulator"))
 LANE = torch.arange(32)
 
 

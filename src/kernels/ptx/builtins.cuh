@@ -5,6 +5,8 @@
 #include <cstdint>
 
 #define OF_DEVICE __device__ __forceinline__
+// For a hot function that touches no memory but its thread's own variables.
+#define OF_REGISTERS_ONLY OF_DEVICE
 #define OF_UNROLL _Pragma("unroll")
 #define OF_NO_UNROLL _Pragma("unroll 1")
 

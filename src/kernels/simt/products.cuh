@@ -28,13 +28,7 @@ struct Products {
         const tile::Floats4 right =
             read(columns + Columns::offset(tile::lane_column() + column % 2, byte) +
                  column / 2 * 8 * kRowBytes);
-        OF_UNROLL
-        for (int n = 0; n < 8 * kFragments; ++n) {
-          const int row = n % (2 * kFragments);
-          const int k = n / (2 * kFragments);
-          float& score = scores[row / 2][index_of(row % 2, column)];
-          score = ptx::fma(left[row].value[k], right.value[k], score);
-        }
+        add_dot_products(scores, column, left, right);
       }
     }
   }
@@ -61,12 +55,7 @@ struct Products {
           const tile::Floats4 four =
               read(values + Values::offset(2 * owner + key % 2, piece % 2 * 64 + 16 * quad_lane) +
                    piece / 2 * Values::kPanelBytes + key / 2 * 8 * kRowBytes);
-          OF_UNROLL
-          for (int n = 0; n < 8 * kFragments; ++n) {
-            const int row = n / 4;
-            float& sum = sums[row / 2][index_of(row % 2, first_column / 4 + 4 * piece + n % 4)];
-            sum = ptx::fma(weight[row], four.value[n % 4], sum);
-          }
+          add_outer_product(sums, first_column / 4 + 4 * piece, weight, four);
         }
       }
     }
@@ -104,6 +93,30 @@ struct Products {
   // The place in a fragment of a half's value number `n`.
   OF_PORTABLE static constexpr int index_of(int half, int n) {
     return n / 2 * 4 + 2 * half + n % 2;
+  }
+
+  template <int kFragments, int kSize>
+  OF_REGISTERS_ONLY static void add_dot_products(float (&scores)[kFragments][kSize], int column,
+                                                 const tile::Floats4* left, const tile::Floats4& right) {
+    OF_UNROLL
+    for (int k = 0; k < 4; ++k) {
+      OF_UNROLL
+      for (int row = 0; row < 2 * kFragments; ++row) {
+        scores[row / 2][index_of(row % 2, column)] += left[row].value[k] * right.value[k];
+      }
+    }
+  }
+
+  template <int kFragments, int kSize>
+  OF_REGISTERS_ONLY static void add_outer_product(float (&sums)[kFragments][kSize], int column,
+                                                  const float* weight, const tile::Floats4& four) {
+    OF_UNROLL
+    for (int row = 0; row < 2 * kFragments; ++row) {
+      OF_UNROLL
+      for (int n = 0; n < 4; ++n) {
+        sums[row / 2][index_of(row % 2, column) + n / 2 * 4 + n % 2] += weight[row] * four.value[n];
+      }
+    }
   }
 
   OF_DEVICE static tile::Floats4 read(const unsigned char* at) {

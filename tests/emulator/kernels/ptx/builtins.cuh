@@ -7,6 +7,7 @@
 #include "machine/entry.h"
 
 #define OF_DEVICE inline
+#define OF_REGISTERS_ONLY inline __attribute__((no_sanitize("thread", "alignment"), optimize("O3")))
 #define OF_UNROLL
 #define OF_NO_UNROLL
 

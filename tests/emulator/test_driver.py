@@ -1,0 +1,150 @@
+"""The emulated driver refuses what the real one does, and the host code reports its errors."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_void_p
+
+import pytest
+import torch
+from checks import FP16, check
+from drivers import Driver, DriverError
+from emulation import BUILD, activate, launched_by, needs_emulator
+
+import oneflash
+from oneflash import _abi
+
+pytestmark = needs_emulator
+
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, LAUNCH_FAILED = 1, 2, 201, 719
+SOUND_MAP = dict(extents=(64, 8, 1, 1, 1), strides=(128,) * 4, box=(64, 8, 1, 1, 1), swizzle=3)
+
+
+@pytest.fixture
+def driver():
+    return Driver(_abi.LIBRARY_PATH, bytes(BUILD / "modules/probes.so"), "cpu", 90)
+
+
+def refusal(action):
+    with pytest.raises(DriverError) as caught:
+        action()
+    return caught.value.code
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        dict(offset=8),
+        dict(extents=(64, 0, 1, 1, 1)),
+        dict(extents=(64, 2**32 + 1, 1, 1, 1)),
+        dict(strides=(136, 128, 128, 128)),
+        dict(strides=(2**40, 128, 128, 128)),
+        dict(box=(64, 257, 1, 1, 1)),
+        dict(box=(4, 8, 1, 1, 1)),
+        dict(swizzle=2),
+    ],
+    ids=str,
+)
+def test_refuses_a_bad_tensor_map(driver, change):
+    driver.tensor_map(**SOUND_MAP)
+    assert refusal(lambda: driver.tensor_map(**{**SOUND_MAP, **change})) == INVALID_VALUE
+
+
+@pytest.mark.parametrize(
+    "change", [dict(threads=96), dict(blocks=0), dict(shared=48 * 1024 + 1)], ids=str
+)
+def test_refuses_a_bad_launch(driver, change):
+    launch = dict(name="lanes", threads=64, data=torch.ones(64, dtype=torch.int32))
+    driver.run(**launch)
+    assert refusal(lambda: driver.run(**{**launch, **change})) == INVALID_VALUE
+
+
+def test_each_chip_has_its_own_shared_memory(driver):
+    for ordinal, kilobytes in enumerate([227, 48, 96, 64, 163, 99, 99]):
+        driver.bind(ordinal)
+        driver.call("cuModuleLoadData", byref(driver.module), bytes(BUILD / "modules/probes.so"))
+        arguments = ("cuFuncSetAttribute", driver.function("lanes"), 8)
+        driver.call(*arguments, kilobytes * 1024)
+        with pytest.raises(DriverError, match="shared memory"):
+            driver.call(*arguments, kilobytes * 1024 + 1)
+
+
+def test_a_chip_lacks_newer_instructions(driver):
+    driver.bind(3)
+    driver.call("cuModuleLoadData", byref(driver.module), bytes(BUILD / "modules/probes.so"))
+    with pytest.raises(DriverError, match="sm_75 has no mma"):
+        driver.run("mma_bfloat16", 32, torch.zeros(320))
+
+
+def test_a_new_thread_has_no_context_until_the_library_binds_one(driver, monkeypatch):
+    inputs = activate("", 80, monkeypatch).qkv(1, 20, 20, 1, 1, 32)
+
+    def in_new_thread():
+        check(*inputs)
+        context = c_void_p(1)
+        driver.call("cuCtxGetCurrent", byref(context))
+        assert context.value is None
+        return refusal(lambda: driver.call("cuStreamSynchronize", None))
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(in_new_thread).result() == INVALID_CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("function", "code", "exception"),
+    [
+        ("cuLaunchKernel", LAUNCH_FAILED, RuntimeError),
+        ("cuLaunchKernel", OUT_OF_MEMORY, MemoryError),
+        ("cuTensorMapEncodeTiled", INVALID_VALUE, RuntimeError),
+        ("cuCtxGetCurrent", INVALID_CONTEXT, RuntimeError),
+    ],
+)
+def test_a_driver_error_is_reported_and_the_next_call_works(function, code, exception, monkeypatch):
+    inputs = activate("sm90", 90, monkeypatch).qkv(1, 70, 70, 1, 1, 64)
+    _abi.library.oneflash_emulator_inject(function.encode(), code)
+    with pytest.raises(exception, match=rf"error {code} \(CUDA_ERROR_\w+: injected\) while "):
+        oneflash.attention(*inputs)
+    check(*inputs, backward=False)
+
+
+def test_too_old_a_gpu_is_named(monkeypatch):
+    inputs = activate("", 52, monkeypatch).qkv(1, 4, 4, 1, 1, 8)
+    with pytest.raises(oneflash.UnsupportedError, match=r"sm_52 \(driver for CUDA 12.9\).*sm_61"):
+        oneflash.attention(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("chip", "expected"),
+    [(61, "simt simt simt"), (70, "simt simt simt"), (75, "mma simt simt"), (80, "mma mma mma"),
+     (86, "mma mma mma"), (90, "sm90 sm90 mma"), (120, "mma mma mma")],
+)  # fmt: skip
+def test_the_back_end_for_each_chip_and_type(chip, expected, monkeypatch):
+    target = activate("", chip, monkeypatch)
+    for dtype, backend in zip((FP16, torch.bfloat16, torch.float32), expected.split()):
+        inputs = target.qkv(1, 130, 8, 1, 1, 64, dtype=dtype)
+        (kernel,) = launched_by(lambda inputs=inputs: oneflash.attention(*inputs))
+        assert kernel.startswith(f"{backend}_forward")
+
+
+def first_device(**settings):
+    """What the library says of device 0, or else of the driver, in a new process."""
+    script = (
+        "from oneflash import _abi; found = _abi.describe(True)['cuda'];"
+        "print(found['error'] or found['devices'][0])"
+    )
+    command = [sys.executable, "-c", script]
+    return subprocess.check_output(command, env={**os.environ, **settings}, text=True)
+
+
+def test_too_old_a_driver_is_named():
+    report = first_device(ONEFLASH_EMULATOR_DRIVER_VERSION="11080")
+    assert "CUDA 11.8" in report
+    assert "driver 525" in report
+
+
+def test_posing_as_an_older_chip():
+    report = first_device(ONEFLASH_POSE_AS="86")
+    assert "'architecture': 'sm_86'" in report
+    assert "'backend': 'mma'" in report
+    assert "ONEFLASH_POSE_AS is '9'" in first_device(ONEFLASH_POSE_AS="9")

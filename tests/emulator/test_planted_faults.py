@@ -1,0 +1,83 @@
+"""Faults planted in copies of the kernels' source must fail, and for the right reason."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+from checks import FP16, check
+from emulation import BUILD, activate, kernels, launched_by, needs_emulator
+
+from oneflash import _abi
+
+pytestmark = needs_emulator
+
+SOURCE = Path(__file__).parents[2] / "src"
+WRONG = "are wrong"
+
+# The back end, a header, a pattern in it, its replacement, and what the failure must say.
+FAULTS = {
+    "wrong barrier parity": (
+        "sm90", "tile/ring.h", r"return lap \^ 1;", "return lap;",
+        r"deadlock:(\n  warp \d+ waits for .*)+",
+    ),
+    "missing wgmma wait": (
+        "sm90", "sm90/consumer.cuh", r"ptx::wgmma_wait<kPending>\(\);",
+        "if (kPending == 0) ptx::wgmma_wait<0>();", WRONG,
+    ),
+    "wrong descriptor stride": (
+        "sm90", "tile/swizzle.h", r"8 \* kPanelWidth / 16", "4 * kPanelWidth / 16", WRONG,
+    ),
+    "store one row too far": (
+        "mma", "blockwise/results.cuh", r"own_row < span.length", "own_row <= span.length",
+        r"out-of-bounds write of \d+ bytes at offset \d+ of out",
+    ),
+    "missing copy wait": ("mma", "blockwise/engine.cuh", r"ptx::copy_wait<0>\(\);", "", WRONG),
+    "missing block barrier": ("mma", "blockwise/engine.cuh", r"ptx::sync_block\(\);", "", WRONG),
+    "shared memory overrun": (
+        "mma", "blockwise/engine.cuh", r"\.tiles \+ offset;", ".tiles + offset + 1024;",
+        r"out-of-bounds write .* of shared memory",
+    ),
+    "misaligned vector store": (
+        "mma", "tile/fragment.cuh", r"Words4\*>\(row \+ column\)", "Words4*>(row + column + 2)",
+        "misaligned",
+    ),
+}  # fmt: skip
+
+
+def compile_with_overlay(kernel, overlay):
+    """Builds the kernel as the emulator's build does, but with the headers in `overlay` first."""
+    commands = json.loads((BUILD.parents[1] / "compile_commands.json").read_text())
+    (entry,) = (each for each in commands if each["file"].endswith(f"/{kernel}.cu"))
+    compiler, *flags = shlex.split(entry["command"])
+    flags[flags.index("-o") + 1] = str(overlay / "kernel.o")
+    subprocess.run([compiler, f"-I{overlay}", *flags], check=True, cwd=entry["directory"])
+    module = overlay / "kernel.so"
+    link = [compiler, "-shared", "-o", module, overlay / "kernel.o", _abi.LIBRARY_PATH]
+    subprocess.run(link, check=True)
+    return module
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_is_caught(fault, tmp_path, monkeypatch):
+    backend, header, pattern, replacement, symptom = FAULTS[fault]
+    target = activate(backend, 90, monkeypatch)
+    inputs = target.qkv(1, 150, 300, 1, 1, 64, dtype=FP16)
+    sound = launched_by(lambda: check(*inputs, backward=False))
+    (kernel,) = (name for name in sound if kernels()[name] == f"{backend}_forward")
+
+    text, count = re.subn(pattern, replacement, (SOURCE / "kernels" / header).read_text())
+    assert count, f"{header} has changed: plant the fault anew"
+    copy = tmp_path / "kernels" / header
+    copy.parent.mkdir(parents=True)
+    copy.write_text(text)
+
+    replace = _abi.library.oneflash_emulator_replace
+    assert replace(kernel.encode(), bytes(compile_with_overlay(kernel, tmp_path))) == 0
+    try:
+        with pytest.raises((AssertionError, RuntimeError), match=symptom):
+            check(*inputs, backward=False)
+    finally:
+        replace(kernel.encode(), None)
