@@ -1,4 +1,5 @@
 // The host side of the mma.sync back end: which kernels serve a call, and their launches.
+#include "core/error.h"
 #include "cuda/backends.h"
 #include "cuda/bias_gradient.h"
 #include "cuda/blockwise.h"
@@ -44,6 +45,12 @@ const Kernel* choose_kernel(const Device& device, const Problem& problem, Produc
   return find_kernel(device, forward ? "mma_wide_forward" : "mma_wide_backward", problem, product);
 }
 
+// Only a build with ONEFLASH_KERNEL_FILTER can lack one.
+const Kernel& require(const Kernel* kernel) {
+  if (kernel == nullptr) fail(ONEFLASH_UNSUPPORTED, "this build lacks an mma kernel for the call");
+  return *kernel;
+}
+
 const char* refusal(const Device& device, const Problem& problem, oneflash_pass /*pass*/) {
   if (choose_kernel(device, problem, Product::kOut) == nullptr) {
     return "before sm_80 its queries must be float16";
@@ -56,7 +63,8 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
 
 void forward(Launcher& launcher, const Problem& problem) {
   Staging staging(launcher, problem);
-  launch_blockwise(launcher, *choose_kernel(launcher.device(), staging.problem(), Product::kOut),
+  launch_blockwise(launcher,
+                   require(choose_kernel(launcher.device(), staging.problem(), Product::kOut)),
                    {.problem = with_mask_in_tiles(launcher, staging.problem())});
   staging.finish();
 }
@@ -68,7 +76,7 @@ void run_fused(Launcher& launcher, const Kernel& kernel, const Problem& problem)
   launcher.zero_words(sums, layout.size(problem.heads));
   launch_blockwise(launcher, kernel, {.problem = problem, .dq_sums = sums});
   launcher.launch(
-      *find_kernel(launcher.device(), "mma_finish", problem, Product::kOut),
+      require(find_kernel(launcher.device(), "mma_finish", problem, Product::kOut)),
       launcher.strided_grid(layout.token_groups * problem.heads, DefaultLayout::kThreads / 32),
       mma::FinishParams{problem, sums});
   schedule_tiles(launcher, problem, {kernel.spec.rows, false, 0});  // fills the rows of no sequence
@@ -91,7 +99,7 @@ Tensor backward(Launcher& launcher, const Problem& given) {
   Staging staging(launcher, given);
   const Problem problem = with_delta(launcher, with_mask_in_tiles(launcher, staging.problem()));
   const auto kernel_for = [&](Product product) -> const Kernel& {
-    return *choose_kernel(launcher.device(), problem, product);
+    return require(choose_kernel(launcher.device(), problem, product));
   };
   if (problem.center_keys) {
     launch_blockwise(launcher, kernel_for(Product::kDq),

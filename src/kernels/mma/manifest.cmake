@@ -54,7 +54,7 @@ _oneflash_mma_16(mma_fused 90 100
 _oneflash_mma_16(mma_fused 80 100
   "dk=1 dv=1 head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options=1")
 oneflash_kernels(mma_finish KERNEL mma::Finish SOURCE mma/finish.cuh LAYOUT common::PlainLayout
-                 LAYOUT_SOURCE common/params.h SM 75 999 DTYPES f16 bf16)
+                 LAYOUT_SOURCE common/params.h SM 75 999 DTYPES f16 bf16 SPECS options=1)
 
 _oneflash_mma_16(mma_backward 75 999
   "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
