@@ -46,7 +46,7 @@ lint: $(call needs,test) $(call needs,lint) $(call needs,build)
 # For this machine. The alias wheels suit any.
 wheels: $(call needs,build)
 	"$(PYTHON)" -m pip wheel --no-deps --wheel-dir dist .
-	"$(PYTHON)" python/alias_wheels.py dist
+	"$(PYTHON)" python/wheels/alias_wheels.py dist
 
 clean:
 	rm -rf $(BUILD) dist .venv

@@ -38,7 +38,7 @@ def wheels(tmp_path_factory):
             "-Ccmake.define.ONEFLASH_CUDA_ARCHITECTURES=none",
         )
         run(sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", folder, source)
-    run(sys.executable, ROOT / "python" / "alias_wheels.py", folder)
+    run(sys.executable, ROOT / "python/wheels/alias_wheels.py", folder)
     return folder
 
 

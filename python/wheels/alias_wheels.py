@@ -12,27 +12,30 @@ import hashlib
 import zipfile
 from pathlib import Path
 
-ALIASES = Path(__file__).resolve().parent / "oneflash" / "_aliases"
+ALIASES = Path(__file__).resolve().parents[1] / "oneflash" / "_aliases"
 WHEEL = b"Wheel-Version: 1.0\nGenerator: oneflash\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
-def build(alias: str, extra_files: dict[str, bytes], folder: Path) -> Path:
-    (info,) = (ALIASES / alias).glob("*.dist-info")
-    files = dict(extra_files)
-    files.update({f"{info.name}/{path.name}": path.read_bytes() for path in sorted(info.iterdir())})
-    files[f"{info.name}/WHEEL"] = WHEEL
+def write_wheel(wheel: Path, info: str, files: dict[str, bytes]) -> None:
+    """`info` is the name of the wheel's own .dist-info folder, whose RECORD is made here."""
+    files = {name: content for name, content in files.items() if name != f"{info}/RECORD"}
     record = ""
     for name, content in files.items():
         digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
         record += f"{name},sha256={digest},{len(content)}\n"
-    files[f"{info.name}/RECORD"] = f"{record}{info.name}/RECORD,,\n".encode()
-
-    wheel = folder / f"{info.stem}-py3-none-any.whl"
+    files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
     with zipfile.ZipFile(wheel, "w") as archive:
         for name, content in files.items():
             entry = zipfile.ZipInfo(name)  # dated 1980, so that every build has the same bytes
             entry.external_attr = 0o100644 << 16
-            archive.writestr(entry, content)
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+
+
+def build(alias: str, extra_files: dict[str, bytes], folder: Path) -> Path:
+    (info,) = (ALIASES / alias).glob("*.dist-info")
+    metadata = {f"{info.name}/{path.name}": path.read_bytes() for path in sorted(info.iterdir())}
+    wheel = folder / f"{info.stem}-py3-none-any.whl"
+    write_wheel(wheel, info.name, {**extra_files, **metadata, f"{info.name}/WHEEL": WHEEL})
     return wheel
 
 
