@@ -125,6 +125,8 @@ def target(request, monkeypatch, guards):
         request.session.shouldstop = "a GPU fault ruined this process"
         raise
     guards.check()
+    if chosen.device == "cuda" and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()  # other workers share the GPU
 
 
 @pytest.fixture

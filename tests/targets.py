@@ -118,7 +118,6 @@ class Guards:
 
 
 def _gpu_backends():
-    # Asking torch does not start CUDA in this process, as probing through the library would.
     if not torch.cuda.is_available() or not _abi.describe(False)["cuda"]["architectures"]:
         return []
     capability = torch.cuda.get_device_capability()

@@ -127,7 +127,8 @@ def test_rows_appended_to_an_fp8_cache_are_divided_by_its_descale(target):
     for name, cache in dict(k=k_cache, v=v_cache).items():
         stored = (new[name][:, 0] / scales[name + "_descale"][..., None]).clamp(-448, 448)
         assert_same_bits(name, cache[:, 40], stored.to(FP8))
-    assert_output(*found, reference.cache_attention(q, k_cache, v_cache, lengths + 1, **scales))
+    caches = k_cache.float(), v_cache.float()
+    assert_output(*found, reference.cache_attention(q, *caches, lengths + 1, **scales))
 
 
 @cases("page", [None, 64])

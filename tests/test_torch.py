@@ -101,6 +101,27 @@ def test_one_compiled_graph_serves_every_length(target, calls, name):
         assert calls["forward"] == calls["backward"] > 0
 
 
+class Configured(torch.nn.Module):
+    """Under dynamic=True, numbers from attributes and shapes reach a call as symbols."""
+
+    def __init__(self):
+        super().__init__()
+        self.softcap, self.left, self.dropout = 9.0, 30, 0.0
+
+    def forward(self, q, k, v):
+        scale, window = q.shape[-1] ** -0.5, (self.left, q.shape[1] // 2)
+        ours = oneflash.attention(q, k, v, scale=scale, window=window, softcap=self.softcap)
+        return ours + flash_attn_func(q, k, v, self.dropout, scale, False, window, self.softcap)
+
+
+def test_options_that_the_compiler_makes_symbolic(target):
+    model = Model(Configured())
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows, model.function.softcap in ((70, 9.0), (150, 0.5)):
+        inputs = leaves(target, rows)
+        assert_alike(step(compiled, inputs), step(model, inputs))
+
+
 def test_a_training_step_through_inductor(target, calls):
     def both(q, k, v):
         return FUNCTIONS["fa2"](q, k, v) + FUNCTIONS["varlen"](q, k, v).view_as(q)
@@ -212,6 +233,7 @@ def test_checkpointing_repeats_the_dropout_mask(target, function, reentrant):
     assert_alike([out, *(x.grad for x in inputs)], expected)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="torch has no selective checkpointing")
 def test_selective_checkpointing_knows_upstreams_operator(target, calls):
     model, inputs = Model(FUNCTIONS["fa2"]), leaves(target, 70)
     saved = [torch.ops.flash_attn._flash_attn_forward.default]

@@ -162,6 +162,12 @@ def is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def rank_of(value: Any) -> int:
+    """The number of axes, and 0 for what is no array."""
+    # torch 2.4 cannot compile getattr with a default on a tensor.
+    return int(value.ndim if is_torch(value) else getattr(value, "ndim", 0))
+
+
 def plain_kind_of(name: str, array: object) -> NumpyArrays:
     """The kind of an array that is not torch's. Its library is loaded already, so none is."""
     for module_name, kind in (("numpy", NumpyArrays), ("cupy", CupyArrays)):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oneflash import _abi, _calls
-from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of
+from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of, rank_of
 from oneflash._block_mask import BlockMask
 from oneflash._calls import Arrays
 from oneflash._options import Options, Window, integer, make_options
@@ -30,7 +30,7 @@ def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
             continue
         if name == "mask" and isinstance(array, BlockMask):
             arrays["mask_tiles"], arrays["mask_bits"] = array.tiles, array.bits
-        elif name in ("mask", "bias") and getattr(array, "ndim", 4) < 4:
+        elif name in ("mask", "bias") and 0 < rank_of(array) < 4:
             arrays[name] = array[(None,) * (4 - array.ndim)]
         else:
             arrays[name] = array
@@ -39,7 +39,7 @@ def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
 
 def _check_mask_lengths(mask: BlockMask, q: Array, k: Array, heads_first: bool) -> None:
     """The library sees only whole tiles, so it cannot tell lengths within one apart."""
-    if getattr(q, "ndim", 0) == 4 and getattr(k, "ndim", 0) == 4:
+    if rank_of(q) == rank_of(k) == 4:
         axis = 2 if heads_first else 1
         if q.shape[axis] != mask.shape[2] or k.shape[axis] != mask.shape[3]:
             raise ValueError(
@@ -219,7 +219,7 @@ def varlen_attention(
 
 def cache_lengths(cache_seqlens: Any, q: Array, cu_seqlens_q: Array | None) -> Array | None:
     """One length for all becomes one for each sequence."""
-    if cache_seqlens is None or getattr(cache_seqlens, "ndim", 0) > 0:
+    if cache_seqlens is None or rank_of(cache_seqlens):
         return cache_seqlens
     kind = kind_of("q", q)
     batch = q.shape[0] if cu_seqlens_q is None else max(cu_seqlens_q.shape[0] - 1, 0)

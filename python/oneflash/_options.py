@@ -29,6 +29,8 @@ class Options(NamedTuple):
 
 
 def _real(name: str, value: Any) -> float:
+    if isinstance(value, float):
+        return value
     if isinstance(value, (str, bytes)) or getattr(value, "requires_grad", False):
         raise TypeError(f"{name} is {value!r}, but must be a plain number")
     try:

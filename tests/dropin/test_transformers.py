@@ -46,15 +46,21 @@ def _registered():
     oneflash.activate("transformers")
 
 
-def switch(model, implementation, monkeypatch):
+def pretend_available(implementation, monkeypatch):
     """transformers allows flash attention only on a GPU, so on a CPU its check is passed by."""
+    module = "transformers.modeling_flash_attention_utils"
+    for version in "23":
+        is_chosen = version == implementation[-1]
+        monkeypatch.setattr(f"{module}.is_flash_attn_{version}_available", is_chosen.__bool__)
+    for remembered in ("_flash_fn", "_process_flash_kwargs_fn") if IS_V4 else ():
+        monkeypatch.setattr(f"{module}.{remembered}", None)
+
+
+def switch(model, implementation, monkeypatch):
     if model.device.type == "cuda" or "flash" not in implementation:
         model.set_attn_implementation(implementation)
     else:
-        for version in "23":
-            name = f"transformers.modeling_flash_attention_utils.is_flash_attn_{version}_available"
-            monkeypatch.setattr(name, lambda wanted=version: wanted == implementation[-1])
-        monkeypatch.setattr("transformers.modeling_flash_attention_utils._flash_fn", None)
+        pretend_available(implementation, monkeypatch)
         model.config._attn_implementation = implementation
     assert model.config._attn_implementation == implementation
     return model
@@ -180,6 +186,8 @@ def fine_tune(model, packed):
 
 @cases("implementation", IMPLEMENTATIONS)
 def test_fine_tuning_on_packed_sequences(target, calls, monkeypatch, implementation):
+    if implementation == "onefa" and torch.__version__ < "2.6":
+        pytest.skip("transformers puts packing into its masks only from torch 2.6")
     models = three_ways(target, tiny(target, "llama"), implementation, monkeypatch)
     losses, first = zip(*(fine_tune(model, model is models[2]) for model in models))
     assert calls == dict(forward=80, backward=40)
@@ -206,18 +214,19 @@ def test_modernbert(target, calls, monkeypatch):
     settings = dict(
         TINY, local_attention=16, cls_token_id=1, sep_token_id=2, reference_compile=False
     )
+    if IS_V4:  # its module looks for flash attention as it is imported
+        monkeypatch.setattr("transformers.utils.is_flash_attn_2_available", lambda: True)
     exact = tiny(target, "modernbert", transformers.AutoModelForMaskedLM, **settings)
     plain, config = copy.deepcopy(exact).to(BF16), copy.deepcopy(exact.config)
-    with monkeypatch.context() as patch:
-        if IS_V4 and target.device == "cpu":
-            module = transformers.models.modernbert.modeling_modernbert
-            patch.setattr(module, "is_flash_attn_2_available", lambda: True)
-            patch.setattr(type(exact), "_flash_attn_2_can_dispatch", lambda *_, **__: True)
-        if IS_V4:
-            config._attn_implementation = "flash_attention_2"
-            ours = type(exact)(config).to(target.device, BF16).eval()
-            ours.load_state_dict(plain.state_dict())
-    if not IS_V4:
+    if IS_V4:  # there the model is built differently for flash attention
+        if target.device == "cpu":
+            pretend_available("flash_attention_2", monkeypatch)
+            check = "transformers.PreTrainedModel._flash_attn_2_can_dispatch"
+            monkeypatch.setattr(check, lambda *_, **__: True)
+        config._attn_implementation = "flash_attention_2"
+        ours = type(exact)(config).to(target.device, BF16).eval()
+        ours.load_state_dict(plain.state_dict())
+    else:
         ours = switch(copy.deepcopy(plain), "flash_attention_2", monkeypatch)
     batch = {name: x.flip(1) for name, x in left_padded(target).items()}
     compare_training_pass((exact, plain, ours), batch, batch["attention_mask"].bool())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -55,10 +56,10 @@ def autocast(arrays: Arrays, is_cache: bool = False) -> Arrays:
     return {name: array.to(dtype) if name in names else array for name, array in arrays.items()}
 
 
-def _needs_gradient(arrays: Arrays) -> bool:
+def _needs_gradient(arrays: Iterable[object]) -> bool:
     if torch.is_grad_enabled():
-        for array in arrays.values():
-            if getattr(array, "requires_grad", False):
+        for array in arrays:
+            if isinstance(array, Tensor) and array.requires_grad:
                 return True
     return False
 
@@ -66,8 +67,8 @@ def _needs_gradient(arrays: Arrays) -> bool:
 def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> tuple[Tensor, Tensor]:
     if options.dropout and "rng_state" not in arrays:
         arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
-    differentiable = _needs_gradient(arrays)
-    if differentiable and getattr(arrays.get("alibi_slopes"), "requires_grad", False):
+    differentiable = _needs_gradient(arrays.values())
+    if differentiable and _needs_gradient([arrays.get("alibi_slopes")]):
         raise ValueError(
             "alibi_slopes requires a gradient, but gets none: detach it, or pass a learned bias "
             "as bias"
@@ -88,7 +89,7 @@ def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> tuple[Ten
 
 def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     arrays = {"outs": outs, "lses": lses}
-    if _needs_gradient(arrays) or operators.is_intercepted(arrays.values()):
+    if _needs_gradient(arrays.values()) or operators.is_intercepted(arrays.values()):
         result: tuple[Tensor, Tensor] = torch.ops.oneflash.merge(outs, lses, dtype)
         return result
     return _calls.merge(TORCH, outs, lses, dtype)
