@@ -5,6 +5,7 @@
 ARCHITECTURES ?= native
 BUILD ?= build
 PYTEST_FLAGS ?= -n auto --maxprocesses 6
+EMULATED_FLAGS ?= --sample 0
 
 ifndef PYTHON
 PYTHON := $(CURDIR)/.venv/bin/python
@@ -13,11 +14,11 @@ needs = .venv/has-$(1)
 endif
 
 LIBRARY := $(abspath $(BUILD))/liboneflash.$(if $(filter Darwin,$(shell uname)),dylib,so)
-RUN := PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" ONEFLASH_LIBRARY="$(LIBRARY)" "$(PYTHON)"
+RUN = PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" ONEFLASH_LIBRARY="$(LIBRARY)" "$(PYTHON)"
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING "-DONEFLASH_CUDA_ARCHITECTURES=$(ARCHITECTURES)"
 COMPILE := cmake --build $(BUILD) --parallel $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test lint library wheels clean
+.PHONY: demo test test-emulated lint library wheels clean
 
 demo: library $(if $(shell command -v nvidia-smi),$(call needs,bench))
 	$(RUN) examples/demo.py
@@ -34,6 +35,14 @@ test: $(call needs,test) library
 	  $(CONFIGURE) -DONEFLASH_BUILD_TESTS=OFF && test -z "$$CI"; \
 	fi
 	$(RUN) -m pytest $(PYTEST_FLAGS)
+	$(if $(filter Linux,$(shell uname)),$(MAKE) test-emulated)
+
+# The GPU kernels on the CPU: see docs/emulator.md.
+test-emulated: LIBRARY = $(abspath $(BUILD))/tests/emulator/liboneflash_emulated.so
+test-emulated: $(call needs,test) $(call needs,build)
+	$(CONFIGURE) -DONEFLASH_BUILD_EMULATOR=ON
+	$(COMPILE) --target emulator
+	$(RUN) -m pytest $(PYTEST_FLAGS) $(EMULATED_FLAGS)
 
 lint: $(call needs,test) $(call needs,lint) $(call needs,build)
 	"$(PYTHON)" -m ruff format --check

@@ -78,6 +78,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         target = _target_of(item)
         wanted = not chosen or (target.name if target else "host") in chosen
+        if targets.EMULATED and not target and item.path.parent.name != "emulator":
+            wanted = False  # it would use the CPU back end, as in an ordinary run
         (kept if wanted and (not target or _applies(item, target)) else dropped).append(item)
         if target and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(target.timeout))

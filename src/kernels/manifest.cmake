@@ -1,10 +1,12 @@
 # Every GPU kernel. The build compiles these rows, and the host chooses among them.
 #
 # oneflash_kernels(<family> KERNEL <struct> LAYOUT <struct> SOURCE <header> LAYOUT_SOURCE <header>
-#                  SM <least> <greatest> [HOT] [DTYPES <type>...] [SPECS "<field>=<value> ..."...])
+#                  SM <least> <greatest> [HOT] [AMPERE] [DTYPES <type>...]
+#                  [SPECS "<field>=<value> ..."...])
 #
 # One kernel is built for each type and spec; the fields are those of KernelSpec. SM bounds the
-# architectures that it is built for. A HOT kernel fails the build if it spills registers.
+# architectures that it is built for. A HOT kernel fails the build if it spills registers. An
+# AMPERE kernel uses nothing newer than sm_80, so one PTX serves all later chips and halves its build.
 
 include(${CMAKE_CURRENT_LIST_DIR}/common/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/sm90/manifest.cmake)

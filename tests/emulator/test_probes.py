@@ -36,7 +36,9 @@ def table(output, dtype, *shape):
 
 
 def same(actual, expected, rtol=0.0, atol=0.0):
-    torch.testing.assert_close(actual.double(), expected.double(), rtol=rtol, atol=atol, equal_nan=True)
+    torch.testing.assert_close(
+        actual.double(), expected.double(), rtol=rtol, atol=atol, equal_nan=True
+    )
 
 
 def small_integers(*shape):

@@ -9,7 +9,7 @@ set(_mma_wide_backward KERNEL mma::WideBackward LAYOUT blockwise::PanelLayout   
 set(_mma_fused KERNEL mma::FusedBackward LAYOUT mma::FusedLayout SOURCE mma/fused_backward.cuh)
 
 function(_oneflash_mma_rows family dtype least greatest)
-  oneflash_kernels(${family} ${_${family}} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest}
+  oneflash_kernels(${family} ${_${family}} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest} AMPERE
                    DTYPES ${dtype} SPECS ${ARGN})
 endfunction()
 
@@ -54,7 +54,7 @@ _oneflash_mma_16(mma_fused 90 100
 _oneflash_mma_16(mma_fused 80 100
   "dk=1 dv=1 head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options=1")
 oneflash_kernels(mma_finish KERNEL mma::Finish SOURCE mma/finish.cuh LAYOUT common::PlainLayout
-                 LAYOUT_SOURCE common/params.h SM 75 999 DTYPES f16 bf16 SPECS options=1)
+                 LAYOUT_SOURCE common/params.h SM 75 999 AMPERE DTYPES f16 bf16 SPECS options=1)
 
 _oneflash_mma_16(mma_backward 75 999
   "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"

@@ -10,11 +10,17 @@
 #define OF_UNROLL _Pragma("unroll")
 #define OF_NO_UNROLL _Pragma("unroll 1")
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 700
+#define OF_GRID_CONSTANT
+#else
+#define OF_GRID_CONSTANT __grid_constant__
+#endif
+
 // Defines the entry point of `Kernel`: a struct with Params, Layout and a static `run`.
 #define OF_DEFINE_KERNEL(name, Kernel)                                                   \
   extern "C" __global__ void __launch_bounds__(Kernel::Layout::kThreads,                 \
                                                Kernel::Layout::kBlocksPerMultiprocessor) \
-      name(const __grid_constant__ Kernel::Params params) {                              \
+      name(const OF_GRID_CONSTANT Kernel::Params params) {                               \
     Kernel::run(params);                                                                 \
   }
 

@@ -4,7 +4,7 @@ function(_oneflash_simt_kernels family kernel source)
   list(TRANSFORM ARGN PREPEND "columns=64 options=1 any_layout=1 " OUTPUT_VARIABLE specs)
   oneflash_kernels(${family} KERNEL simt::${kernel} SOURCE simt/${source}.cuh
                    LAYOUT blockwise::PanelLayout LAYOUT_SOURCE blockwise/layout.h
-                   SM 61 999 DTYPES f32 SPECS ${specs})
+                   SM 61 999 AMPERE DTYPES f32 SPECS ${specs})
 endfunction()
 
 _oneflash_simt_kernels(simt_forward Forward attention

@@ -97,7 +97,8 @@ struct Products {
 
   template <int kFragments, int kSize>
   OF_REGISTERS_ONLY static void add_dot_products(float (&scores)[kFragments][kSize], int column,
-                                                 const tile::Floats4* left, const tile::Floats4& right) {
+                                                 const tile::Floats4* left,
+                                                 const tile::Floats4& right) {
     OF_UNROLL
     for (int k = 0; k < 4; ++k) {
       OF_UNROLL

@@ -39,7 +39,8 @@ struct Probe {
   OF_DEVICE static void report(const Params& params, const T (&values)[kCount]) {
     const uint32_t thread = ptx::block_index() * kThreadCount + ptx::thread_index();
     OF_UNROLL
-    for (int i = 0; i < kCount; ++i) reinterpret_cast<T*>(params.out)[thread * kCount + i] = values[i];
+    for (int i = 0; i < kCount; ++i)
+      reinterpret_cast<T*>(params.out)[thread * kCount + i] = values[i];
   }
 };
 
@@ -126,7 +127,11 @@ struct HopperLanes : Probe<32> {
     ptx::store_matrices(address(4 * lane), registers);
     ptx::sync_warp();
     const uint32_t* row = shared().words + 4 * lane;
-    const uint32_t results[] = {row[0], row[1], row[2], row[3], ptx::ballot(ptx::elect_one()),
+    const uint32_t results[] = {row[0],
+                                row[1],
+                                row[2],
+                                row[3],
+                                ptx::ballot(ptx::elect_one()),
                                 ptx::pack_e4m3(ptx::float_of(in[0]), ptx::float_of(in[1]))};
     report(params, results);
   }
@@ -148,7 +153,8 @@ struct LoadBox : Probe<32> {
     }
     ptx::sync_block();
     ptx::barrier_wait(barrier, 0);
-    for (int i = ptx::thread_index(); i < setting[5] / 4; i += 32) params.out[i] = shared().words[i];
+    for (int i = ptx::thread_index(); i < setting[5] / 4; i += 32)
+      params.out[i] = shared().words[i];
   }
 };
 
@@ -234,8 +240,8 @@ struct Wgmma : Probe<128> {
 
 #endif
 
-#define OF_PROBE(name, ...)             \
-  using Kernel_##name = __VA_ARGS__;    \
+#define OF_PROBE(name, ...)          \
+  using Kernel_##name = __VA_ARGS__; \
   OF_DEFINE_KERNEL(name, Kernel_##name)
 
 OF_PROBE(lanes, Lanes)
