@@ -7,6 +7,8 @@ BUILD ?= build
 PYTEST_FLAGS ?= -n auto --maxprocesses 6
 EMULATED_FLAGS ?= --sample 0
 
+MAKEFLAGS += --no-print-directory
+
 ifndef PYTHON
 PYTHON := $(CURDIR)/.venv/bin/python
 export PATH := $(CURDIR)/.venv/bin:$(PATH)

@@ -88,6 +88,19 @@ def test_numpy_dropout_follows_numpys_generator():
     assert not numpy.array_equal(first, second)
 
 
+def test_the_widest_span_and_one_element_more():
+    """Only the first key is in use, so the far one is never touched."""
+    x, used = randn(1, 1, 1, 8), numpy.array([1])
+
+    def attend(span):
+        k = numpy.lib.stride_tricks.as_strided(x, (1, 2, 1, 8), (0, 4 * (span - 8), 0, 4))
+        return oneflash.attention(x, k, k, seqused_k=used)
+
+    assert numpy.array_equal(attend(2**40), x)
+    with pytest.raises(ValueError, match=r"^k .*span"):
+        attend(2**40 + 1)
+
+
 def test_numpy_float64_is_refused():
     with pytest.raises(TypeError, match="q has dtype float64; oneflash takes float32"):
         oneflash.attention(*[randn(1, 4, 1, 8, dtype="float64")] * 3)

@@ -7,6 +7,9 @@ import torch
 from checks import FP8, FP16, assert_same_bits, cases, results_of
 
 import oneflash
+from oneflash import _abi, _calls
+from oneflash._options import make_options
+from oneflash._torch.arrays import TORCH
 
 
 def blank(*shape, dtype=FP16):
@@ -80,6 +83,12 @@ def test_one_token_past_the_packed_limit():
     with pytest.raises(ValueError, match=r"k .*2147483647"):
         oneflash.varlen_attention(Q[0], k, k, ints(0, 5))
     assert not oneflash.varlen_attention(Q[0], k[1:], k[1:], ints(0, 5)).any()
+
+
+def test_the_largest_batch_is_accepted():
+    """It is only planned: a CPU would take minutes to visit so many sequences."""
+    arrays = dict.fromkeys(("q", "k", "v", "out"), blank(2**31 - 2, 0, 4, 8))
+    assert _calls.plan(TORCH, make_options(), arrays, _abi.FORWARD) == ("cpu", 0)
 
 
 def test_cache_errors_use_the_callers_names():

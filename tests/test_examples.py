@@ -38,6 +38,11 @@ def test_generate_agrees_with_the_stored_matrix(target):
     )
 
 
+def test_llama_step():
+    pytest.importorskip("transformers")
+    assert "\noneflash " in run(sys.executable, EXAMPLES / "llama_step.py", "--device", "cpu")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_long_context_under_torchrun():
     with socket.create_server(("127.0.0.1", 0)) as probe:
