@@ -92,8 +92,9 @@ Device::Device(int ordinal) : functions_(manifest().kernels.size()) {
     const bool compiled = std::ranges::any_of(kernel.targets, [&](const Target& target) {
       return target.runs_on(architecture_) && target.runs_on(real.architecture);
     });
-    if (compiled && kernel.shared_bytes <= shared_bytes)
+    if (compiled && kernel.shared_bytes <= shared_bytes) {
       families_[kernel.family].push_back(&kernel);
+    }
   }
 }
 

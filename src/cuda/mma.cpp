@@ -112,8 +112,9 @@ Tensor backward(Launcher& launcher, const Problem& given) {
     run_dq(launcher, kernel_for(Product::kDq), problem);
     const Kernel& dk_kernel = fused != nullptr ? *fused : kernel_for(Product::kDk);
     launch_blockwise(launcher, dk_kernel, {.problem = problem});
-    if (!dk_kernel.spec.dv)
+    if (!dk_kernel.spec.dv) {
       launch_blockwise(launcher, kernel_for(Product::kDv), {.problem = problem});
+    }
   }
   staging.finish();
   return problem.grad.delta;

@@ -73,8 +73,9 @@ class Backward {
             kSpec.dq && params_.measures_delta};
         const auto kept = attention::weigh_gradients<kSpec.options, kWantsDs>(
             scores[0], dp[0], problem, work, reader.terms(), [](int /*i*/) {});
-        if (kSpec.dv && kSpec.options && problem.dropout.active())
+        if (kSpec.dv && kSpec.options && problem.dropout.active()) {
           kept.fill_others(scores[0], 0.0F);
+        }
         if constexpr (kSpec.dq && kSpec.options) use_ds(dp[0], work.place);
         set_weights(p[0], scores[0]);
         set_weights(ds[0], dp[0]);
@@ -119,8 +120,9 @@ class Backward {
       const int32_t row = lane_row() + 8 * half;
       if (tile::lane_column() != 0 || row >= span.length) continue;
       const int32_t token = span.start + row;
-      if (grad.dlse.present())
+      if (grad.dlse.present()) {
         delta -= *grad.dlse.at<const float>(span.entry, token, task_.item.head);
+      }
       *grad.delta.at<float>(span.entry, token, task_.item.head) = delta;
     }
   }

@@ -130,8 +130,9 @@ class PanelEngine {
     OF_UNROLL
     for (int step = 0; step < kSumSteps; ++step) {
       const unsigned char* columns = take_step(progress);
-      if (active)
+      if (active) {
         Products::template add_sum<Pair>(sums, 2 * step * kPanelColumns, weights, columns);
+      }
     }
   }
 

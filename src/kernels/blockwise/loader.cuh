@@ -75,8 +75,9 @@ class Loader {
 
     if (!paged && (!kWidens || operand.route == Route::kCopy)) {
       OF_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass)
+      for (int pass = 0; pass < kPasses; ++pass) {
         copy<Tile>(target, pass, tensor, plain_row(pass), room);
+      }
     } else if constexpr (kMayBePaged || kWidens) {
       OF_NO_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {

@@ -74,8 +74,9 @@ class FusedBackward {
     }
     attention::RowReach reach[Scores::kFragments];
     OF_UNROLL
-    for (int fragment = 0; fragment < Scores::kFragments; ++fragment)
+    for (int fragment = 0; fragment < Scores::kFragments; ++fragment) {
       reach[fragment] = reach_of(fragment);
+    }
 
     while (progress.advance(problem, task_)) {
       const unsigned char* queries = at(stage);
@@ -219,7 +220,7 @@ class FusedBackward {
     OF_UNROLL
     for (int row = 0; row < 2 * Sums::kFragments; ++row) {
       const int32_t key = task_.item.row + Sums::first_row(warp_) + 8 * row + tile::lane_row();
-      uint16_t* target = tensor.at<uint16_t>(span.entry, span.start + key, task_.item.head);
+      auto* target = tensor.at<uint16_t>(span.entry, span.start + key, task_.item.head);
       OF_UNROLL
       for (int part = 0; part < Sums::kParts; ++part) {
         const int column = 16 * (part * Sums::kColumnWarps + Sums::column_warp(warp_));

@@ -27,6 +27,7 @@ endfunction()
 _oneflash_mma_16(mma_forward 75 999
   "head_dim=64 value_dim=64 rows=128 columns=128 warps=4"
   "head_dim=64 value_dim=64 rows=128 columns=64 warps=8 options=1"
+  "head_dim=96 value_dim=96 rows=128 columns=64 warps=4"
   "head_dim=128 value_dim=128 rows=128 columns=64 warps=4"
   "head_dim=128 value_dim=128 rows=128 columns=64 warps=8 options=1")
 _oneflash_mma_16(mma_forward 80 999
@@ -42,6 +43,7 @@ _oneflash_mma_16(mma_fused 80 999
 _oneflash_mma_16(mma_fused 75 999
   "dk=1 dv=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 stages=1 options=1")
 _oneflash_mma_16(mma_fused 80 100
+  "dk=1 dv=1 head_dim=96 value_dim=96 rows=128 columns=64 warps=8"
   "dk=1 dv=1 head_dim=128 value_dim=128 rows=128 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 80 999
   "dk=1 dv=1 head_dim=128 value_dim=128 rows=64 columns=64 warps=8 stages=1 options=1")

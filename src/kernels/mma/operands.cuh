@@ -58,8 +58,9 @@ OF_DEVICE void multiply(float (&sums)[kFragments][kSize], const A& a, const B& b
   for (int step = 0; step < kSteps; ++step) {
     uint32_t left[kFragments][4];
     OF_UNROLL
-    for (int fragment = 0; fragment < kFragments; ++fragment)
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
       a.read(left[fragment], step, fragment);
+    }
     OF_UNROLL
     for (int part = 0; part < kParts; ++part) {
       uint32_t right[4];

@@ -110,12 +110,14 @@ struct Products<DType::kF32> {
         const Split upper(first.word);
         const Split lower(second.word);
         OF_UNROLL
-        for (int n = 0; n < 4; ++n)
+        for (int n = 0; n < 4; ++n) {
           multiply_split(large + 4 * n, small + 4 * n, left, upper, n, lower, n);
+        }
       }
       OF_UNROLL
-      for (int i = 0; i < 16; ++i)
+      for (int i = 0; i < 16; ++i) {
         sums[0][first_column / 2 + 16 * panel + i] += large[i] + small[i];
+      }
     }
   }
 

@@ -102,8 +102,9 @@ class BiasGradient {
       if (query >= shape[2] || key >= shape[3]) continue;
       float sum = 0.0F;
       for (int row = 0; row < folded_rows; ++row) {
-        for (int column = 0; column < folded_columns; ++column)
+        for (int column = 0; column < folded_columns; ++column) {
           sum += piece[index + row * kSide + column];
+        }
       }
       tile::store_element(grad.dbias, grad.dbias.offset(place[0], query, place[1], key), sum);
     }

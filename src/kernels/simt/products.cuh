@@ -21,8 +21,9 @@ struct Products {
           rows + Rows::offset(tile::lane_row(), byte) + first_row * kRowBytes;
       tile::Floats4 left[2 * kFragments];
       OF_UNROLL
-      for (int row = 0; row < 2 * kFragments; ++row)
+      for (int row = 0; row < 2 * kFragments; ++row) {
         left[row] = read(own_rows + 8 * row * kRowBytes);
+      }
       OF_UNROLL
       for (int column = 0; column < kSize / 2; ++column) {
         const tile::Floats4 right =
@@ -72,8 +73,9 @@ struct Products {
       OF_UNROLL
       for (int n = 0; n < kSize / 2; ++n) {
         const int column = n / 4 * 16 + n % 4;
-        if (column < columns - first)
+        if (column < columns - first) {
           row[column * tensor.column_stride] = convert(sums[index_of(half, n)] * factor);
+        }
       }
     };
     if (tensor.dtype == DType::kF32) {

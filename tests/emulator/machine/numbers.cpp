@@ -26,14 +26,15 @@ struct Format {
     const int binade = std::max(static_cast<int>(code >> fraction_bits) - 1, 0);
     float magnitude = std::ldexp(static_cast<float>(code - (binade << fraction_bits)),
                                  binade + least_exponent() - fraction_bits);
-    if (code > largest) magnitude = has_infinity && code == largest + 1 ? kInfinity : kNaN;
+    if (code > largest) magnitude = kNaN;
+    if (has_infinity && code == largest + 1) magnitude = HUGE_VALF;
     return (bits & sign_bit()) != 0 ? -magnitude : magnitude;
   }
 
   // To nearest, ties to even. A format without an infinity saturates.
   uint32_t encode(float value) const {
     if (std::isnan(value)) return sign_bit() - 1;
-    const uint32_t bits = std::bit_cast<uint32_t>(value);
+    const auto bits = std::bit_cast<uint32_t>(value);
     const int exponent = std::max(static_cast<int>(bits >> 23 & 0xFF) - 127, least_exponent());
     const auto to_units = std::bit_cast<double>(int64_t{1023 + fraction_bits - exponent} << 52);
     const double code =

@@ -42,8 +42,8 @@ struct BoxLoad {
       if (index >= map.extents[axis]) return;
       address += index * map.stride_bytes[axis];  // may wrap, as it does in the hardware
     }
-    const int64_t begin = max_of<int64_t>(at.column, 0);
-    const int64_t end = min_of<int64_t>(origin[0] + map.box[0], map.extents[0]);
+    const auto begin = max_of<int64_t>(at.column, 0);
+    const auto end = min_of<int64_t>(origin[0] + map.box[0], static_cast<int64_t>(map.extents[0]));
     if (end <= begin) return;
     const auto* source = reinterpret_cast<const void*>(address + begin * map.element_bytes);
     const size_t bytes = (end - begin) * map.element_bytes;

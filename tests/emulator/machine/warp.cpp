@@ -28,7 +28,7 @@ struct Vote {
 
   static void execute(Lanes<Vote> lanes) {
     uint32_t bits = 0;
-    for (int lane = 0; lane < kLanes; ++lane) bits |= uint32_t{lanes[lane].predicate} << lane;
+    for (int lane = 0; lane < kLanes; ++lane) bits |= lanes[lane].predicate ? 1U << lane : 0U;
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane].result = bits;
   }
 };
@@ -63,8 +63,9 @@ struct StoreMatrices {
   static void execute(Lanes<StoreMatrices> lanes) {
     for (int lane = 0; lane < kLanes; ++lane) {
       uint32_t row[4];
-      for (int word = 0; word < 4; ++word)
+      for (int word = 0; word < 4; ++word) {
         row[word] = lanes[lane % 8 * 4 + word].registers[lane / 8];
+      }
       std::memcpy(write_shared(lanes[lane].address, 16, 16), row, 16);
     }
   }
@@ -87,8 +88,9 @@ struct Mma {
     uint32_t a_words[16][8];
     uint32_t b_words[8][8];
     for (int lane = 0; lane < kLanes; ++lane) {
-      for (int i = 0; i < 4; ++i)
+      for (int i = 0; i < 4; ++i) {
         a_words[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = lanes[lane].a[i];
+      }
       for (int i = 0; i < 2; ++i) b_words[lane / 4][lane % 4 + i * 4] = lanes[lane].b[i];
     }
     float a[16][kDepth];
