@@ -3,6 +3,7 @@
 import pytest
 import torch
 from checks import BF16, FP32, assert_same_bits, cases
+from programs import run_python
 from torch.utils import checkpoint
 
 import oneflash
@@ -120,6 +121,14 @@ def test_options_that_the_compiler_makes_symbolic(target):
     for rows, model.function.softcap in ((70, 9.0), (150, 0.5)):
         inputs = leaves(target, rows)
         assert_alike(step(compiled, inputs), step(model, inputs))
+
+
+def test_the_first_call_may_be_compiled_even_if_torch_was_imported_second():
+    run_python("""
+        import oneflash, torch
+        compiled = torch.compile(oneflash.attention, fullgraph=True, backend="eager")
+        assert (compiled(*torch.ones(3, 1, 4, 2, 8)) == 1).all()
+    """)
 
 
 def test_a_training_step_through_inductor(target, calls):
