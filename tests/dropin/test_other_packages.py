@@ -75,7 +75,7 @@ def test_a_diffusers_model(target, calls):
 
 
 def test_xformers_accepts_both_interfaces():
-    fmha = pytest.importorskip("xformers.ops").fmha
+    fmha = pytest.importorskip("xformers.ops.fmha")
     assert fmha.flash._flash_attn_cuda is sys.modules["flash_attn_2_cuda"]
     assert fmha.flash3._C_flashattention3 is torch.ops.flash_attn_3
 
@@ -84,7 +84,7 @@ def test_xformers_accepts_both_interfaces():
 @cases("packed", [False, True])
 @cases("module", ["flash", "flash3"])
 def test_xformers_attention(target, calls, module, packed):
-    fmha = pytest.importorskip("xformers.ops").fmha
+    fmha = pytest.importorskip("xformers.ops.fmha")
     operators = getattr(fmha, module).FwOp, getattr(fmha, module).BwOp
     bias, options = fmha.attn_bias.LowerTriangularMask(), dict(causal=True)
     if packed:
@@ -153,6 +153,6 @@ def ring_on_oneflash(device):
 
 
 def test_ring_flash_attention(target, tmp_path):
-    if importlib.util.find_spec("ring_flash_attn") is None:
-        pytest.skip("ring-flash-attn is not installed")
+    if importlib.util.find_spec("ring_flash_attn") is None or not hasattr(torch.jit, "script"):
+        pytest.skip("ring-flash-attn is not installed, or cannot import under this torch")
     run_ranks(2, ring_on_oneflash, tmp_path, target.device)

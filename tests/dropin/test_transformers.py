@@ -244,7 +244,9 @@ def test_generate_batch_over_a_paged_cache(target, calls, monkeypatch, implement
     expected = [
         model.generate(target.ints([x]).long(), **options)[0, -8:].tolist() for x in prompts
     ]
-    results = switch(model, "paged|" + implementation, monkeypatch).generate_batch(
+    if "paged|" + implementation in transformers.AttentionInterface().valid_keys():
+        implementation = "paged|" + implementation  # later versions dropped the prefix
+    results = switch(model, implementation, monkeypatch).generate_batch(
         prompts,
         generation_config=transformers.GenerationConfig(**options),
         continuous_batching_config=transformers.ContinuousBatchingConfig(
