@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 project(oneflash VERSION 0.1.0 LANGUAGES C CXX ASM)
+set(ONEFLASH_VERSION_SUFFIX "")  # a nightly release writes its date and commit here
 
 option(ONEFLASH_BUILD_TESTS "Build the C++ unit tests" OFF)
 option(ONEFLASH_BUILD_EMULATOR "Build the test-only stand-in for the CUDA driver" OFF)

@@ -5,16 +5,20 @@ find_program(ONEFLASH_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/loc
 set(ONEFLASH_ARCHITECTURES "")
 set(ONEFLASH_NVCC_VERSION "")
 
-if(ONEFLASH_NVCC AND NOT ONEFLASH_CUDA_ARCHITECTURES STREQUAL "none")
+if(ONEFLASH_FATBINS)
+  oneflash_read_fatbin_folder(${ONEFLASH_FATBINS})
+elseif(ONEFLASH_NVCC AND NOT ONEFLASH_CUDA_ARCHITECTURES STREQUAL "none")
   execute_process(COMMAND ${ONEFLASH_NVCC} --version OUTPUT_VARIABLE text COMMAND_ERROR_IS_FATAL ANY)
   string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" _ "${text}")
   set(ONEFLASH_NVCC_VERSION ${CMAKE_MATCH_1})
   execute_process(COMMAND ${ONEFLASH_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
 
-  if(ONEFLASH_CUDA_ARCHITECTURES STREQUAL "all")
+  if(ONEFLASH_CUDA_ARCHITECTURES MATCHES "^(all|release)$")
     # Machine code also runs on later chips of its major version, and PTX on all later chips.
     set(wanted 61 70 75 80 90a 100 120 80-ptx)
-    if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    # Jetson Orin. A release has one set of fatbins for every platform.
+    if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64"
+       OR ONEFLASH_CUDA_ARCHITECTURES STREQUAL "release")
       list(APPEND wanted 87)
     endif()
   elseif(ONEFLASH_CUDA_ARCHITECTURES STREQUAL "native")
