@@ -50,7 +50,7 @@ lint: $(call needs,test) $(call needs,lint) $(call needs,build)
 	"$(PYTHON)" -m ruff format --check
 	"$(PYTHON)" -m ruff check
 	"$(PYTHON)" -m mypy
-	git ls-files '*.h' '*.c' '*.cpp' '*.cuh' '*.cu' | xargs clang-format --dry-run --Werror
+	git ls-files '*.h' '*.c' '*.cpp' '*.cuh' '*.cu' ':!tests/abi' | xargs clang-format --dry-run --Werror
 	$(CONFIGURE)
 	run-clang-tidy -quiet -p $(BUILD) '$(CURDIR)/src/.*\.cpp$$'
 

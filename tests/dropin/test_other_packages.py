@@ -74,8 +74,15 @@ def test_a_diffusers_model(target, calls):
     assert calls["forward"] == 2
 
 
-def test_xformers_accepts_both_interfaces():
+def xformers_attention():
     fmha = pytest.importorskip("xformers.ops.fmha")
+    if not hasattr(fmha, "flash"):
+        pytest.skip("this xformers leaves attention to mslk, which is not installed")
+    return fmha
+
+
+def test_xformers_accepts_both_interfaces():
+    fmha = xformers_attention()
     assert fmha.flash._flash_attn_cuda is sys.modules["flash_attn_2_cuda"]
     assert fmha.flash3._C_flashattention3 is torch.ops.flash_attn_3
 
@@ -84,7 +91,7 @@ def test_xformers_accepts_both_interfaces():
 @cases("packed", [False, True])
 @cases("module", ["flash", "flash3"])
 def test_xformers_attention(target, calls, module, packed):
-    fmha = pytest.importorskip("xformers.ops.fmha")
+    fmha = xformers_attention()
     operators = getattr(fmha, module).FwOp, getattr(fmha, module).BwOp
     bias, options = fmha.attn_bias.LowerTriangularMask(), dict(causal=True)
     if packed:
