@@ -78,8 +78,8 @@ class Layer(nn.Module):
         keys, values = self.rows[..., :longest, :]
         scores = rotate(q).view(len(q), KV_HEADS, -1, HEAD_DIM) * HEAD_DIM**-0.5 @ keys.mT
         unfilled = torch.arange(longest) > lengths[:, None, None, None]
-        weights: Tensor = scores.masked_fill(unfilled, -torch.inf).softmax(-1)
-        return (weights @ values).view_as(q)
+        weights = scores.masked_fill(unfilled, -torch.inf).softmax(-1)
+        return torch.matmul(weights, values).view_as(q)
 
     def forward(self, x: Tensor, paged: bool, longest: int) -> Tensor:
         q, k, v = self.qkv(x).unflatten(-1, (-1, HEAD_DIM)).split([HEADS, KV_HEADS, KV_HEADS], 2)
