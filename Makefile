@@ -20,7 +20,7 @@ RUN = PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" ONEFLASH_LIBRAR
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING "-DONEFLASH_CUDA_ARCHITECTURES=$(ARCHITECTURES)"
 COMPILE := cmake --build $(BUILD) --parallel $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test test-emulated lint library wheels clean
+.PHONY: demo test test-emulated lint library wheels fatbins release reproduce compat clean
 
 demo: library $(if $(shell command -v nvidia-smi),$(call needs,bench))
 	$(RUN) examples/demo.py
@@ -59,8 +59,29 @@ wheels: $(call needs,build)
 	"$(PYTHON)" -m pip wheel --no-deps --wheel-dir dist .
 	"$(PYTHON)" python/wheels/alias_wheels.py dist
 
+# Releases: see docs/releasing.md. The options reach the recipes through the environment.
+TOOLS := $(or $(ONEFLASH_TOOLS),.tools)
+RELEASE := $(TOOLS)/venv/bin/python -m release
+
+fatbins: $(TOOLS)/venv/ready
+	$(RELEASE) fatbins --kernels "$$KERNELS"
+
+release: $(TOOLS)/venv/ready
+	$(RELEASE) build --kernels "$$KERNELS" $${FATBINS:+--fatbins "$$FATBINS"} $${URL:+--url "$$URL"}
+
+reproduce: $(TOOLS)/venv/ready
+	$(RELEASE) reproduce $${FATBINS:+--fatbins "$$FATBINS"}
+
+compat: $(TOOLS)/venv/ready
+	$(RELEASE) compat $$CELLS; status=$$?; $(RELEASE) table; exit $$status
+
+$(TOOLS)/venv/ready: release/requirements.txt
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
 clean:
-	rm -rf $(BUILD) dist .venv
+	rm -rf $(BUILD) build-release dist dist.new dist.old .venv
 
 # Installs one dependency group of pyproject.toml.
 .venv/has-%: pyproject.toml | .venv/bin/pip

@@ -1,0 +1,1 @@
+"""Builds, verifies and publishes a release: see docs/releasing.md."""

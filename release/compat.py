@@ -1,0 +1,144 @@
+"""Tests one wheel against many Pythons and torches. It also runs on Windows and on Arm."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from packaging.tags import sys_tags
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from release.platforms import ARM, LINUX, PLATFORMS, WINDOWS, Platform
+from release.process import ROOT, ReleaseError, run, step
+
+LEAST_PYTHON_MINOR = 9
+LEAST_TORCH = Version("2.4")
+RUNNERS = {LINUX: "ubuntu-24.04", ARM: "ubuntu-24.04-arm", WINDOWS: "windows-2022"}
+# What meets Python or torch. The kernels' own tests gain nothing from another version of either.
+TESTS = ("tests/test_dense.py", "tests/test_torch.py", "tests/dropin/test_functions.py")
+TEST_PACKAGES = ("pytest", "pytest-timeout", "pytest-xdist", "setuptools")
+
+Cell = tuple[str, str]  # a Python and a torch, each as major.minor
+
+
+def _torch_series(python: str, platform: Platform) -> list[str]:
+    """Those that the package index has a wheel of."""
+    tags = [platform.wheel_tag]
+    if not platform.is_windows:
+        tags += [platform.wheel_tag.replace("_2_17_", name) for name in ("_2_28_", "2014_", "1_")]
+    options = ("--only-binary=:all:", f"--python-version={python}")
+    command = (sys.executable, "-m", "pip", "index", "versions", "torch", "--json", *options)
+    try:
+        reply = json.loads(run(*command, *(f"--platform={tag}" for tag in tags)))
+    except ReleaseError as error:
+        if "No matching distribution" in str(error):
+            return []
+        raise
+    series = {
+        Version(text).release[:2] for text in reply["versions"] if Version(text) >= LEAST_TORCH
+    }
+    return [f"{major}.{minor}" for major, minor in sorted(series)]
+
+
+def all_cells(platform: Platform) -> list[Cell]:
+    """Every pair that exists, up to the first Python that no torch supports."""
+    cells: list[Cell] = []
+    minor = LEAST_PYTHON_MINOR
+    while series := _torch_series(f"3.{minor}", platform):
+        cells += [(f"3.{minor}", torch) for torch in series]
+        minor += 1
+    if not cells:
+        raise ReleaseError(f"the package index lists no torch for {platform.name}")
+    return cells
+
+
+def covering(cells: list[Cell]) -> list[Cell]:
+    """A few cells that between them have every Python and every torch."""
+    chosen: list[Cell] = []
+    for new_versions in (2, 1):
+        for cell in cells:
+            seen = (any(cell[axis] == other[axis] for other in chosen) for axis in (0, 1))
+            if 2 - sum(seen) == new_versions:
+                chosen.append(cell)
+    return chosen
+
+
+def matrix() -> list[dict[str, str]]:
+    """For GitHub Actions: a job for each cell."""
+    return [
+        {"runner": RUNNERS[platform], "cell": ":".join(cell)}
+        for platform in PLATFORMS
+        for cell in all_cells(platform)
+    ]
+
+
+def parse_cell(text: str) -> Cell:
+    if not (match := re.fullmatch(r"(\d+\.\d+):(\d+\.\d+)", text)):
+        raise ReleaseError(f"a cell is {text!r}, but must be Python:torch, such as 3.12:2.8")
+    return match[1], match[2]
+
+
+def wheel_for_this_machine(dist: Path) -> tuple[Path, Platform]:
+    for wheel in dist.glob("oneflash-*.whl"):
+        if parse_wheel_filename(wheel.name)[3] & set(sys_tags()):
+            for platform in PLATFORMS:
+                if wheel.stem.endswith(platform.wheel_tag):
+                    return wheel.resolve(), platform
+    raise ReleaseError(f"{dist} has no release wheel for this machine: run `make release` first")
+
+
+def _test_cell(wheel: Path, cell: Cell, work: Path) -> str:
+    """Returns pytest's summary."""
+    uv = (sys.executable, "-m", "uv")
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        run(*uv, "venv", "--no-project", "--python", cell[0], folder)
+        python = Path(folder, "Scripts/python.exe" if os.name == "nt" else "bin/python")
+        run(*uv, "pip", "install", "--python", python, wheel, f"torch=={cell[1]}.*", *TEST_PACKAGES)
+        options = ("-q", "--target=cpu", "--sample=0", "-p", "no:cacheprovider")
+        checkout_hidden = {"PYTHONPATH": "", "ONEFLASH_LIBRARY": ""}
+        report = run(python, "-m", "pytest", *options, *TESTS, cwd=ROOT, env=checkout_hidden)
+        return report.strip().splitlines()[-1]
+
+
+def test(dist: Path, cells: list[Cell], results: Path) -> None:
+    """Writes one JSON file for each cell into `results`."""
+    wheel, platform = wheel_for_this_machine(dist)
+    results.mkdir(parents=True, exist_ok=True)
+    failed = []
+    for python, torch in cells or covering(all_cells(platform)):
+        passed = True
+        with step(f"Python {python}, torch {torch}"):
+            try:
+                print(f"  {_test_cell(wheel, (python, torch), results.resolve())}")
+            except ReleaseError as error:
+                print(error)
+                passed = False
+                failed.append(f"{python}:{torch}")
+        result = {"wheel": wheel.name, "python": python, "torch": torch, "passed": passed}
+        (results / f"{platform.name}-{python}-{torch}.json").write_text(json.dumps(result))
+    if failed:
+        raise ReleaseError(f"these cells failed: {' '.join(failed)}")
+
+
+def table(results: Path) -> str:
+    """Markdown, with a table for each wheel."""
+    wheels: dict[str, dict[Cell, str]] = {}
+    for path in sorted(results.rglob("*.json")):
+        result = json.loads(path.read_text())
+        verdict = "passed" if result["passed"] else "**failed**"
+        wheels.setdefault(result["wheel"], {})[result["python"], result["torch"]] = verdict
+    if not wheels:
+        raise ReleaseError(f"{results} holds no results")
+    lines = ["# Compatibility", "", "An empty cell was not run."]
+    for wheel, cells in wheels.items():
+        pythons, torches = (sorted(set(axis), key=Version) for axis in zip(*cells))
+        rows = [["", *(f"Python {python}" for python in pythons)], ["---"] * (len(pythons) + 1)]
+        for torch in torches:
+            rows.append([f"torch {torch}", *(cells.get((python, torch), "") for python in pythons)])
+        lines += ["", f"## `{wheel}`", "", *(f"| {' | '.join(row)} |" for row in rows)]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,99 @@
+"""Each check of a release finds the fault that is planted for it."""
+
+import dataclasses
+import platform
+import zipfile
+
+import pytest
+
+from release import verify
+from release.binaries import Linkage, read_linkage
+from release.fatbins import Fatbins
+from release.platforms import ARCHITECTURES, ARM, LINUX, WINDOWS
+from release.process import ROOT, run
+
+
+def test_the_c_api_is_read_from_the_header():
+    header = (ROOT / "include/oneflash.h").read_text()
+    api = verify.c_api(header)
+    assert {"oneflash_forward", "oneflash_get_plan", "oneflash_last_error"} <= api
+    assert len(api) == header.count("\nONEFLASH_API ")
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="builds a library against glibc")
+def test_faults_in_an_elf_library(tmp_path):
+    def build(name, code, *flags):
+        (tmp_path / "code.c").write_text(code)
+        run("cc", "-shared", "-fPIC", "code.c", "-o", name, *flags, cwd=tmp_path)
+        return read_linkage((tmp_path / name).read_bytes())
+
+    here, other = (LINUX, ARM) if platform.machine() == "x86_64" else (ARM, LINUX)
+    sound = build("libtorch.so", "int kept(void) { return 0; }")
+    assert not list(verify.linkage_faults(sound, here, {"kept"}))
+    code = """#include <sys/random.h>
+        int kept(void);
+        long stray(void* bytes) { return getrandom(bytes, kept(), 0); }"""
+    assert list(
+        verify.linkage_faults(build("bad.so", code, "-L.", "-ltorch"), other, {"kept"})
+    ) == [
+        f"is built for {here.machine}, not {other.machine}",
+        "does not export kept",
+        "exports stray, which is not C API",
+        "links to libtorch.so",
+        "needs GLIBC_2.25",
+    ]
+
+
+@pytest.mark.parametrize(
+    "library", ["python313.dll", "cudart64_12.dll", "nvcuda.dll", "libcudart.so.12", "libc10.so"]
+)
+def test_only_the_systems_own_libraries_may_be_linked(library):
+    found = Linkage(WINDOWS.machine, set(), {"kernel32.dll", library}, set())
+    assert list(verify.linkage_faults(found, WINDOWS, set())) == [f"links to {library}"]
+
+
+def test_missing_gpu_code(tmp_path, monkeypatch):
+    inside = {architecture.removesuffix("a") for architecture in ARCHITECTURES}
+    monkeypatch.setattr(verify, "_listed_architectures", lambda fatbin: inside)
+    fatbins = Fatbins(tmp_path, "12.9", [*ARCHITECTURES], "", {"copy": [*ARCHITECTURES]})
+    assert not list(verify.fatbin_faults(fatbins))
+    inside.remove("80-ptx")
+    without_pascal = dataclasses.replace(
+        fatbins, nvcc="13.0", kernels={"copy": [*ARCHITECTURES][1:]}
+    )
+    assert list(verify.fatbin_faults(without_pascal)) == [
+        "the GPU code is from nvcc 13.0, but must be from 12.9.86",
+        "no kernel is compiled for architecture 61",
+        "copy.fatbin lacks architecture 80-ptx",
+    ]
+    fatbins.path("copy").write_bytes(b"code")
+    assert not list(verify.embedding_faults(b"some code here", fatbins))
+    assert list(verify.embedding_faults(b"some cod", fatbins)) == ["lacks the kernel copy"]
+
+
+def test_faults_in_a_wheel(tmp_path):
+    (tmp_path / "python/oneflash").mkdir(parents=True)
+    (tmp_path / "python/oneflash/forgotten.py").touch()
+    files = {
+        "oneflash.pth": "",
+        "oneflash/include/oneflash.h": "",
+        "flash_attn/__init__.py": "",
+        "oneflash-1.dist-info/licenses/LICENSE": "",
+        "oneflash-1.dist-info/WHEEL": "Tag: cp313-cp313-win_amd64\n",
+        "oneflash-1.dist-info/METADATA": "Requires-Dist: torch>=2.4\n",
+        "oneflash-1.dist-info/RECORD": "oneflash.pth,sha256=wrong,0\ngone.py,,\n",
+    }
+    with zipfile.ZipFile(tmp_path / "bad.whl", "w") as wheel:
+        for name, text in files.items():
+            wheel.writestr(name, text)
+        assert list(verify.content_faults(wheel, WINDOWS, "1", tmp_path)) == [
+            "lacks oneflash/forgotten.py",
+            "has the stray file flash_attn/__init__.py",
+            "is tagged ['cp313-cp313-win_amd64']",
+            "depends on torch, which installing it must never change",
+        ]
+        assert set(verify.record_faults(wheel)) >= {
+            "lacks gone.py, which RECORD lists",
+            "has oneflash.pth, which does not match RECORD",
+            "has flash_attn/__init__.py, which does not match RECORD",
+        }
