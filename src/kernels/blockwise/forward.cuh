@@ -49,6 +49,9 @@ class Forward {
     const Range clear = task_.band.seen_by_all<false>(
         {first_row, min_of(first_row + kWarpRows, task_.band.queries)});
     for (attention::Softmax& softmax : softmax_) softmax.reset();
+    if (kSpec.options && problem_.dropout.active()) {
+      dropout_ = DropoutStream::of(problem_.dropout, task_.item.batch, task_.item.head);
+    }
 
     while (progress.advance(problem_, task_)) {
       const Block& block = progress.current();
@@ -95,11 +98,10 @@ class Forward {
         [&](const float(&factor)[2]) { tile::scale_rows(output_[fragment], factor); },
         [&](int i, float first, float second) { weights.set_pair(i, first, second); });
     if (kSpec.options && problem_.dropout.active()) {
-      attention::for_each_dropout<kScores>(
-          DropoutStream::of(problem_.dropout, place.batch, place.head), problem_.dropout.threshold,
-          place, [&](int i, bool kept) {
-            if (!kept) weights.clear(i);
-          });
+      attention::for_each_dropout<kScores>(dropout_, problem_.dropout.threshold, place,
+                                           [&](int i, bool kept) {
+                                             if (!kept) weights.clear(i);
+                                           });
     }
   }
 
@@ -125,6 +127,7 @@ class Forward {
   const Problem& problem_;
   const Task& task_;
   int warp_row_;
+  DropoutStream dropout_{};
   attention::Softmax softmax_[kFragments];
   float output_[kFragments][Layout::kSecondSlice / 2] = {};
 };

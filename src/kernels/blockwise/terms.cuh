@@ -5,16 +5,16 @@
 
 namespace oneflash::blockwise {
 
-// A query past the end gets terms that make its weights 0.
 struct QueryTerms {
-  float lse = kInfinity;
-  float delta = 0.0F;
+  float lse;
+  float delta;
 
+  // A query past the end gets the terms of the last, and must be given no weight.
   OF_DEVICE static QueryTerms read(const Problem& problem, const SequenceSpan& span, int32_t query,
                                    int32_t head) {
-    if (query >= span.length) return {};
-    return {*problem.lse.at<const float>(span.entry, span.start + query, head),
-            *problem.grad.delta.at<const float>(span.entry, span.start + query, head)};
+    const int32_t token = span.start + min_of(query, span.length - 1);
+    return {*problem.lse.at<const float>(span.entry, token, head),
+            *problem.grad.delta.at<const float>(span.entry, token, head)};
   }
 };
 
@@ -26,7 +26,8 @@ class RowTermReader {
     for (int half = 0; half < 2; ++half) {
       const QueryTerms read =
           QueryTerms::read(params.problem, item.sequence.queries, row + 8 * half, item.head);
-      terms_.references[half] = attention::reference_of(read.lse);
+      const bool exists = row + 8 * half < item.sequence.queries.length;
+      terms_.references[half] = exists ? attention::reference_of(read.lse) : kInfinity;
       terms_.deltas[half] = params.measures_delta ? 0.0F : read.delta;
     }
     huge_ = ptx::any(attention::is_huge(terms_.references[0]) ||
@@ -49,9 +50,8 @@ class ColumnTermReader {
   OF_DEVICE explicit ColumnTermReader(TermBuffers<kColumns>& buffers) : buffers_(buffers) {}
 
   OF_DEVICE void fetch(const Problem& problem, const Task& task, const Block& block) {
-    if (ptx::thread_index() >= kColumns) return;
     fetched_ = QueryTerms::read(problem, task.item.sequence.queries,
-                                block.column + ptx::thread_index(), block.head);
+                                block.column + ptx::thread_index() % kColumns, block.head);
   }
 
   OF_DEVICE void publish() {
@@ -79,7 +79,7 @@ class ColumnTermReader {
  private:
   TermBuffers<kColumns>& buffers_;
   int buffer_ = 0;
-  QueryTerms fetched_;
+  QueryTerms fetched_{};
 };
 
 }  // namespace oneflash::blockwise

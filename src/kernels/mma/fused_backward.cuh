@@ -84,20 +84,31 @@ class FusedBackward {
       terms_.publish();
       ptx::copy_wait<0>();
       ptx::sync_block();
+      // Loading the last block twice saves a branch, so that the addresses are worked out while
+      // the tensor cores run.
+      const Block ahead = progress.has_next() ? progress.next() : progress.current();
+      Scores scores;
+      multiply_rows<typename L::Keys, typename L::Queries>(scores, at(0), queries);
       if constexpr (kSpec.stages == 2) {
         stage = 2 * L::kStagesAt + L::kStageBytes - stage;
-        if (progress.has_next()) load_queries(progress.next(), stage);
+        load_queries(ahead, stage);
       }
-      weigh(progress.current(), reach, queries, douts);
+      Scores dp;
+      multiply_rows<typename L::Values, typename L::Douts>(dp, at(L::kValuesAt), douts);
+      weigh(progress.current(), reach, scores, dp);
       ptx::sync_block();
+
+      // With two stages the other products hide dq's atomics; with one, dq hides the loads.
+      if (kSpec.stages == 2 && params_.dq_sums != nullptr) add_to_dq(progress.current());
       add_weighted<typename L::Douts>(dv_, 0, douts);
       add_weighted<typename L::Queries>(dk_, kStripsOfP, queries);
       if constexpr (kSpec.stages == 1) {
         ptx::sync_block();
-        if (progress.has_next()) load_queries(progress.next(), stage);
+        load_queries(ahead, stage);
+        if (params_.dq_sums != nullptr) add_to_dq(progress.current());
       }
-      if (params_.dq_sums != nullptr) add_to_dq(progress.current());
     }
+    ptx::copy_wait<0>();
     store(problem.grad.dv, problem.value_dim, dv_, problem.dropout.keep_scale);
     store(problem.grad.dk, problem.head_dim, dk_, problem.scale);
   }
@@ -125,20 +136,21 @@ class FusedBackward {
     return reach;
   }
 
+  OF_DEVICE int score_column() const { return Scores::column_warp(warp_) * Scores::kParts * 16; }
+
+  template <typename Rows, typename Columns>
+  OF_DEVICE void multiply_rows(Scores& result, const unsigned char* rows,
+                               const unsigned char* columns) const {
+    multiply<kType, Rows::kRowSteps, Scores::kParts>(
+        result.values, TileReader<Rows, Role::kA>(rows, Scores::first_row(warp_)),
+        TileReader<Columns, Role::kB>(columns, score_column()));
+  }
+
   // Leaves the block's P and dS in shared memory.
   OF_DEVICE void weigh(const Block& block, const attention::RowReach (&reach)[Scores::kFragments],
-                       const unsigned char* queries, const unsigned char* douts) const {
+                       Scores& scores, Scores& dp) const {
     const Problem& problem = params_.problem;
-    const int row = Scores::first_row(warp_);
-    const int column = Scores::column_warp(warp_) * Scores::kParts * 16;
-    Scores scores;
-    Scores dp;
-    multiply<kType, L::Keys::kRowSteps, Scores::kParts>(
-        scores.values, TileReader<typename L::Keys, Role::kA>(at(0), row),
-        TileReader<typename L::Queries, Role::kB>(queries, column));
-    multiply<kType, L::Values::kRowSteps, Scores::kParts>(
-        dp.values, TileReader<typename L::Values, Role::kA>(at(L::kValuesAt), row),
-        TileReader<typename L::Douts, Role::kB>(douts, column));
+    const int column = score_column();
     const bool huge = terms_.huge();
     OF_UNROLL
     for (int fragment = 0; fragment < Scores::kFragments; ++fragment) {
@@ -196,10 +208,8 @@ class FusedBackward {
     const QuerySums layout = QuerySums::of(problem);
     const int32_t query = block.column + Dq::first_row(warp_) + tile::lane_row();
     const int first_column = 16 * Dq::column_warp(warp_);
-    float* sums =
-        params_.dq_sums +
-        layout.offset(block.head, int64_t{span.entry} * problem.queries.rows + span.start + query) +
-        QuerySums::column_offset(first_column + tile::lane_column());
+    float* sums = params_.dq_sums + layout.offset(block.head, span, query) +
+                  first_column / 4 * QuerySums::kLine + ptx::thread_index() % 4;
     OF_UNROLL
     for (int row = 0; row < 2 * Dq::kFragments; ++row, sums += 8 * layout.columns) {
       const int room = query + 8 * row < span.length ? layout.columns - first_column : 0;
@@ -207,8 +217,8 @@ class FusedBackward {
       for (int group = 0; group < 2 * Dq::kParts; ++group) {
         const int column = group / 2 * 16 * Dq::kColumnWarps + group % 2 * 8;
         const float* pair = dq.values[row / 2] + 4 * group + row % 2 * 2;
-        ptx::add_to_global(sums + QuerySums::column_offset(column), pair[0], column < room);
-        ptx::add_to_global(sums + QuerySums::column_offset(column + 1), pair[1], column < room);
+        ptx::add_to_global(sums + column / 4 * QuerySums::kLine, pair[0], column < room);
+        ptx::add_to_global(sums + (column / 4 + 1) * QuerySums::kLine, pair[1], column < room);
       }
     }
   }

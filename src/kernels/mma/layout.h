@@ -1,4 +1,4 @@
-// What the host and the fused backward kernel agree on.
+// What the host and the fused backward kernels agree on.
 #pragma once
 
 #include "kernels/blockwise/layout.h"
@@ -21,27 +21,41 @@ struct FusedLayout : blockwise::Shape<kSpec> {
   using Shared = blockwise::SharedTiles<kStagesAt + kSpec.stages * kStageBytes, kSpec.columns>;
 };
 
+template <KernelSpec kSpec>
+struct FusedFloatLayout : blockwise::ResidentLayout<kSpec> {
+  struct Shared : blockwise::ResidentLayout<kSpec>::Shared {
+    float ds[kSpec.columns][kSpec.rows + 8];  // padded to spread its rows over the banks
+  };
+};
+
 // The float32 sums of dq, in an order that gives each atomic instruction of a warp one 128-byte
-// line: by head, then by eight tokens, then by eight columns, the even ones before the odd.
+// line. A line has four columns of eight tokens, one from each lane of a quad. Where a lane holds n
+// adjacent columns (2 for 16-bit types, 8 for float32), n lines together cover 4 * n columns.
 struct QuerySums {
-  int64_t token_groups;
+  static constexpr int kLine = 32;
+
+  int32_t rows;
   int32_t columns;
+  int64_t token_groups;
 
   OF_PORTABLE static constexpr QuerySums of(const Problem& problem) {
-    return {ceil_div<int64_t>(int64_t{problem.queries.entries} * problem.queries.rows, 8),
-            problem.head_dim};
+    const RowLayout& queries = problem.queries;
+    return {queries.rows,
+            problem.q.dtype == DType::kF32 ? (problem.head_dim + 31) & ~31 : problem.head_dim,
+            (int64_t{queries.entries} * queries.rows + 7) >> 3};
   }
 
   OF_PORTABLE constexpr int64_t size(int32_t heads) const {
     return heads * token_groups * 8 * columns;
   }
 
-  // Of column 0.
+  // Of a token's four values in its first line.
   OF_PORTABLE constexpr int64_t offset(int32_t head, int64_t token) const {
     return (head * token_groups + (token >> 3)) * 8 * columns + (token & 7) * 4;
   }
-  OF_PORTABLE static constexpr int column_offset(int column) {
-    return column / 8 * 64 + column % 2 * 32 + column % 8 / 2;
+  OF_PORTABLE constexpr int64_t offset(int32_t head, const SequenceSpan& span,
+                                       int32_t query) const {
+    return offset(head, int64_t{span.entry} * rows + span.start + query);
   }
 };
 

@@ -7,9 +7,14 @@ set(_mma_backward      KERNEL mma::Backward     LAYOUT blockwise::ResidentLayout
 set(_mma_wide_forward  KERNEL mma::WideForward  LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
 set(_mma_wide_backward KERNEL mma::WideBackward LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
 set(_mma_fused KERNEL mma::FusedBackward LAYOUT mma::FusedLayout SOURCE mma/fused_backward.cuh)
+set(_mma_fused_f32 KERNEL mma::FusedFloatBackward LAYOUT mma::FusedFloatLayout SOURCE mma/fused_float.cuh)
 
 function(_oneflash_mma_rows family dtype least greatest)
-  oneflash_kernels(${family} ${_${family}} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest} AMPERE
+  set(source ${_${family}})
+  if(DEFINED _${family}_${dtype})
+    set(source ${_${family}_${dtype}})
+  endif()
+  oneflash_kernels(${family} ${source} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest} AMPERE
                    DTYPES ${dtype} SPECS ${ARGN})
 endfunction()
 
@@ -24,20 +29,24 @@ function(_oneflash_mma_16 family least greatest)
   endif()
 endfunction()
 
+# Small thread blocks, two or three to a multiprocessor, drift apart: one's softmax then runs beside
+# another's products. On an H100 that made head size 256 about 15% faster than 8 warps did.
 _oneflash_mma_16(mma_forward 75 999
-  "head_dim=64 value_dim=64 rows=128 columns=128 warps=4"
-  "head_dim=64 value_dim=64 rows=128 columns=64 warps=8 options=1"
+  "head_dim=64 value_dim=64 rows=128 columns=64 warps=4 blocks=3"
+  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 blocks=3 options=1"
   "head_dim=96 value_dim=96 rows=128 columns=64 warps=4"
   "head_dim=128 value_dim=128 rows=128 columns=64 warps=4"
-  "head_dim=128 value_dim=128 rows=128 columns=64 warps=8 options=1")
+  "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 options=1")
 _oneflash_mma_16(mma_forward 80 999
   "head_dim=192 value_dim=128 rows=128 columns=64 warps=4"
-  "head_dim=256 value_dim=256 rows=128 columns=64 warps=8"
-  "head_dim=256 value_dim=256 rows=128 columns=32 warps=8 options=1")
+  "head_dim=256 value_dim=256 rows=64 columns=64 warps=4"
+  "head_dim=256 value_dim=256 rows=64 columns=32 warps=4 options=1")
 _oneflash_mma_16(mma_forward 90 100
   "head_dim=512 value_dim=512 rows=128 columns=64 warps=8 slice=256")
 _oneflash_mma_16(mma_wide_forward 75 999 "rows=128 columns=64 warps=8 slice=256 options=1")
 
+_oneflash_mma_16(mma_fused 80 100
+  "dk=1 dv=1 head_dim=64 value_dim=64 rows=128 columns=128 warps=8")
 _oneflash_mma_16(mma_fused 80 999
   "dk=1 dv=1 head_dim=64 value_dim=64 rows=128 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 75 999
@@ -56,7 +65,7 @@ _oneflash_mma_16(mma_fused 90 100
 _oneflash_mma_16(mma_fused 80 100
   "dk=1 dv=1 head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options=1")
 oneflash_kernels(mma_finish KERNEL mma::Finish SOURCE mma/finish.cuh LAYOUT common::PlainLayout
-                 LAYOUT_SOURCE common/params.h SM 75 999 AMPERE DTYPES f16 bf16 SPECS options=1)
+                 LAYOUT_SOURCE common/params.h SM 75 999 AMPERE DTYPES f16 bf16 f32 SPECS options=1)
 
 _oneflash_mma_16(mma_backward 75 999
   "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
@@ -70,8 +79,11 @@ _oneflash_mma_rows(mma_forward f32 80 999
   "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
   "head_dim=128 value_dim=128 rows=128 columns=32 warps=8 options=1")
 _oneflash_mma_rows(mma_backward f32 80 999
-  "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
+  "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1")
+_oneflash_mma_rows(mma_fused f32 80 999
   "dk=1 dv=1 head_dim=64 value_dim=64 rows=64 columns=32 warps=4 options=1")
+_oneflash_mma_rows(mma_fused f32 80 100
+  "dk=1 dv=1 head_dim=128 value_dim=128 rows=64 columns=32 warps=4 options=1")
 _oneflash_mma_rows(mma_wide_forward f32 80 999 "rows=128 columns=64 warps=8 slice=128 options=1")
 _oneflash_mma_rows(mma_wide_backward f32 80 999
   "dq=1 rows=128 columns=64 warps=8 slice=128 options=1"
