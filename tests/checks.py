@@ -63,7 +63,10 @@ def _against_plain(name, got, exact, plain, factor, allowance=0.0):
     plain_error = _largest(plain.double() - rounded.double())
     jitter = 2 * _largest(((rounded.float() + 0.3).to(got.dtype).float() - 0.3) - rounded.float())
     bound = factor * plain_error + jitter + allowance
-    assert_within(name, got, rounded, bound, f"({factor} x the plain error)")
+    # Where the exact value lies halfway between two neighbours, both are its rounding.
+    ties = got.double() + rounded.double() == 2 * exact.detach()
+    ties &= got == torch.nextafter(rounded, got.detach())
+    assert_within(name, got, rounded.where(~ties, got), bound, f"({factor} x the plain error)")
 
 
 def assert_output(out, lse, exact, plain=None, factor=2, fp8=False):

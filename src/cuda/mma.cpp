@@ -71,14 +71,14 @@ void forward(Launcher& launcher, const Problem& problem) {
 
 // All three gradients from one kernel, with dq summed in no fixed order.
 void run_fused(Launcher& launcher, const Kernel& kernel, const Problem& problem) {
-  const auto layout = mma::QuerySums::of(problem);
+  const auto layout = mma::QuerySums::of(problem.queries, kernel.spec);
   auto* sums = launcher.allocate<float>(layout.size(problem.heads));
   launcher.zero_words(sums, layout.size(problem.heads));
   launch_blockwise(launcher, kernel, {.problem = problem, .dq_sums = sums});
   launcher.launch(
       require(find_kernel(launcher.device(), "mma_finish", problem, Product::kOut)),
       launcher.strided_grid(layout.token_groups * problem.heads, DefaultLayout::kThreads / 32),
-      mma::FinishParams{problem, sums});
+      mma::FinishParams{problem, layout, sums});
   schedule_tiles(launcher, problem, {kernel.spec.rows, false, 0});  // fills the rows of no sequence
 }
 

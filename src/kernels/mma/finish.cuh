@@ -14,7 +14,7 @@ struct Finish {
   // A warp takes eight tokens of one head, and a lane two lines at a time.
   OF_DEVICE static void run(const Params& params) {
     const Problem& problem = params.problem;
-    const QuerySums layout = QuerySums::of(problem);
+    const QuerySums& layout = params.layout;
     const int32_t rows = problem.queries.rows;
     for (int64_t index = common::grid_thread() / 32; index < layout.token_groups * problem.heads;
          index += common::grid_threads() / 32) {
@@ -44,7 +44,7 @@ struct Finish {
                                          column) = {
             {ptx::bits_of(even.value[i] * scale), ptx::bits_of(odd.value[i] * scale)}};
       }
-    } else {
+    } else if (4 * line < problem.head_dim) {
       tile::Words4 pairs;
       OF_UNROLL
       for (int i = 0; i < 4; ++i) {

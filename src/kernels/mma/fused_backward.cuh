@@ -205,20 +205,20 @@ class FusedBackward {
                                                                            Dq::column_warp(warp_)));
 
     const SequenceSpan& span = task_.item.sequence.queries;
-    const QuerySums layout = QuerySums::of(problem);
+    const QuerySums layout = QuerySums::of(problem.queries, kSpec);
     const int32_t query = block.column + Dq::first_row(warp_) + tile::lane_row();
     const int first_column = 16 * Dq::column_warp(warp_);
     float* sums = params_.dq_sums + layout.offset(block.head, span, query) +
                   first_column / 4 * QuerySums::kLine + ptx::thread_index() % 4;
     OF_UNROLL
     for (int row = 0; row < 2 * Dq::kFragments; ++row, sums += 8 * layout.columns) {
-      const int room = query + 8 * row < span.length ? layout.columns - first_column : 0;
+      if (query + 8 * row >= span.length) continue;
       OF_UNROLL
       for (int group = 0; group < 2 * Dq::kParts; ++group) {
         const int column = group / 2 * 16 * Dq::kColumnWarps + group % 2 * 8;
         const float* pair = dq.values[row / 2] + 4 * group + row % 2 * 2;
-        ptx::add_to_global(sums + column / 4 * QuerySums::kLine, pair[0], column < room);
-        ptx::add_to_global(sums + (column / 4 + 1) * QuerySums::kLine, pair[1], column < room);
+        ptx::add_to_global(sums + column / 4 * QuerySums::kLine, pair[0]);
+        ptx::add_to_global(sums + (column / 4 + 1) * QuerySums::kLine, pair[1]);
       }
     }
   }

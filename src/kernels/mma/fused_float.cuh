@@ -60,7 +60,7 @@ class FusedFloatEngine : public blockwise::ResidentEngine<kSpec, Products<DType:
       ds[0].set_pair(i, ptx::float_of(pair.word[0]), ptx::float_of(pair.word[1]));
     }
     const SequenceSpan& span = task_.item.sequence.queries;
-    const QuerySums layout = QuerySums::of(params_.problem);
+    const QuerySums layout = QuerySums::of(params_.problem.queries, kSpec);
     const int32_t query = block.column + row;
     float* sums =
         params_.dq_sums + layout.offset(block.head, span, query) + ptx::thread_index() % 4;
@@ -70,11 +70,14 @@ class FusedFloatEngine : public blockwise::ResidentEngine<kSpec, Products<DType:
       float dq[1][kPanelColumns / 2] = {};
       Base::Products::template add_sum<Panel>(dq, 0, ds, shared().tiles + panel * Panel::kBytes);
       OF_UNROLL
-      for (int i = 0; i < kPanelColumns / 2; ++i) {
-        const int step = 8 * tile::half_of(i);
-        const int line = panel * 8 + i % 2 * 4 + i / 4;
-        ptx::add_to_global(sums + step * layout.columns + line * QuerySums::kLine, dq[0][i],
-                           query + step < span.length);
+      for (int half = 0; half < 2; ++half) {
+        if (query + 8 * half >= span.length) continue;
+        float* lines = sums + 8 * half * layout.columns + panel * 8 * QuerySums::kLine;
+        OF_UNROLL
+        for (int line = 0; line < 8; ++line) {
+          ptx::add_to_global(lines + line * QuerySums::kLine,
+                             dq[0][line % 4 * 4 + 2 * half + line / 4]);
+        }
       }
     }
   }

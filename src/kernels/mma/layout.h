@@ -35,14 +35,11 @@ struct QuerySums {
   static constexpr int kLine = 32;
 
   int32_t rows;
-  int32_t columns;
+  int32_t columns;  // the kernel's head size, so that no addition needs a branch of its own
   int64_t token_groups;
 
-  OF_PORTABLE static constexpr QuerySums of(const Problem& problem) {
-    const RowLayout& queries = problem.queries;
-    return {queries.rows,
-            problem.q.dtype == DType::kF32 ? (problem.head_dim + 31) & ~31 : problem.head_dim,
-            (int64_t{queries.entries} * queries.rows + 7) >> 3};
+  OF_PORTABLE static constexpr QuerySums of(const RowLayout& queries, const KernelSpec& spec) {
+    return {queries.rows, spec.head_dim, (int64_t{queries.entries} * queries.rows + 7) >> 3};
   }
 
   OF_PORTABLE constexpr int64_t size(int32_t heads) const {
@@ -61,6 +58,7 @@ struct QuerySums {
 
 struct FinishParams {
   Problem problem;
+  QuerySums layout;
   const float* dq_sums;
 };
 

@@ -19,12 +19,9 @@ OF_DEVICE void copy_async(uint32_t destination, const void* source, bool present
   }
 }
 
-// A relaxed atomic addition to global memory, if `wanted`. Unlike atomic_add it needs no branch.
-OF_DEVICE void add_to_global(float* target, float value, bool wanted) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(target),
-      "f"(value), "r"(static_cast<int>(wanted))
-      : "memory");
+// A relaxed atomic addition to global memory.
+OF_DEVICE void add_to_global(float* target, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
 }
 
 // Closes a group of copies.

@@ -195,7 +195,8 @@ struct Pipeline : Probe<384> {
     } else {
       ptx::grow_registers<232>();
       ptx::named_sync(1, 2 * kRow);
-      params.out[kRow + thread] = shared().words[thread];
+      ptx::add_to_global(reinterpret_cast<float*>(params.out) + kRow + thread,
+                         ptx::float_of(shared().words[thread]));
     }
   }
 };

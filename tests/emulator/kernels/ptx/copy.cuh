@@ -13,9 +13,7 @@ namespace oneflash::ptx {
 OF_EXPORTED void copy_async(uint32_t destination, const void* source, bool present);
 OF_EXPORTED void copy_commit();
 
-inline void add_to_global(float* target, float value, bool wanted) {
-  if (wanted) *target += value;
-}
+inline void add_to_global(float* target, float value) { *target += value; }
 
 template <int kPending>
 void copy_wait() {
