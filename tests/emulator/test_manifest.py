@@ -1,10 +1,11 @@
 """No kernel family escapes the emulator, and each tile of mma and simt is checked at least once."""
 
+import functools
 import re
 
 import pytest
 import torch
-from checks import BF16, FP16, FP32, assert_within, check, check_cache
+from checks import BF16, FP16, FP32, assert_within, check, check_cache, results_of
 from emulation import activate, kernels, launched_by, needs_emulator
 
 import oneflash
@@ -64,7 +65,7 @@ def call_for(name):
     simt = name.startswith("simt")
     dim = field["s"] if simt else field.get("hd", 264)
     dtype = BF16 if "_bf16" in name else FP16 if "_f16" in name else FP32
-    options = dict(causal=True, backward="forward" not in name, deterministic="dq" in field)
+    options = dict(causal=True, deterministic="dq" in field)
     if "o" in field:
         options["softcap"] = 20.0
     return dim - 8, field.get("vd", dim), dtype, options
@@ -77,11 +78,9 @@ def test_tile(name, monkeypatch):
     dim, value_dim, dtype, options = call_for(name)
     for chip in (61,) if name.startswith("simt") else (86, 80, 90, 75):
         target = activate(name.split("_")[0], chip, monkeypatch)
-
-        def run(queries, keys, target=target):
-            check(*target.qkv(1, queries, keys, 1, 1, dim, value_dim, dtype), **options)
-
-        if name in launched_by(lambda: run(3, 3)):
-            run(70, 133)
+        tiny = target.qkv(1, 3, 3, 1, 1, dim, value_dim, dtype)
+        if name in launched_by(functools.partial(results_of, *tiny, dout=tiny[2], **options)):
+            inputs = target.qkv(1, 70, 133, 1, 1, dim, value_dim, dtype)
+            check(*inputs, backward="forward" not in name, **options)
             return
     pytest.fail("no emulated chip chooses it")
