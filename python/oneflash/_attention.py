@@ -119,7 +119,7 @@ def attention(
         center_keys=center_keys,
         num_splits=num_splits,
     )
-    # The usual call gives none of these, and sifting through them is a tenth of its host time.
+    # The usual call gives none of these, and sifting through them costs host time.
     plain = alibi_slopes is sinks is rng_state is bias is mask is seqused_q is seqused_k is None
     if plain and qv is q_descale is k_descale is v_descale is None:
         return attend(options, {"q": q, "k": k, "v": v}, return_lse)

@@ -55,7 +55,7 @@ class TorchArrays(ArrayKind):
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if dtype is like.dtype and shape:
-            return like.new_empty(*shape)  # torch parses this form in half the time
+            return like.new_empty(*shape)  # torch parses this form faster
         return like.new_empty(shape, dtype=dtype)
 
     def full(self, like: Tensor, count: int, value: int) -> Tensor:
