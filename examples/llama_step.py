@@ -69,9 +69,8 @@ def main() -> int:
         seconds = statistics.median(results[name][0] for results in rounds[1:])
         difference = float((gradient - expected).norm() / expected.norm())
         agreed &= difference < 0.1
-        print(
-            f"{name:14} {seconds * 1e3:11.1f} {tokens / seconds:10.0f} {loss:8.4f} {difference:21.2%}"
-        )
+        speed = f"{seconds * 1e3:11.1f} {tokens / seconds:10.0f}"
+        print(f"{name:14} {speed} {loss:8.4f} {difference:21.2%}")
     return 0 if agreed else 1
 
 
