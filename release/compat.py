@@ -99,7 +99,8 @@ def _test_cell(wheel: Path, cell: Cell, work: Path) -> str:
         run(*uv, "venv", "--no-project", "--python", cell[0], folder)
         python = Path(folder, "Scripts/python.exe" if os.name == "nt" else "bin/python")
         run(*uv, "pip", "install", "--python", python, wheel, f"torch=={cell[1]}.*", *TEST_PACKAGES)
-        options = ("-q", "--target=cpu", "--sample=0", "-p", "no:cacheprovider")
+        # Inductor needs a C++ compiler, which a user of the wheel does not.
+        options = ("-q", "--target=cpu", "--sample=0", "-k", "not inductor")
         checkout_hidden = {"PYTHONPATH": "", "ONEFLASH_LIBRARY": ""}
         report = run(python, "-m", "pytest", *options, *TESTS, cwd=ROOT, env=checkout_hidden)
         return report.strip().splitlines()[-1]

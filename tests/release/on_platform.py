@@ -63,7 +63,9 @@ def use_cpu():
 def use_gpu():
     _arrays.NumpyArrays.device = lambda self, array: (_abi.CUDA, 0, STREAM)
     outs, lses = numpy.zeros((2, 1, 8, 2, 64), "float16"), numpy.zeros((2, 1, 2, 8), "float32")
-    return {"refusal": refusal(lambda: oneflash.merge(outs, lses)), "stream": STREAM}
+    qkv = numpy.zeros((3, 1, 512, 2, 64), "float16")
+    refused = refusal(lambda: (oneflash.attention(*qkv), oneflash.merge(outs, lses)))
+    return {"refusal": refused, "stream": STREAM}
 
 
 if __name__ == "__main__":

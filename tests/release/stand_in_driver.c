@@ -1,4 +1,4 @@
-/* A CUDA driver with one H100 that runs nothing, and writes the calls that matter to the file that
+/* A CUDA driver with one H100 that runs nothing, and writes each launch to the file that
  * STAND_IN_LOG names. test_platforms.py adds the driver's other functions, which just succeed. */
 #include <stddef.h>
 #include <stdio.h>
@@ -24,7 +24,7 @@ static int primary_context;
 static void* current_context;
 
 static int launch(const char* function, unsigned blocks, unsigned threads, void* stream) {
-  LOG("launch %s %u %u %zu\n", function, blocks, threads, (size_t)stream);
+  LOG("%s %u %u %zu\n", function, blocks, threads, (size_t)stream);
   return current_context == &primary_context ? 0 : kInvalidContext;
 }
 

@@ -66,9 +66,11 @@ def test_the_driver_is_found_and_called(system, driver, tmp_path):
     (device,) = found["cuda"]["devices"]
     assert (device["name"], device["architecture"]) == ("Stand-in", "sm_90")
     assert device["memory_bytes"] == 80 << 30
-    verb, kernel, blocks, threads, stream = log.read_text().split()
-    assert (verb, kernel, int(stream)) == ("launch", "merge", found["stream"])
-    assert int(blocks) > 0 and int(threads) % 32 == 0
+    launches = [line.split() for line in log.read_text().splitlines()]
+    assert launches[-1][0] == "merge"
+    assert any(kernel.startswith("sm90_") for kernel, *_ in launches)
+    for _, blocks, threads, stream in launches:
+        assert int(blocks) > 0 and int(threads) % 32 == 0 and int(stream) == found["stream"]
 
 
 def test_an_old_driver_is_named(system, driver):
