@@ -9,6 +9,9 @@
 #define OF_PORTABLE inline __attribute__((always_inline))
 #endif
 
+// Keeps a branch's code out of the way of the usual path.
+#define OF_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
+
 namespace oneflash {
 
 inline constexpr float kInfinity = __builtin_huge_valf();

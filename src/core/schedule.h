@@ -23,6 +23,9 @@ struct Schedule {
   int32_t sharing;       // how many adjacent heads stream the same operands
   int32_t section_rows;  // streamed rows that fit L2; 0 if tiles cost alike, so order is no help
   bool rows_are_keys;
+  // Tiles of queries end on a multiple of this. If it is less than tile_rows, the tile that is not
+  // full is the first, which under a causal mask is the cheapest; it then starts below row 0.
+  int32_t row_step;
   uint32_t slots;  // tiles of all sequences; for a packed batch, an upper bound
 
   // Packed batches only. A kernel fills them in, longest sequence first.
@@ -50,7 +53,7 @@ struct WorkItem {
   }
   // The rows of an invalid sequence are filled in by another kernel.
   OF_PORTABLE constexpr bool has_work(bool rows_are_keys) const {
-    return sequence.valid() && row < rows(rows_are_keys).length;
+    return sequence.valid() && max_of(row, 0) < rows(rows_are_keys).length;
   }
 };
 
@@ -97,7 +100,8 @@ OF_PORTABLE WorkItem work_item(const Problem& problem, const Schedule& schedule,
       clamp_to<uint32_t>(streams, 1, heads / schedule.sharing) * schedule.sharing;
   const TilePlace place = place_in_sections(index, heads, tiles, section_heads);
   // Under a causal mask the last queries and the first keys see the most.
-  item.row = static_cast<int32_t>(by_keys ? place.rank : tiles - 1 - place.rank) * schedule.tile_rows;
+  const auto passed = static_cast<int32_t>(place.rank) * schedule.tile_rows;
+  item.row = by_keys ? passed : round_up(rows, schedule.row_step) - schedule.tile_rows - passed;
   item.head = static_cast<int32_t>(place.head % schedule.heads);
   item.batch += static_cast<int32_t>(place.head / schedule.heads);
   item.sequence = locate(problem, item.batch);

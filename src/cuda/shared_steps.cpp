@@ -83,6 +83,7 @@ Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOr
                     by_keys ? 1 : problem.group,
                     uneven ? rows_that_fit_l2(launcher.device(), problem, by_keys) : 0,
                     by_keys,
+                    order.row_step != 0 ? order.row_step : order.tile_rows,
                     static_cast<uint32_t>(slots)};
   if (uneven && order.persistent_blocks != 0 && schedule.most_items() > order.persistent_blocks) {
     schedule.counter = launcher.allocate<uint32_t>(1);

@@ -21,6 +21,9 @@ bool produces(const KernelSpec& spec, Result result) {
          (result == Result::kDk && spec.dk) || (result == Result::kDv && spec.dv);
 }
 
+// Options index their arrays by row, so their tiles must not start below row 0.
+int32_t row_step(const KernelSpec& spec) { return spec.options ? spec.rows : sm90::kGroupRows; }
+
 // Roughly the clock cycles that a kernel takes, from the tiles and blocks of a typical sequence.
 double estimated_cycles(const Device& device, const Problem& problem, const KernelSpec& spec) {
   const bool by_keys = spec.rows_are_keys();
@@ -36,8 +39,9 @@ double estimated_cycles(const Device& device, const Problem& problem, const Kern
   const int32_t samples = min_of(tiles, kSamples);
   double blocks = 0;
   for (int32_t sample = 0; sample < samples; ++sample) {
-    const int32_t first = static_cast<int32_t>(int64_t{tiles} * (2 * sample + 1) / (2 * samples)) * spec.rows;
-    const Range span{first, min_of(first + spec.rows, rows)};
+    const int32_t passed = static_cast<int32_t>(int64_t{tiles} * (2 * sample + 1) / (2 * samples)) * spec.rows;
+    const int32_t first = by_keys ? passed : round_up(rows, row_step(spec)) - spec.rows - passed;
+    const Range span{max_of(first, 0), min_of(first + spec.rows, rows)};
     const Range seen = by_keys ? band.seen_by_any<true>(span) : band.seen_by_any<false>(span);
     blocks += max_of(1, blocks_touching(seen, spec.columns).size());
   }
@@ -55,7 +59,7 @@ double estimated_cycles(const Device& device, const Problem& problem, const Kern
 
 // The quickest kernel that takes the call, or null.
 const Kernel* choose_kernel(const Device& device, const Problem& problem, Result result) {
-  const bool options = problem.has_score_options() || (result == Result::kDq && problem.center_keys);
+  const bool options = problem.has_score_options() || problem.window.chunk != 0 || (result == Result::kDq && problem.center_keys);
   const char* wanted = std::getenv("ONEFLASH_VARIANT");
   const int id = wanted ? std::atoi(wanted) : 0;
   const Kernel* best = nullptr;
@@ -113,10 +117,14 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
   const auto mappable = [](const Tensor& tensor, const RowLayout& layout, int32_t columns) {
     return !tensor.present() || !is_aligned(tensor, columns) || allows_ragged_map(tensor, layout);
   };
-  if ((queries_are_ragged(problem) && !(mappable(problem.q, problem.queries, problem.head_dim) &&
-                                        mappable(problem.grad.dout, problem.queries, problem.value_dim))) ||
-      (keys_are_ragged(problem) && !(mappable(problem.k, problem.keys, problem.head_dim) &&
-                                     mappable(problem.v, problem.keys, problem.value_dim)))) {
+  const Gradients& grad = problem.grad;
+  const auto all_mappable = [&](const RowLayout& layout, const Tensor& first, const Tensor& second) {
+    return mappable(first, layout, problem.head_dim) && mappable(second, layout, problem.value_dim);
+  };
+  if ((queries_are_ragged(problem) && !(all_mappable(problem.queries, problem.q, problem.out) &&
+                                        all_mappable(problem.queries, grad.dq, grad.dout))) ||
+      (keys_are_ragged(problem) && !(all_mappable(problem.keys, problem.k, problem.v) &&
+                                     all_mappable(problem.keys, grad.dk, grad.dv)))) {
     return "with lengths on the device it needs batch strides that are multiples of the row strides";
   }
   if (problem.grad.dbias.present()) {
@@ -134,23 +142,28 @@ void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
   const KernelSpec& spec = kernel.spec;
   const bool by_keys = spec.rows_are_keys();
   const int multiprocessors = launcher.device().multiprocessors();
-  params.schedule = schedule_tiles(launcher, problem, {spec.rows, by_keys, multiprocessors});
+  params.schedule = schedule_tiles(launcher, problem, {spec.rows, by_keys, multiprocessors, row_step(spec)});
   if (launcher.rehearsal() || params.schedule.most_items() == 0) return;
 
   params.page_box_rows = problem.cache.paged() ? std::gcd(problem.keys.rows, spec.columns) : spec.columns;
   void* spare = by_keys ? problem.k.data : problem.q.data;
-  const Tensor* query_side[2] = {&problem.q, &problem.grad.dout};
-  const Tensor* key_side[2] = {&problem.k, &problem.v};
+  const auto map = [&](const Tensor& tensor, bool key_side, int32_t columns, int box_rows) {
+    return key_side ? map_tensor(tensor, extents_of(problem.keys, problem.kv_heads, columns), keys_are_ragged(problem), box_rows, spare)
+                    : map_tensor(tensor, extents_of(problem.queries, problem.heads, columns), queries_are_ragged(problem), box_rows, spare);
+  };
+  const bool forward = !spec.dq && !by_keys;
   for (int which = 0; which < 2; ++which) {
     const int32_t columns = which == 0 ? problem.head_dim : problem.value_dim;
-    if (query_side[which]->present()) {
-      (by_keys ? params.streamed : params.resident)[which] =
-          map_tensor(*query_side[which], extents_of(problem.queries, problem.heads, columns),
-                     queries_are_ragged(problem), by_keys ? spec.columns : sm90::kGroupRows, spare);
+    const Tensor& query_operand = which == 0 ? problem.q : problem.grad.dout;
+    const Tensor& key_operand = which == 0 ? problem.k : problem.v;
+    params.streamed[which] = map(by_keys ? query_operand : key_operand, !by_keys, columns, params.page_box_rows);
+    if (which == 0 || !forward) {
+      params.resident[which] = map(by_keys ? key_operand : query_operand, by_keys, columns, sm90::kGroupRows);
     }
-    (by_keys ? params.resident : params.streamed)[which] =
-        map_tensor(*key_side[which], extents_of(problem.keys, problem.kv_heads, columns),
-                   keys_are_ragged(problem), by_keys ? sm90::kGroupRows : params.page_box_rows, spare);
+    if (spec.resident_stages > 1 && (which == 0 || by_keys)) {
+      params.results[which] = map(sm90::result_tensor(problem, spec.dq, by_keys, which), by_keys,
+                                  forward ? problem.value_dim : columns, sm90::kGroupRows);
+    }
   }
   launcher.launch(kernel, min_of<int64_t>(params.schedule.most_items(), multiprocessors), params);
 }

@@ -31,9 +31,9 @@ struct KernelSpec {
   int resident_stages = 1;     // buffers for the operands that stay
   int register_operands = 0;   // how many of those are copied to registers
   bool turns = true;           // the warpgroups take turns at the tensor cores
-  bool late_waits = false;     // wait for operands between the products, not before them
-  int pass_early = 0;
-  bool wide = true;
+  bool overlap = false;
+  int registers = 232;  // of a consumer thread, where there are two warpgroups of them
+  int prefetch = 8;
   int id = 0;
 
   constexpr bool rows_are_keys() const { return dk || dv; }

@@ -9,7 +9,7 @@ namespace oneflash::attention {
 OF_DEVICE float reference_of(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2E; }
 
 OF_DEVICE bool is_huge(float reference) {
-  return ptx::abs(reference) > kHugeScore && reference != kInfinity;
+  return (ptx::abs(reference) > kHugeScore) & (reference != kInfinity);
 }
 
 // The references and deltas of a fragment whose rows are queries.
@@ -42,6 +42,25 @@ struct ColumnTerms {
   }
 };
 
+// Column terms of which the first `kCount` can be read ahead, to hide shared memory's latency.
+template <int kCount>
+struct PrefetchedTerms {
+  ColumnTerms stored;
+  float references[kCount];
+  float deltas[kCount];
+
+  OF_DEVICE void prefetch_references() {
+    OF_UNROLL
+    for (int n = 0; n < kCount; ++n) references[n] = stored.reference(n / 2 * 4 + n % 2);
+  }
+  OF_DEVICE void prefetch_deltas() {
+    OF_UNROLL
+    for (int n = 0; n < kCount; ++n) deltas[n] = stored.delta(n / 2 * 4 + n % 2);
+  }
+  OF_DEVICE float reference(int i) const { return i < 2 * kCount ? references[i / 4 * 2 + i % 2] : stored.reference(i); }
+  OF_DEVICE float delta(int i) const { return i < 2 * kCount ? deltas[i / 4 * 2 + i % 2] : stored.delta(i); }
+};
+
 // With a huge lse, its own rounding outweighs what tells the scores apart. A score within that
 // rounding of it is taken to be the top one, which keeps every weight finite.
 template <int kSize, typename Terms>
@@ -49,9 +68,8 @@ OF_DEVICE void settle_huge_scores(float (&scores)[kSize], const Terms& terms) {
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
     const float reference = terms.reference(i);
-    if (is_huge(reference) && scores[i] > ptx::fma(ptx::abs(reference), -0x1p-21F, reference)) {
-      scores[i] = reference;
-    }
+    const float margin = is_huge(reference) ? ptx::abs(reference) * 0x1p-21F : -kInfinity;
+    scores[i] = scores[i] > reference - margin ? reference : scores[i];
   }
 }
 
@@ -63,16 +81,13 @@ struct GradientBlock {
   int32_t mask_state;
   bool huge;          // some reference is; the same in the whole warp
   bool plain_slopes;  // leave the softcap's slope out of dS
+  bool ordinary = false;  // known to need no mask, option or care for huge scores
 };
 
-// Turns `scores` into P and, with `kWantsDs`, `dp` into the gradient of the scaled scores. Calls
-// `done(i)` as soon as values i and i + 1 are ready, so that rounding them frees their registers.
-// Returns the weights that dropout keeps, if it is active: P has neither its zeros nor its scale.
-template <bool kOptions, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms, typename Done>
-OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp)[kSize],
-                                              const Problem& problem,
-                                              const GradientBlock<kRowsAreKeys>& block,
-                                              const Terms& terms, Done done) {
+// The first half of `weigh_gradients`. Without options it does not touch `dp`.
+template <bool kOptions, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms>
+OF_DEVICE FragmentBits<kSize> weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Problem& problem,
+                                           const GradientBlock<kRowsAreKeys>& block, const Terms& terms) {
   const ScorePlace<kRowsAreKeys>& place = block.place;
   const bool drops = kOptions && problem.dropout.active();
   FragmentBits<kSize> kept{};
@@ -90,7 +105,8 @@ OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp
   }
 
   float scale = problem.scale * kLog2E;
-  if (block.huge || rewrites_scores(problem, problem.scale, kOptions)) {
+  if (OF_RARELY(!block.ordinary)) {
+  if (OF_RARELY(block.huge || rewrites_scores(problem, problem.scale, kOptions))) {
     if (kOptions && problem.softcap != 0.0F) {
       const Softcap softcap(problem.scale, problem.softcap);
       OF_UNROLL
@@ -106,13 +122,35 @@ OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp
     if (block.huge) settle_huge_scores(scores, terms);
   }
   hide_unseen<kOptions>(scores, block.reach, problem.tile_mask, block.mask_state, place);
+  }
 
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
     scores[i] = ptx::exp2(ptx::fma(scores[i], scale, -terms.reference(i)));
-    if constexpr (kWantsDs) dp[i] = scores[i] * (kOptions ? dp[i] : dp[i] - terms.delta(i));
+  }
+  return kept;
+}
+
+// The second half.
+template <bool kOptions, bool kWantsDs, int kSize, typename Terms, typename Done>
+OF_DEVICE void weigh_differences(const float (&p)[kSize], float (&dp)[kSize], const Terms& terms, Done done) {
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) {
+    if constexpr (kWantsDs) dp[i] = p[i] * (kOptions ? dp[i] : dp[i] - terms.delta(i));
     if (i % 2 == 1) done(i - 1);
   }
+}
+
+// Turns `scores` into P and, with `kWantsDs`, `dp` into the gradient of the scaled scores. Calls
+// `done(i)` as soon as values i and i + 1 are ready, so that rounding them frees their registers.
+// Returns the weights that dropout keeps, if it is active: P has neither its zeros nor its scale.
+template <bool kOptions, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms, typename Done>
+OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp)[kSize],
+                                              const Problem& problem,
+                                              const GradientBlock<kRowsAreKeys>& block,
+                                              const Terms& terms, Done done) {
+  const auto kept = weigh_scores<kOptions, kWantsDs>(scores, dp, problem, block, terms);
+  weigh_differences<kOptions, kWantsDs>(scores, dp, terms, done);
   return kept;
 }
 

@@ -53,18 +53,19 @@ struct FragmentBits {
 struct RowReach {
   Range columns[2];
 
-  // A row past the end takes the last row's reach: its results are dropped, and it needs no mask.
+  // A row outside the sequence takes the nearest row's reach: its results are dropped anyway.
   template <bool kRowsAreKeys>
   OF_DEVICE static RowReach of(const Band& band, int32_t row) {
     const int32_t last = (kRowsAreKeys ? band.keys : band.queries) - 1;
-    return {{band.columns_of<kRowsAreKeys>(min_of(row, last)),
-             band.columns_of<kRowsAreKeys>(min_of(row + 8, last))}};
+    return {{band.columns_of<kRowsAreKeys>(clamp_to(row, 0, last)),
+             band.columns_of<kRowsAreKeys>(clamp_to(row + 8, 0, last))}};
   }
 
-  // Whether any lane of the warp must hide part of the block. Bounds only grow with the row.
-  OF_DEVICE bool cuts(int32_t column, int32_t width) const {
-    return ptx::any(columns[1].begin > column || columns[0].end < column + width);
+  // Whether the lane must hide part of the block. Bounds only grow with the row.
+  OF_DEVICE bool cuts_lane(int32_t column, int32_t width) const {
+    return columns[1].begin > column || columns[0].end < column + width;
   }
+  OF_DEVICE bool cuts(int32_t column, int32_t width) const { return ptx::any(cuts_lane(column, width)); }
 
   template <int kSize>
   OF_DEVICE FragmentBits<kSize> bits(int32_t column) const {

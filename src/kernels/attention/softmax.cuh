@@ -19,21 +19,25 @@ struct RowResult {
   float lse;
 };
 
-// `reference` is in units of log 2 and `sum` is the whole row's.
+// A head's sink in units of log 2, or minus infinity if there are none.
+OF_DEVICE float sink_of(const Problem& problem, int32_t head) {
+  if (!problem.sinks.present()) return -kInfinity;
+  return kLog2E * tile::load_element(problem.sinks, problem.sinks.offset(0, 0, head));
+}
+
+// `reference` is in units of log 2 and `sum` is the whole row's. It has no branch, so that two rows
+// can share its latencies.
+OF_DEVICE RowResult finish_row_with_sink(const Problem& problem, float sink, float reference, float sum) {
+  const float top = ptx::max(ptx::max(reference, sink), -0x1.fffffep127F);
+  const float shrink = ptx::exp2(reference - top);
+  sum = ptx::fma(sum, shrink, ptx::exp2(sink - top));
+  const float factor = problem.dropout.keep_scale * shrink * ptx::reciprocal(sum);
+  const float lse = (top + ptx::log2(sum)) * kLn2;
+  return {sum == 0.0F ? 0.0F : factor, sum == 0.0F ? problem.empty_lse : lse};
+}
+
 OF_DEVICE RowResult finish_row(const Problem& problem, int32_t head, float reference, float sum) {
-  float factor = problem.dropout.keep_scale;
-  if (problem.sinks.present()) {
-    const float sink = kLog2E * tile::load_element(problem.sinks, problem.sinks.offset(0, 0, head));
-    const float top = ptx::max(reference, sink);
-    if (top != -kInfinity) {
-      const float shrink = ptx::exp2(reference - top);
-      sum = ptx::fma(sum, shrink, ptx::exp2(sink - top));
-      factor *= shrink;
-      reference = top;
-    }
-  }
-  if (sum == 0.0F) return {0.0F, problem.empty_lse};
-  return {factor * ptx::reciprocal(sum), (reference + ptx::log2(sum)) * kLn2};
+  return finish_row_with_sink(problem, sink_of(problem, head), reference, sum);
 }
 
 class Softmax {
@@ -49,10 +53,23 @@ class Softmax {
   // `shrink(factors)` must scale what has been summed so far.
   template <int kSize, typename Shrink, typename Emit>
   OF_DEVICE void step(float (&scores)[kSize], float scale, Shrink shrink, Emit emit) {
-    float block_sum[2];
-    for (bool exact = unsettled_;; exact = true) {
-      float offset[2] = {reference_[0], reference_[1]};
+    step_if(true, [&] { return scale; }, scores, scale, shrink, emit);
+  }
+
+  // The same, but with one branch before the exponentials of an ordinary block. If `unusual`, which
+  // it must be while `unsettled()`, then `adjust()` may rewrite the scores, and returns their scale.
+  template <int kSize, typename Adjust, typename Shrink, typename Emit>
+  OF_DEVICE void step_if(bool unusual, Adjust adjust, float (&scores)[kSize], float scale,
+                         Shrink shrink, Emit emit) {
+    float offset[2] = {reference_[0], reference_[1]};
+    bool exact = false;
+    if (OF_RARELY(unusual)) {
+      scale = adjust();
+      exact = unsettled_;
       if (exact) raise_reference(scores, scale, offset, shrink);
+    }
+    float block_sum[2];
+    for (;; exact = true) {
       float partial[4];
       OF_UNROLL
       for (int i = 0; i < kSize; i += 2) {
@@ -65,12 +82,15 @@ class Softmax {
       }
       block_sum[0] = partial[0] + partial[1];
       block_sum[1] = partial[2] + partial[3];
-      if (exact || !ptx::any(!(block_sum[0] + block_sum[1] <= kLargestSum))) break;
+      const bool grown = !(block_sum[0] <= kLargestSum) | !(block_sum[1] <= kLargestSum);
+      if (!OF_RARELY(ptx::any(grown & !exact))) break;
+      raise_reference(scores, scale, offset, shrink);
     }
     sum_[0] += block_sum[0];
     sum_[1] += block_sum[1];
   }
 
+  OF_DEVICE bool unsettled() const { return unsettled_; }
   OF_DEVICE void spoil() { sum_[0] = sum_[1] = kNaN; }
 
   OF_DEVICE float reference(int half) const { return reference_[half]; }
@@ -99,7 +119,7 @@ class Softmax {
     shrink(factor);
     // Rows that are still empty, or huge, come this way again.
     unsettled_ = ptx::any(ptx::max(ptx::abs(reference_[0]), ptx::abs(reference_[1])) > kHugeScore);
-    if (ptx::any(ptx::max(ptx::abs(offset[0]), ptx::abs(offset[1])) > kHugeScore)) {
+    if (OF_RARELY(ptx::any(ptx::max(ptx::abs(offset[0]), ptx::abs(offset[1])) > kHugeScore))) {
       scale_scores(scores, scale);  // rounded as the reference was, so the top one cancels exactly
       scale = 1.0F;
     }
@@ -114,7 +134,7 @@ class Softmax {
 template <bool kOptions, int kSize>
 OF_DEVICE float prepare_scores(float (&scores)[kSize], const Problem& problem, float scale,
                                const ScorePlace<false>& place) {
-  if (!rewrites_scores(problem, scale, kOptions)) return scale * kLog2E;
+  if (!OF_RARELY(rewrites_scores(problem, scale, kOptions))) return scale * kLog2E;
   if (kOptions && problem.softcap != 0.0F) {
     const Softcap softcap(scale, problem.softcap);
     OF_UNROLL

@@ -35,6 +35,17 @@ OF_DEVICE void barrier_wait(uint64_t& barrier, uint32_t parity) {
       : "memory");
 }
 
+// Whether barrier_wait would pass now. If so, it stands for that wait.
+OF_DEVICE bool barrier_test(uint64_t& barrier, uint32_t parity) {
+  uint32_t passed;
+  asm volatile(
+      "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+      : "=r"(passed)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return passed != 0;
+}
+
 // Orders this thread's ordinary shared-memory accesses before later ones by wgmma or TMA.
 OF_DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

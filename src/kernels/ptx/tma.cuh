@@ -35,6 +35,14 @@ OF_DEVICE void prefetch_box(const TensorMap& map, const BoxOrigin& at) {
                : "memory");
 }
 
+// Copies a box from shared memory, dropping what is out of range. It joins the next bulk group.
+OF_DEVICE void store_box(const TensorMap& map, const BoxOrigin& at, uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
+      "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(at.wrap), "r"(source)
+      : "memory");
+}
+
 // Adds floats in shared memory to global memory. Addresses and size are multiples of 16 bytes.
 OF_DEVICE void bulk_add(float* destination, uint32_t source, uint32_t bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(

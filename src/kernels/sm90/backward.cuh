@@ -25,6 +25,7 @@ struct Backward {
   static constexpr bool kWantsDs = kSpec.dq || kSpec.dk;
   static_assert(!(kWantsDs && kSpec.dv) || Layout::kSecondStages > 1, "a turn holds two blocks of dO");
 
+  static constexpr bool kOverlaps = kWantsDs && kSpec.overlap;
   using Scores = float[kSpec.columns / 2];
   using Weights = uint32_t[kSpec.columns / 16][4];
 
@@ -34,149 +35,187 @@ struct Backward {
     float measured[2];                                 // see Params::measures_delta
   };
 
-  // Starts reading the terms of a lane's two queries. `references` get the lse as it is.
-  OF_DEVICE static attention::RowTerms read_row_terms(const Params& params, const WorkItem& item,
-                                                      int lane_row) {
-    const Problem& problem = params.problem;
-    const SequenceSpan& span = item.sequence.queries;
-    attention::RowTerms terms{{kInfinity, kInfinity}, {}};
-    OF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int32_t row = item.row + lane_row + 8 * half;
-      if (row >= span.length) continue;
-      terms.references[half] = *problem.lse.at<const float>(span.entry, span.start + row, item.head);
-      if (kSpec.options && params.measures_delta) continue;
-      terms.deltas[half] = *problem.grad.delta.at<const float>(span.entry, span.start + row, item.head);
+  // What a lane knows of the tile in hand.
+  struct Rows {
+    attention::RowReach reach;
+    attention::RowTerms terms;  // where rows are queries
+    bool huge;
+
+    // Starts reading the terms, so that a turn hides the latency.
+    OF_DEVICE void fetch(const Params& params, const Tile& tile, int lane_row) {
+      const Problem& problem = params.problem;
+      const Range rows{0, tile.item.sequence.queries.length};
+      const bool has_delta = !kSpec.options || !params.measures_delta;
+      OF_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int32_t row = tile.item.row + lane_row + 8 * half;
+        terms.references[half] = rows.contains(row) ? tile.lse[row * problem.lse.row_stride] : kInfinity;
+        terms.deltas[half] = rows.contains(row) && has_delta ? tile.delta[row * problem.grad.delta.row_stride] : 0.0F;
+      }
     }
-    return terms;
-  }
+
+    OF_DEVICE void begin(const Problem& problem, const WorkItem& item, int lane_row) {
+      reach = attention::RowReach::of<kByKeys>(band_of<kSpec>(problem, item.sequence), item.row + lane_row);
+      if constexpr (!kByKeys) {
+        for (float& reference : terms.references) reference = attention::reference_of(reference);
+        huge = ptx::any(attention::is_huge(terms.references[0]) | attention::is_huge(terms.references[1]));
+      }
+    }
+  };
+
+  using Terms = std::conditional_t<kByKeys, attention::PrefetchedTerms<kSpec.prefetch>, attention::RowTerms>;
+
+  // What can be settled about a block while its scores are still being computed.
+  struct Outlook {
+    Block block;
+    Terms terms;
+    uint32_t first_stage;
+    uint32_t second_stage;
+    bool huge;
+    bool ordinary;
+    bool ready;  // the next turn's operands have arrived
+  };
+
+  // The weights of a block, as operands.
+  struct Weighed {
+    Weights p;
+    Weights ds;
+  };
 
   OF_DEVICE static void consume(const Params& params, Consumer<kSpec>& consumer) {
-    const Problem& problem = params.problem;
-    auto& first = consumer.first;
-    auto& second = consumer.second;
-    attention::RowTerms row_terms{};
+    Rows rows{};
     const auto next_tile = [&] {
       const bool exists = consumer.next_tile();
-      if (!kByKeys && exists) row_terms = read_row_terms(params, consumer.tile().item, consumer.lane_row());
+      if (!kByKeys && exists) rows.fetch(params, consumer.tile(), consumer.lane_row());
       return exists;
     };
     if (!next_tile()) return;
-
     Sums sums{};
     Scores scores = {};
     Scores dp = {};
-    first.await();
-    if (kWantsDs) second.await();
+    consumer.first.await();
+    if (kWantsDs) consumer.second.await();
     consumer.take_turn();
-    consumer.template issue_scores<0, !kWantsDs>(scores, first.address());
-    if constexpr (kWantsDs) consumer.template issue_scores<1, true>(dp, second.address());
-    Block block{};
-    const auto await_scores = [&] {
-      block = consumer.block();
-      await_products<0>(scores);
-      if constexpr (kWantsDs) pin_all(dp);
-    };
-    await_scores();
+    consumer.template issue_scores<0>(scores);
+    if constexpr (kWantsDs) consumer.template issue_scores<1>(dp);
+    consumer.pass_turn();
+    rows.begin(params.problem, consumer.tile().item, consumer.lane_row());
+    Outlook outlook = look_ahead(params.problem, consumer, rows);
+    await_products<0>(scores, dp);
 
-    attention::RowReach reach{};
-    bool huge_rows = false;
     bool more = true;
     for (bool fresh = true; more;) {
-      const bool last = (block.flags & Block::kLast) != 0;
-      const WorkItem& item = consumer.tile().item;
-      const attention::ScorePlace<kByKeys> place{item.batch, block.head, item.row + consumer.lane_row(),
-                                                 block.column, band_of(problem, item.sequence)};
-      if (fresh) {
-        reach = attention::RowReach::of<kByKeys>(place.band, place.row);
-        if constexpr (!kByKeys) {
-          for (float& reference : row_terms.references) reference = attention::reference_of(reference);
-          huge_rows = ptx::any(attention::is_huge(row_terms.references[0]) ||
-                               attention::is_huge(row_terms.references[1]));
-        }
+      Weighed weighed;
+      weigh(params, consumer, rows, outlook, scores, dp, sums, weighed);
+      more = take_turn(consumer, next_tile, outlook, fresh, weighed, sums, scores, dp);
+      fresh = outlook.block.is_last();
+      if (OF_RARELY(fresh)) {
+        write_rows(params, consumer, sums);
+        if (more) rows.begin(params.problem, consumer.tile().item, consumer.lane_row());
       }
-      if (!kSpec.dv) second.release(second.stage());
-      consumer.finish_scores(block);
-
-      const attention::GradientBlock<kByKeys> work{
-          place, reach, block.mask_state, kByKeys ? (block.flags & Block::kHuge) != 0 : huge_rows,
-          kSpec.dq && params.measures_delta};
-      Weights p;
-      Weights ds;
-      if constexpr (kByKeys) {
-        const auto& terms = ptx::shared_memory<typename Layout::Shared>().terms[first.stage()];
-        weigh(problem, work, attention::ColumnTerms{terms.references, terms.deltas}, scores, dp, p, ds);
-      } else {
-        weigh(problem, work, row_terms, scores, dp, p, ds);
-        if constexpr (kSpec.options) use_ds(params, dp, place, sums);
-      }
-
-      const uint32_t first_stage = first.stage();
-      const uint32_t second_stage = second.stage();
-      const uint32_t first_address = first.address();
-      const uint32_t second_address = second.address();
-      if constexpr (!kWantsDs) {
-        first.release(first_stage);
-        second.await();
-      }
-      first.advance();
-      second.advance();
-      const auto await_first = [&] {
-        if (last) more = next_tile();
-        if (more) first.await();
-      };
-      const auto await_second = [&] {
-        if (kWantsDs && more) second.await();
-      };
-      if (!kSpec.late_waits) {
-        await_first();
-        await_second();
-      }
-
-      // Each wait frees registers for the product after it, while the one before still runs.
-      if constexpr (kSpec.dv && kWantsDs) {
-        consumer.take_turn(p, ds);
-      } else {
-        consumer.take_turn(kWantsDs ? ds : p);
-      }
-      if constexpr (kSpec.dv) consumer.template issue_sum<1>(sums.second, p, second_address, fresh);
-      if constexpr (kWantsDs) consumer.template issue_sum<0>(sums.first, ds, first_address, fresh);
-      if constexpr (kSpec.dv && kWantsDs) {
-        await_products<1>(sums.second, p);
-        second.release(second_stage);
-      }
-      if (kSpec.late_waits) await_first();
-      consumer.template issue_scores<0, !kWantsDs>(scores, first.address());
-      if constexpr (kWantsDs) {
-        await_products<1>(sums.first, ds);
-        first.release(first_stage);
-        if (kSpec.late_waits) await_second();
-        consumer.template issue_scores<1, true>(dp, second.address());
-      } else {
-        await_products<1>(sums.second, p);
-        second.release(second_stage);
-      }
-
-      fresh = last;
-      if (last) write_rows(params, item, consumer.lane_row(), sums);
-      await_scores();
+      outlook = look_ahead(params.problem, consumer, rows);
+      await_products<kOverlaps ? 1 : 0>(scores);
+      if constexpr (kWantsDs && !kOverlaps) pin_all(dp);
     }
+    if constexpr (kOverlaps) await_products<0>(dp);
   }
 
-  template <typename Terms>
-  OF_DEVICE static void weigh(const Problem& problem, const attention::GradientBlock<kByKeys>& work,
-                              const Terms& terms, Scores& scores, Scores& dp, Weights& p, Weights& ds) {
-    const auto kept =
-        attention::weigh_gradients<kSpec.options, kWantsDs>(scores, dp, problem, work, terms, [&](int i) {
-          if constexpr (kSpec.dv) tile::pack_into_operand<kSpec.dtype>(p, i, scores[i], scores[i + 1]);
-          if constexpr (kWantsDs) tile::pack_into_operand<kSpec.dtype>(ds, i, dp[i], dp[i + 1]);
-        });
+  OF_DEVICE static Outlook look_ahead(const Problem& problem, Consumer<kSpec>& consumer, const Rows& rows) {
+    Outlook outlook{consumer.block()};
+    const Block& block = outlook.block;
+    if constexpr (kByKeys) {
+      const auto& terms = ptx::shared_memory<typename Layout::Shared>().terms[consumer.first.stage()];
+      outlook.terms.stored = {terms.references, terms.deltas};
+      outlook.terms.prefetch_references();
+    } else {
+      outlook.terms = rows.terms;
+    }
+    outlook.first_stage = consumer.first.advance();
+    // Without dP, the second operand is first needed in the next turn.
+    if constexpr (kWantsDs) outlook.second_stage = consumer.second.advance();
+    const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
+    outlook.ready = !ptx::any(block.is_last() | !arrived);
+    outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;
+    outlook.ordinary = !kSpec.options && !ptx::any(outlook.huge | (problem.scale <= 0.0F) |
+                                                   rows.reach.cuts_lane(block.column, kSpec.columns));
+    return outlook;
+  }
+
+  OF_DEVICE static void weigh(const Params& params, Consumer<kSpec>& consumer, const Rows& rows,
+                              Outlook& outlook, Scores& scores, Scores& dp, Sums& sums, Weighed& weighed) {
+    const Problem& problem = params.problem;
+    const Block& block = outlook.block;
+    const WorkItem& item = consumer.tile().item;
+    const attention::GradientBlock<kByKeys> work{
+        {item.batch, block.head, item.row + consumer.lane_row(), block.column, band_of<kSpec>(problem, item.sequence)},
+        rows.reach, block.mask_state, outlook.huge, kSpec.dq && params.measures_delta, outlook.ordinary};
+    const auto finish_scores = [&] {
+      if (!kSpec.dv) consumer.second.release(outlook.second_stage);
+      consumer.finish_scores(block);
+    };
+    if constexpr (!kOverlaps) finish_scores();
+    if constexpr (kSpec.dk) outlook.terms.prefetch_deltas();
+    const auto kept = attention::weigh_scores<kSpec.options, kWantsDs>(scores, dp, problem, work, outlook.terms);
+    if constexpr (kOverlaps) {
+      consumer.first.has_arrived(consumer.zero_after(scores));
+      await_products<0>(dp);
+      finish_scores();
+    }
+    attention::weigh_differences<kSpec.options, kWantsDs>(scores, dp, outlook.terms, [&](int i) {
+      if constexpr (kSpec.dv) tile::pack_into_operand<kSpec.dtype>(weighed.p, i, scores[i], scores[i + 1]);
+      if constexpr (kWantsDs) tile::pack_into_operand<kSpec.dtype>(weighed.ds, i, dp[i], dp[i + 1]);
+    });
+    if constexpr (!kWantsDs) consumer.first.release(outlook.first_stage);
+    if constexpr (kSpec.dq && kSpec.options) use_ds(params, dp, work.place, sums);
     if (kSpec.dv && kSpec.options && problem.dropout.active()) {
       OF_UNROLL
       for (int i = 0; i < kSpec.columns / 2; ++i) {
-        if (!kept.test(i)) tile::zero_in_operand(p, i);
+        if (!kept.test(i)) tile::zero_in_operand(weighed.p, i);
       }
     }
+  }
+
+  // Sums a block, and leaves the next one's S and dP in flight. Returns false if there is none; they
+  // are then computed from stale operands, as in the forward.
+  template <typename NextTile>
+  OF_DEVICE static bool take_turn(Consumer<kSpec>& consumer, NextTile next_tile, const Outlook& outlook, bool fresh,
+                                  Weighed& weighed, Sums& sums, Scores& scores, Scores& dp) {
+    constexpr bool kLate = Consumer<kSpec>::kResidentsComeLate || kSpec.stages < 3;
+    bool more = true;
+    const auto await_first = [&] {
+      if (outlook.block.is_last()) more = next_tile();
+      if (more) consumer.first.await();
+    };
+    if (OF_RARELY(!outlook.ready)) {
+      if (!kLate) await_first();
+      if (!kWantsDs || (!kLate && more)) consumer.second.await();
+    }
+    const uint32_t second_stage = kWantsDs ? outlook.second_stage : consumer.second.advance();
+    if constexpr (kSpec.dv && kWantsDs) {
+      consumer.take_turn(consumer.zero_after(weighed.p, weighed.ds));
+    } else {
+      consumer.take_turn(consumer.zero_after(kWantsDs ? weighed.ds : weighed.p));
+    }
+
+    // Each wait frees registers for the product after it, while the one before still runs.
+    const auto finish_second = [&] {
+      await_products<1>(sums.second, weighed.p);
+      consumer.second.release(second_stage);
+    };
+    if constexpr (kSpec.dv) consumer.template issue_sum<1>(sums.second, weighed.p, second_stage, fresh);
+    if constexpr (kWantsDs) consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
+    if constexpr (kSpec.dv && kWantsDs) finish_second();
+    if (kLate && OF_RARELY(!outlook.ready)) await_first();
+    consumer.template issue_scores<0>(scores);
+    if constexpr (kWantsDs) {
+      await_products<1>(sums.first, weighed.ds);
+      consumer.first.release(outlook.first_stage);
+      if (kLate && OF_RARELY(!outlook.ready && more)) consumer.second.await();
+      consumer.template issue_scores<1>(dp);
+    }
+    consumer.pass_turn();
+    if constexpr (!kWantsDs) finish_second();
+    return more;
   }
 
   OF_DEVICE static void use_ds(const Params& params, const Scores& ds,
@@ -189,29 +228,28 @@ struct Backward {
     }
   }
 
-  OF_DEVICE static void write_rows(const Params& params, const WorkItem& item, int lane_row, Sums& sums) {
+  OF_DEVICE static void write_rows(const Params& params, const Consumer<kSpec>& consumer, Sums& sums) {
     const Problem& problem = params.problem;
-    const Gradients& grad = problem.grad;
-    const int32_t row = item.row + lane_row;
     if constexpr (kSpec.dv) {
       const float factor = kSpec.options ? problem.dropout.keep_scale : 1.0F;
-      store_rows<kSpec>(grad.dv, item, row, problem.value_dim, sums.second, {factor, factor});
+      consumer.template write_result<1>(problem, sums.second, {factor, factor});
     }
-    if constexpr (kWantsDs) {
-      store_rows<kSpec>(kSpec.dq ? grad.dq : grad.dk, item, row, problem.head_dim, sums.first,
-                        {problem.scale, problem.scale});
-    }
-    if (kSpec.dq && kSpec.options && params.measures_delta) {
-      const SequenceSpan& span = item.sequence.queries;
-      OF_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        float delta = tile::quad_sum(sums.measured[half]);
-        sums.measured[half] = 0.0F;
-        if (tile::lane_column() != 0 || row + 8 * half >= span.length) continue;
-        const int32_t token = span.start + row + 8 * half;
-        if (grad.dlse.present()) delta -= *grad.dlse.at<const float>(span.entry, token, item.head);
-        *grad.delta.at<float>(span.entry, token, item.head) = delta;
-      }
+    if constexpr (kWantsDs) consumer.template write_result<0>(problem, sums.first, {problem.scale, problem.scale});
+    if (kSpec.dq && kSpec.options && params.measures_delta) write_delta(problem.grad, consumer, sums.measured);
+    consumer.hand_over_results();
+  }
+
+  OF_DEVICE static void write_delta(const Gradients& grad, const Consumer<kSpec>& consumer, float (&measured)[2]) {
+    const WorkItem& item = consumer.finished_tile().item;
+    const SequenceSpan& span = item.sequence.queries;
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      float delta = tile::quad_sum(measured[half]);
+      measured[half] = 0.0F;
+      const int32_t row = item.row + consumer.lane_row() + 8 * half;
+      if (tile::lane_column() != 0 || !Range{0, span.length}.contains(row)) continue;
+      if (grad.dlse.present()) delta -= *grad.dlse.at<const float>(span.entry, span.start + row, item.head);
+      *grad.delta.at<float>(span.entry, span.start + row, item.head) = delta;
     }
   }
 };

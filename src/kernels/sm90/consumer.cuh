@@ -52,16 +52,25 @@ class Stream {
   OF_DEVICE explicit Stream(Shared& shared) : shared_(shared) {}
 
   OF_DEVICE uint32_t stage() const { return cursor_.stage; }
-  OF_DEVICE uint32_t address() const {
-    if constexpr (kWhich == 0) return ptx::shared_address(&shared_.first[cursor_.stage]);
-    return ptx::shared_address(&shared_.second[cursor_.stage]);
+  OF_DEVICE uint32_t address(uint32_t stage) const {
+    if constexpr (kWhich == 0) return ptx::shared_address(&shared_.first[stage]);
+    return ptx::shared_address(&shared_.second[stage]);
+  }
+  // `zero` lets the test depend on other values.
+  OF_DEVICE bool has_arrived(uint32_t zero = 0) const {
+    return ptx::barrier_test(ring().filled[cursor_.stage], cursor_.filled_parity() + zero);
   }
   OF_DEVICE void await() const { ptx::barrier_wait(ring().filled[cursor_.stage], cursor_.filled_parity()); }
   OF_DEVICE void release(uint32_t stage) const {
     ptx::sync_warp();
     if (ptx::elect_one()) ptx::barrier_arrive(ring().drained[stage]);
   }
-  OF_DEVICE void advance() { cursor_.advance(); }
+  // Moves on, and returns the stage that it was at.
+  OF_DEVICE uint32_t advance() {
+    const uint32_t stage = cursor_.stage;
+    cursor_.advance();
+    return stage;
+  }
 
  private:
   OF_DEVICE auto& ring() const {
@@ -80,16 +89,19 @@ template <KernelSpec kSpec>
 class Consumer {
  public:
   using L = Layout<kSpec>;
-  static constexpr bool kAllInRegisters = kSpec.register_operands == L::kResidents;
-  static_assert(!kSpec.late_waits || kSpec.register_operands == 0);
+  static constexpr bool kReleasesAtOnce = !L::kStagesResults && kSpec.register_operands == L::kResidents;
+  // The next tile's resident operands can only start to load when this one's last scores are done.
+  static constexpr bool kResidentsComeLate = !L::kStagesResults && !kReleasesAtOnce;
+  static_assert(!kResidentsComeLate || kSpec.register_operands == 0);
 
   OF_DEVICE Consumer(typename L::Shared& shared, int group)
       : first(shared), second(shared), shared_(shared), group_(group) {
     if (group == L::kGroups - 1) pass_turn();
   }
 
-  // The tile that `next_tile` last found. The one before it stays valid too.
+  // The tile that `next_tile` last found, and the one before it.
   OF_DEVICE const Tile& tile() const { return shared_.tiles[tile_count_ % L::kTiles]; }
+  OF_DEVICE const Tile& finished_tile() const { return shared_.tiles[(tile_count_ - 1) % L::kTiles]; }
 
   // The lane's first row, counted from the tile's.
   OF_DEVICE int lane_row() const { return group_ * kGroupRows + warp_row() + tile::lane_row(); }
@@ -97,11 +109,12 @@ class Consumer {
   // Waits for the next tile's resident operands. Returns false if there is no more work.
   OF_DEVICE bool next_tile() {
     ++tile_count_;
-    ptx::barrier_wait(shared_.resident_ring[group_].filled[resident().stage], resident().filled_parity());
+    const auto cursor = tile::RingCursor<kSpec.resident_stages>::at(tile_count_);
+    ptx::barrier_wait(shared_.resident_ring[group_].filled[cursor.stage], cursor.filled_parity());
     const bool exists = ptx::any(tile().exists);
     copy_to_registers(first_operand_);
     copy_to_registers(second_operand_);
-    if (kAllInRegisters) release_residents();
+    if (kReleasesAtOnce) release_residents(tile_count_);
     return exists;
   }
 
@@ -114,33 +127,36 @@ class Consumer {
 
   // Call when a block's products with the resident operands are complete.
   OF_DEVICE void finish_scores(const Block& block) {
-    if (!kAllInRegisters && (block.flags & Block::kLast) != 0) release_residents();
+    if (kResidentsComeLate && block.is_last()) release_residents(tile_count_);
   }
 
   // Taking turns keeps one warpgroup's exponentials beside another's products.
-  // The barrier is made to depend on `ready`, or ptxas would compute them during the turn.
-  template <typename... Operands>
-  OF_DEVICE void take_turn(const Operands&... ready) const {
-    const uint32_t zero = (0U | ... | fold(ready)) & opaque_zero();
+  OF_DEVICE void take_turn(uint32_t zero = 0) const {
     if (kSpec.turns) ptx::named_sync(1 + group_ + static_cast<int>(zero), 2 * kGroupThreads);
   }
   OF_DEVICE void pass_turn() const {
     if (kSpec.turns) ptx::named_arrive(group_ + 1 == L::kGroups ? 1 : 2 + group_, 2 * kGroupThreads);
   }
 
-  // Issues scores = resident * streamed^T for one operand pair, and with `kEndsTurn` passes the turn.
-  template <int kWhich, bool kEndsTurn>
-  OF_DEVICE void issue_scores(float (&scores)[kSpec.columns / 2], uint32_t streamed) {
+  // A zero that depends on `values`. ptxas moves arithmetic freely across barriers and waits, towards
+  // its first use; an instruction that takes this zero holds it back.
+  template <typename... Values>
+  OF_DEVICE uint32_t zero_after(const Values&... values) const {
+    return (fold(values) | ...) & opaque_zero();
+  }
+
+  // Issues scores = resident * streamed^T for the block at the head of one stream.
+  template <int kWhich>
+  OF_DEVICE void issue_scores(float (&scores)[kSpec.columns / 2]) {
     using O = Operand<kSpec, kWhich>;
     using Product = ptx::Wgmma<kSpec.columns>;
     constexpr int kSteps = O::Resident::kRowSteps;
     // Where a buffer never changes, ptxas would keep every step's descriptor in registers for good.
-    const uint32_t resident = resident_address() + O::kOffset + opaque_zero();
-    if (O::kStages == 1) streamed += opaque_zero();
+    const uint32_t resident = resident_address(tile_count_) + O::kOffset + opaque_zero();
+    const uint32_t streamed = stream<kWhich>().address(stream<kWhich>().stage()) + (O::kStages == 1 ? opaque_zero() : 0);
     ptx::wgmma_fence();
     OF_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      if (kEndsTurn && kSpec.pass_early != 0 && step == max_of(kSteps - kSpec.pass_early, 0)) pass_turn();
       const uint64_t b = O::Streamed::along_rows(streamed, step);
       if constexpr (O::kInRegisters) {
         Product::template run<kSpec.dtype, false>(scores, operand<kWhich>().registers[step], b, step != 0);
@@ -150,13 +166,13 @@ class Consumer {
       }
     }
     ptx::wgmma_commit();
-    if (kEndsTurn && kSpec.pass_early == 0) pass_turn();
   }
 
   // Issues sum += weights * streamed, or with `fresh` overwrites it.
   template <int kWhich, int kSize>
-  OF_DEVICE static void issue_sum(float (&sum)[kSize], uint32_t (&weights)[kSpec.columns / 16][4],
-                                  uint32_t streamed, bool fresh) {
+  OF_DEVICE void issue_sum(float (&sum)[kSize], uint32_t (&weights)[kSpec.columns / 16][4],
+                           uint32_t stage, bool fresh) {
+    const uint32_t streamed = stream<kWhich>().address(stage);
     pin_all(sum);
     pin_all(weights);
     ptx::wgmma_fence();
@@ -169,27 +185,85 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
+  // Writes the lane's two rows of a result of the finished tile, each times its factor.
+  template <int kWhich, int kSize>
+  OF_DEVICE void write_result(const Problem& problem, const float (&sum)[kSize], const float (&factor)[2]) const {
+    if constexpr (L::kStagesResults) {
+      using Result = typename L::template Result<kWhich>;
+      const uint32_t address = resident_address(tile_count_ - 1) + L::result_offset(kWhich);
+      OF_UNROLL
+      for (int step = 0; step < kSize / 8; ++step) {
+        uint32_t words[4];
+        OF_UNROLL
+        for (int word = 0; word < 4; ++word) {
+          const int i = 8 * step + 2 * word;
+          words[word] = tile::pack_pair<kResultType>(sum[i] * factor[word % 2], sum[i + 1] * factor[word % 2]);
+        }
+        ptx::store_matrices(address + matrix_offset<Result>(step), words);
+      }
+    } else {
+      const WorkItem& item = finished_tile().item;
+      const int64_t stride = result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich).row_stride;
+      const int32_t columns = kWhich == 0 && !L::kForward ? problem.head_dim : problem.value_dim;
+      const Range rows{0, item.rows(kSpec.rows_are_keys()).length};
+      OF_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const int32_t row = item.row + lane_row() + 8 * half;
+        tile::store_row<kResultType>(finished_tile().results[kWhich] + row * stride, rows.contains(row), columns, sum, half, factor[half]);
+      }
+    }
+  }
+
+  // Call after the finished tile's last `write_result`.
+  OF_DEVICE void hand_over_results() const {
+    if constexpr (L::kStagesResults) {
+      ptx::fence_async_shared();  // TMA will read what stmatrix wrote
+      release_residents(tile_count_ - 1);
+    }
+  }
+
   Stream<kSpec, 0> first;
   Stream<kSpec, 1> second;
 
  private:
+  static constexpr DType kResultType = kSpec.dtype == DType::kE4M3 ? DType::kBF16 : kSpec.dtype;
+
+  // The address that a lane gives to ldmatrix or stmatrix for one step of its warp's rows.
+  template <typename Tile>
+  OF_DEVICE static uint32_t matrix_offset(int step) {
+    return Tile::offset(warp_row() + tile::lane() % 16, 32 * step + tile::lane() / 16 * 16);
+  }
+
+  template <int kWhich>
+  OF_DEVICE auto& stream() {
+    if constexpr (kWhich == 0) {
+      return first;
+    } else {
+      return second;
+    }
+  }
+
   OF_DEVICE static int warp_row() { return ptx::thread_index() / 32 % 4 * 16; }
 
   // A zero that the compiler cannot see through, and that might change with each tile.
   OF_DEVICE uint32_t opaque_zero() const { return tile_count_ >> 31; }
 
-  template <int kSteps>
-  OF_DEVICE static uint32_t fold(const uint32_t (&operand)[kSteps][4]) {
-    uint32_t bits = 0;
-    OF_UNROLL
-    for (int i = 0; i < 4 * kSteps; ++i) bits |= operand[i / 4][i % 4];
-    return bits;
+  template <typename T>
+  OF_DEVICE static uint32_t fold(const T& value) {
+    if constexpr (std::is_array_v<T>) {
+      uint32_t bits = 0;
+      OF_UNROLL
+      for (size_t i = 0; i < std::extent_v<T>; ++i) bits |= fold(value[i]);
+      return bits;
+    } else if constexpr (std::is_same_v<T, float>) {
+      return ptx::bits_of(value);
+    } else {
+      return value;
+    }
   }
 
-  OF_DEVICE auto resident() const { return tile::RingCursor<kSpec.resident_stages>::at(tile_count_); }
-
-  OF_DEVICE uint32_t resident_address() const {
-    return ptx::shared_address(&shared_.resident[resident().stage][group_]);
+  OF_DEVICE uint32_t resident_address(uint32_t tile_count) const {
+    return ptx::shared_address(&shared_.resident[tile_count % kSpec.resident_stages][group_]);
   }
 
   template <int kWhich>
@@ -204,20 +278,18 @@ class Consumer {
   template <typename O>
   OF_DEVICE void copy_to_registers(O& operand) const {
     if constexpr (O::kInRegisters) {
-      const uint32_t address = resident_address() + O::kOffset;
+      const uint32_t address = resident_address(tile_count_) + O::kOffset;
       OF_UNROLL
       for (int step = 0; step < O::Resident::kRowSteps; ++step) {
-        ptx::load_matrices(operand.registers[step],
-                           address + O::Resident::offset(warp_row() + tile::lane() % 16,
-                                                         32 * step + tile::lane() / 16 * 16));
+        ptx::load_matrices(operand.registers[step], address + matrix_offset<typename O::Resident>(step));
       }
       pin_all(operand.registers);
     }
   }
 
-  OF_DEVICE void release_residents() const {
+  OF_DEVICE void release_residents(uint32_t tile_count) const {
     ptx::sync_warp();
-    if (ptx::elect_one()) ptx::barrier_arrive(shared_.resident_ring[group_].drained[resident().stage]);
+    if (ptx::elect_one()) ptx::barrier_arrive(shared_.resident_ring[group_].drained[tile_count % kSpec.resident_stages]);
   }
 
   typename L::Shared& shared_;
@@ -262,19 +334,6 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
     ptx::grow_registers<L::kConsumerRegisters>();
     Consumer<kSpec> consumer(shared, warp / 4 - 1);
     consume(consumer);
-  }
-}
-
-// Writes a lane's two rows of `sum`, each times its factor, to the tile's place in `tensor`.
-template <KernelSpec kSpec, int kSize>
-OF_DEVICE void store_rows(const Tensor& tensor, const WorkItem& item, int32_t row, int32_t columns,
-                          const float (&sum)[kSize], const float (&factor)[2]) {
-  const SequenceSpan& span = item.rows(kSpec.rows_are_keys());
-  uint16_t* first = tensor.at<uint16_t>(span.entry, span.start + row, item.head);
-  OF_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    tile::store_row<kSpec.dtype, kSpec.wide>(first + 8 * half * tensor.row_stride, row + 8 * half < span.length,
-                                 columns, sum, half, factor[half]);
   }
 }
 

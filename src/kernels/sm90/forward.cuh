@@ -32,10 +32,28 @@ struct Forward {
 
     OF_DEVICE void begin(const Problem& problem, const WorkItem& item, int lane_row) {
       softmax.reset();
-      reach = attention::RowReach::of<false>(band_of(problem, item.sequence), item.row + lane_row);
+      reach = attention::RowReach::of<false>(band_of<kSpec>(problem, item.sequence), item.row + lane_row);
       if (kSpec.options && problem.dropout.active()) {
         dropout = DropoutStream::of(problem.dropout, item.batch, item.head);
       }
+    }
+  };
+
+  // From the end of one turn to the start of the next, every cycle counts. So all that can be
+  // settled about a block is settled while its scores are still being computed.
+  struct Outlook {
+    Block block;
+    uint32_t key_stage;
+    bool unusual;  // it needs more than the softmax's usual step
+    bool ready;    // the next turn's operands have arrived
+
+    OF_DEVICE static Outlook take(const Problem& problem, Consumer<kSpec>& consumer, const Rows& rows) {
+      const Block block = consumer.block();
+      const uint32_t key_stage = consumer.first.advance();
+      const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
+      const bool unusual = rows.softmax.unsettled() | rows.reach.cuts_lane(block.column, kSpec.columns) |
+                           ((block.flags & Block::kSpoiled) != 0) | (problem.scale <= 0.0F);
+      return {block, key_stage, kSpec.options || ptx::any(unusual), !ptx::any(block.is_last() | !arrived)};
     }
   };
 
@@ -47,20 +65,18 @@ struct Forward {
     rows.begin(problem, consumer.tile().item, consumer.lane_row());
     consumer.first.await();
     consumer.take_turn();
-    consumer.template issue_scores<0, true>(scores, consumer.first.address());
-    Block block = consumer.block();
+    consumer.template issue_scores<0>(scores);
+    consumer.pass_turn();
+    Outlook outlook = Outlook::take(problem, consumer, rows);
     await_products<0>(scores);
 
     bool more = true;
     for (bool fresh = true; more;) {
-      const bool last = (block.flags & Block::kLast) != 0;
-      const WorkItem& item = consumer.tile().item;
-      consumer.first.release(consumer.first.stage());
-      consumer.first.advance();
-      consumer.finish_scores(block);
-
+      const bool last = outlook.block.is_last();
+      consumer.first.release(outlook.key_stage);
+      consumer.finish_scores(outlook.block);
       Weights weights;
-      weigh(problem, item, block, consumer.lane_row(), fresh, rows, scores, output, weights);
+      weigh(problem, consumer, outlook, fresh, rows, scores, output, weights);
 
       // After the last tile the scores are computed all the same, from stale keys, and dropped:
       // the compiler would serialise a product that is issued conditionally.
@@ -68,62 +84,80 @@ struct Forward {
         if (last) more = consumer.next_tile();
         if (more) consumer.first.await();
       };
-      if (!kSpec.late_waits) await_keys();
-      consumer.second.await();
+      constexpr bool kLate = Consumer<kSpec>::kResidentsComeLate;
+      if (OF_RARELY(!outlook.ready)) {
+        if (!kLate) await_keys();
+        consumer.second.await();
+      }
+      const uint32_t value_stage = consumer.second.advance();
       consumer.take_turn();
-      consumer.template issue_sum<1>(output, weights, consumer.second.address(), fresh);
-      if (kSpec.late_waits) await_keys();
-      consumer.template issue_scores<0, true>(scores, consumer.first.address());
-      await_products<1>(output, weights);
-      consumer.second.release(consumer.second.stage());
-      consumer.second.advance();
+      consumer.template issue_sum<1>(output, weights, value_stage, fresh);
+      if (kLate && !outlook.ready) await_keys();
+      consumer.template issue_scores<0>(scores);
+      consumer.pass_turn();
 
       fresh = last;
-      if (last) {
-        write_rows(problem, item, consumer.lane_row(), rows.softmax, output);
+      float factor[2] = {};
+      if (OF_RARELY(last)) {
+        finish_rows(problem, consumer, rows.softmax, factor);
         if (more) rows.begin(problem, consumer.tile().item, consumer.lane_row());
       }
-      block = consumer.block();
+      await_products<1>(output, weights);
+      consumer.second.release(value_stage);
+      if (OF_RARELY(last)) {
+        consumer.template write_result<0>(problem, output, factor);
+        consumer.hand_over_results();
+      }
+      outlook = Outlook::take(problem, consumer, rows);
       await_products<0>(scores);
     }
   }
 
-  OF_DEVICE static void weigh(const Problem& problem, const WorkItem& item, const Block& block,
-                              int lane_row, bool fresh, Rows& rows, Scores& scores, Output& output,
-                              Weights& weights) {
-    const attention::ScorePlace<false> place{item.batch, item.head, item.row + lane_row, block.column,
-                                             band_of(problem, item.sequence)};
-    const float scale = attention::prepare_scores<kSpec.options>(scores, problem, problem.scale, place);
-    attention::hide_unseen<kSpec.options>(scores, rows.reach, problem.tile_mask, block.mask_state, place);
-    rows.softmax.step(
-        scores, scale,
+  OF_DEVICE static void weigh(const Problem& problem, const Consumer<kSpec>& consumer, const Outlook& outlook,
+                              bool fresh, Rows& rows, Scores& scores, Output& output, Weights& weights) {
+    const Block& block = outlook.block;
+    const auto place = [&] {
+      const WorkItem& item = consumer.tile().item;
+      return attention::ScorePlace<false>{item.batch, item.head, item.row + consumer.lane_row(), block.column,
+                                          band_of<kSpec>(problem, item.sequence)};
+    };
+    const auto adjust = [&] {
+      const float scale = attention::prepare_scores<kSpec.options>(scores, problem, problem.scale, place());
+      attention::hide_unseen<kSpec.options>(scores, rows.reach, problem.tile_mask, block.mask_state, place());
+      if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
+      return scale;
+    };
+    rows.softmax.step_if(
+        outlook.unusual, adjust, scores, problem.scale * kLog2E,
         [&](const float(&factor)[2]) {
           if (!fresh) tile::scale_rows(output, factor);
         },
-        [&](int i, float first, float second) {
-          tile::pack_into_operand<kSpec.dtype>(weights, i, first, second);
-        });
-    if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
+        [&](int i, float first, float second) { tile::pack_into_operand<kSpec.dtype>(weights, i, first, second); });
     if (kSpec.options && problem.dropout.active()) {
-      attention::drop_weights(weights, rows.dropout, problem.dropout.threshold, place);
+      attention::drop_weights(weights, rows.dropout, problem.dropout.threshold, place());
     }
   }
 
-  OF_DEVICE static void write_rows(const Problem& problem, const WorkItem& item, int lane_row,
-                                   const attention::Softmax& softmax, const Output& output) {
-    const SequenceSpan& span = item.sequence.queries;
-    const int32_t row = item.row + lane_row;
-    float factor[2];
+  // Writes the finished tile's lse, and finds what its output must be multiplied by.
+  OF_DEVICE static void finish_rows(const Problem& problem, const Consumer<kSpec>& consumer,
+                                    const attention::Softmax& softmax, float (&factor)[2]) {
+    const Tile& tile = consumer.finished_tile();
+    const int32_t row = tile.item.row + consumer.lane_row();
+    const Range rows{0, problem.lse.present() ? tile.item.sequence.queries.length : 0};
+    float* const lses = tile.lse;
+    float lse[2];
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const attention::RowResult result =
-          attention::finish_row(problem, item.head, softmax.reference(half), softmax.row_sum(half));
+          attention::finish_row_with_sink(problem, tile.sink, softmax.reference(half), softmax.row_sum(half));
       factor[half] = result.factor;
-      if (problem.lse.present() && tile::lane_column() == 0 && row + 8 * half < span.length) {
-        *problem.lse.at<float>(span.entry, span.start + row + 8 * half, item.head) = result.lse;
-      }
+      lse[half] = result.lse;
     }
-    store_rows<kSpec>(problem.out, item, row, problem.value_dim, output, factor);
+    // A quad's first two lanes each write one of its rows.
+    const int half = tile::lane_column() / 2;
+    if (half < 2 && rows.contains(row + 8 * half)) {
+      lses[(row + 8 * half) * problem.lse.row_stride] = half == 0 ? lse[0] : lse[1];
+    }
   }
 };
 

@@ -25,6 +25,7 @@ inline constexpr int kGroupRows = 64;
 struct Params {
   MappedTensor resident[2];
   MappedTensor streamed[2];
+  MappedTensor results[2];  // where they are staged: out, dq or dk; and dv
   Problem problem;
   Schedule schedule;
   int32_t page_box_rows;  // paged keys: the rows of one copy, which divide a page and a block
@@ -32,11 +33,22 @@ struct Params {
   bool dbias_is_shared;   // several scores add into each element of dbias
 };
 
+// The tensor that a kernel's result goes to.
+OF_PORTABLE constexpr const Tensor& result_tensor(const Problem& problem, bool dq, bool by_keys, int which) {
+  if (by_keys) return which == 0 ? problem.grad.dk : problem.grad.dv;
+  return dq ? problem.grad.dq : problem.out;
+}
+
 // A tile, as the scheduler announces it.
-struct Tile {
+struct alignas(16) Tile {
   WorkItem item;
   Range seen;  // the columns that any of its rows see
   bool exists;
+  // Worked out here to spare the consumers. Pointers are to the sequence's first row.
+  float* lse;
+  float* delta;
+  uint16_t* results[2];
+  float sink;
 };
 
 // A block, as the loader announces it.
@@ -49,18 +61,23 @@ struct alignas(16) Block {
   int32_t head;  // the query head
   int32_t mask_state;
   uint32_t flags;
+
+  OF_PORTABLE constexpr bool is_last() const { return (flags & kLast) != 0; }
 };
 
 template <KernelSpec kSpec>
 struct Layout : DefaultLayout {
   static constexpr int kGroups = kSpec.rows / kGroupRows;  // consumers; one more produces
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-  static constexpr int kProducerRegisters = kGroups == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = kGroups == 2 ? 240 : 160;
+  static constexpr bool kForward = !kSpec.dq && !kSpec.rows_are_keys();
+  static constexpr int kProducerRegisters = kGroups == 3 ? 32 : 504 - 2 * kSpec.registers;
+  static constexpr int kConsumerRegisters = kGroups == 3 ? 160 : kSpec.registers;
   static_assert(kGroups == 2 || kGroups == 3);
 
   static constexpr int kResidents = kSpec.dq || kSpec.dk ? 2 : 1;
   static constexpr int kSecondStages = kSpec.second_stages != 0 ? kSpec.second_stages : kSpec.stages;
+  // With a spare buffer, results leave by TMA through that of their tile's resident operands.
+  static constexpr bool kStagesResults = kSpec.resident_stages > 1;
   static constexpr int kTiles = 8;  // more than the scheduler can be ahead of the consumers
 
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
@@ -69,9 +86,16 @@ struct Layout : DefaultLayout {
   using StreamedFirst = tile::SwizzledTile<kSpec.columns, kSpec.head_dim * kElementBytes>;
   using StreamedSecond = tile::SwizzledTile<kSpec.columns, kSpec.value_dim * kElementBytes>;
 
+  // Result 0 is out, dq or dk, and result 1 is dv.
+  static constexpr bool has_result(int which) { return which == 0 ? kForward || kResidents == 2 : kSpec.dv; }
+  template <int kWhich>
+  using Result = tile::SwizzledTile<kGroupRows, 2 * (kWhich == 0 && !kForward ? kSpec.head_dim : kSpec.value_dim)>;
+  static constexpr int result_offset(int which) { return which * (kResidents - 1) * ResidentFirst::kBytes; }
+
   // One warpgroup's rows of the resident operands, the first before the second.
+  static constexpr int kResidentBytes = ResidentFirst::kBytes + (kResidents - 1) * ResidentSecond::kBytes;
   struct alignas(1024) Resident {
-    unsigned char bytes[ResidentFirst::kBytes + (kResidents - 1) * ResidentSecond::kBytes];
+    unsigned char bytes[max_of(kResidentBytes, kStagesResults ? Result<0>::kBytes : 0)];
   };
 
   // Each query's lse and delta, where queries stream.

@@ -25,7 +25,6 @@ class Loader {
 
  private:
   static constexpr bool kByKeys = kSpec.rows_are_keys();
-  static constexpr bool kForward = !kSpec.dq && !kByKeys;
   static constexpr int kLookahead = 2;  // blocks left to load when the next tile is asked for
   static constexpr int kTermsPerLane = ceil_div(kSpec.columns, 32);
 
@@ -127,7 +126,7 @@ class Loader {
     const SequenceSpan& span = tile.item.rows(!kByKeys);
     const bool elected = ptx::elect_one();
     Box box{elected, span.entry, span.start, length, block.column, 0};
-    if (kForward && problem.cache.paged()) box = page_box(tile, block, length);
+    if (L::kForward && problem.cache.paged()) box = page_box(tile, block, length);
 
     // Read before the wait, which then hides the latency.
     float lse[kTermsPerLane];

@@ -1,7 +1,9 @@
-// The producer warp that claims tiles, announces them and loads their resident operands.
+// The producer warp that claims tiles, announces them, loads their resident operands and stores
+// the results that were staged in their place.
 #pragma once
 
 #include "core/visibility.h"
+#include "kernels/attention/softmax.cuh"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/layout.h"
@@ -9,8 +11,12 @@
 
 namespace oneflash::sm90 {
 
+// Chunks count as an option here: their division would slow every tile.
+template <KernelSpec kSpec>
 OF_DEVICE Band band_of(const Problem& problem, const Sequence& sequence) {
-  return {problem.window, sequence.queries.length, sequence.keys.length};
+  Window window = problem.window;
+  if (!kSpec.options) window.chunk = 0;
+  return {window, sequence.queries.length, sequence.keys.length};
 }
 
 // Copies a box of rows into each panel of `Target`.
@@ -58,10 +64,19 @@ class Scheduler {
   OF_DEVICE static bool describe(const Params& params, uint32_t index, Tile& tile) {
     const WorkItem item = work_item(params.problem, params.schedule, index);
     if (!ptx::any(item.has_work(kByKeys))) return false;
-    if (ptx::elect_one()) {
-      const Range rows{item.row, min_of(item.row + kSpec.rows, item.rows(kByKeys).length)};
-      tile.item = item;
-      tile.seen = band_of(params.problem, item.sequence).template seen_by_any<kByKeys>(rows);
+    if (!ptx::elect_one()) return true;
+    const Problem& problem = params.problem;
+    const SequenceSpan& span = item.rows(kByKeys);
+    const Range rows{max_of(item.row, 0), min_of(item.row + kSpec.rows, span.length)};
+    tile.item = item;
+    tile.seen = band_of<kSpec>(problem, item.sequence).template seen_by_any<kByKeys>(rows);
+    if (!kByKeys) tile.lse = problem.lse.at<float>(span.entry, span.start, item.head);
+    if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
+    if (L::kForward) tile.sink = attention::sink_of(problem, item.head);
+    OF_UNROLL
+    for (int which = 0; which < (L::kStagesResults ? 0 : 2); ++which) {
+      const Tensor& result = result_tensor(problem, kSpec.dq, kByKeys, which);
+      tile.results[which] = result.at<uint16_t>(span.entry, span.start, item.head);
     }
     return true;
   }
@@ -69,27 +84,55 @@ class Scheduler {
   OF_DEVICE static void announce(const Params& params, typename L::Shared& shared, const Tile& tile,
                                  uint32_t count) {
     ptx::barrier_arrive(shared.tile_announced);
-    if (kSpec.resident_stages == 1 && kSpec.register_operands < L::kResidents && tile.exists) {
-      prefetch_residents(params, tile.item);  // their buffer will be free only at the last moment
-    }
-    const auto cursor = tile::RingCursor<kSpec.resident_stages>::at(count);
+    // Their buffer may be free only at the last moment.
+    if (tile.exists && count >= kSpec.resident_stages) prefetch_residents(params, tile.item);
+    const uint32_t stage = count % kSpec.resident_stages;
     OF_NO_UNROLL
     for (int group = 0; group < L::kGroups; ++group) {
-      auto& ring = shared.resident_ring[group];
-      ptx::barrier_wait(ring.drained[cursor.stage], cursor.drained_parity());
+      reclaim(params, shared, count, group);
+      uint64_t& filled = shared.resident_ring[group].filled[stage];
       if (tile.exists) {
-        load_residents(params, tile.item, group, shared.resident[cursor.stage][group],
-                       ring.filled[cursor.stage]);
+        load_residents(params, tile.item, group, shared.resident[stage][group], filled);
       } else {
-        ptx::barrier_arrive(ring.filled[cursor.stage]);
+        ptx::barrier_arrive(filled);
       }
+    }
+    OF_NO_UNROLL
+    for (int n = L::kGroups; !tile.exists && n < L::kGroups * kSpec.resident_stages; ++n) {
+      reclaim(params, shared, count + n / L::kGroups, n % L::kGroups);
     }
   }
 
+  // Frees a warpgroup's buffer for the `count`th tile, storing the results that it holds.
+  OF_DEVICE static void reclaim(const Params& params, typename L::Shared& shared, uint32_t count, int group) {
+    if (count < kSpec.resident_stages) return;
+    const auto cursor = tile::RingCursor<kSpec.resident_stages>::at(count);
+    ptx::barrier_wait(shared.resident_ring[group].drained[cursor.stage], cursor.drained_parity());
+    const WorkItem& item = shared.tiles[(count - kSpec.resident_stages) % L::kTiles].item;
+    if (!L::kStagesResults || item.row + group * kGroupRows < 0) return;
+    const uint32_t address = ptx::shared_address(&shared.resident[cursor.stage][group]);
+    store_result<0>(params, item, group, address);
+    store_result<1>(params, item, group, address);
+    ptx::bulk_commit();
+    ptx::bulk_wait_read<0>();
+  }
+
+  template <int kWhich>
+  OF_DEVICE static void store_result(const Params& params, const WorkItem& item, int group, uint32_t address) {
+    using Result = typename L::template Result<kWhich>;
+    BoxOrigin at = origin(params.results[kWhich], item, group);
+    OF_UNROLL
+    for (int panel = 0; panel < (L::has_result(kWhich) ? Result::kPanels : 0); ++panel) {
+      at.column = panel * tile::kPanelWidth / 2;
+      ptx::store_box(params.results[kWhich].map, at, address + L::result_offset(kWhich) + panel * Result::kPanelBytes);
+    }
+  }
+
+  // A warpgroup whose rows lie before the sequence gets the first rows.
   OF_DEVICE static BoxOrigin origin(const MappedTensor& tensor, const WorkItem& item, int group) {
     const SequenceSpan& span = item.rows(kByKeys);
     BoxOrigin at = tensor.origin(span.entry, span.start, span.length, item.head);
-    at.row += item.row + group * kGroupRows;
+    at.row += max_of(item.row + group * kGroupRows, 0);
     return at;
   }
 
@@ -108,7 +151,7 @@ class Scheduler {
   OF_DEVICE static void load_residents(const Params& params, const WorkItem& item, int group,
                                        typename L::Resident& target, uint64_t& filled) {
     const uint32_t address = ptx::shared_address(&target);
-    ptx::barrier_arrive_expecting(filled, sizeof target);
+    ptx::barrier_arrive_expecting(filled, L::kResidentBytes);
     load_panels<typename L::ResidentFirst, L::kElementBytes>(
         address, params.resident[0].map, origin(params.resident[0], item, group), filled,
         ptx::Eviction::kFirst);

@@ -54,7 +54,7 @@ OF_DEVICE void transpose_pair(uint32_t& low, uint32_t& high, int distance) {
 
 // Writes one half of a fragment, times `factor`, to the first `columns` (a multiple of 8) of `row`.
 // The lanes of a quad trade values first, so that each stores whole sectors.
-template <DType kType, bool kWide = true, int kSize>
+template <DType kType, int kSize>
 OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns, const float (&fragment)[kSize],
                          int half, float factor) {
   const auto pair = [&](int group) {
@@ -62,7 +62,7 @@ OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns, const floa
     return pack_pair<kType>(fragment[i] * factor, fragment[i + 1] * factor);
   };
   constexpr int kGroups = kSize / 4;
-  constexpr int kWideGroups = kWide ? kGroups / 4 * 4 : 0;
+  constexpr int kWideGroups = kGroups / 4 * 4;
   const int quad_lane = ptx::thread_index() % 4;
   const int limit = row_exists ? columns : 0;
   OF_UNROLL

@@ -1,4 +1,4 @@
-// cp.async and bulk reductions. Each takes effect at the wait that covers it.
+// cp.async and bulk writes. Each takes effect at the wait that covers it.
 #include <cstring>
 
 #include "kernels/ptx/copy.cuh"
@@ -6,6 +6,7 @@
 #include "machine/block.h"
 #include "machine/groups.h"
 #include "machine/memory.h"
+#include "machine/tma.h"
 
 namespace oneflash::emulator {
 namespace {
@@ -22,37 +23,31 @@ struct Copy {
   }
 };
 
-struct BulkAdd {
-  float* destination;
-  uint32_t source;
-  uint32_t bytes;
-
-  void complete() const {
-    const auto* addends = reinterpret_cast<const float*>(read_shared(source, bytes, 16));
-    for (uint32_t i = 0; i < bytes / sizeof(float); ++i) destination[i] += addends[i];
-  }
+struct BulkWrite {
+  std::function<void()> complete;
 };
 
 struct InFlight final : Unit {
   std::array<Groups<Copy>, kMaxThreads> copies;
-  std::array<Groups<BulkAdd>, kMaxThreads> additions;
+  std::array<Groups<BulkWrite>, kMaxThreads> writes;
 
   void start_block() override {
     for (int thread = 0; thread < here.launch->threads; ++thread) {
       copies[thread].clear();
-      additions[thread].clear();
+      writes[thread].clear();
     }
   }
 
   void finish_thread() override {
-    if (!additions[here.thread].empty()) fault("returns while a bulk copy reads shared memory");
+    if (!writes[here.thread].empty()) fault("returns while a bulk copy reads shared memory");
   }
 } in_flight;
 
 }  // namespace
 
+void write_later(std::function<void()> write) { in_flight.writes[here.thread].add({std::move(write)}); }
 void copy_wait(int pending) { in_flight.copies[here.thread].wait(pending); }
-void bulk_wait_read(int pending) { in_flight.additions[here.thread].wait(pending); }
+void bulk_wait_read(int pending) { in_flight.writes[here.thread].wait(pending); }
 
 }  // namespace oneflash::emulator
 
@@ -77,9 +72,12 @@ void bulk_add(float* destination, uint32_t source, uint32_t bytes) {
   if (bytes % 16 != 0) emulator::fault("a bulk copy of ", bytes, " bytes: not a multiple of 16");
   emulator::check_global(destination, bytes, Access::kWrite, 16);
   emulator::read_shared_async(source, bytes, 16);
-  in_flight.additions[here.thread].add({destination, source, bytes});
+  in_flight.writes[here.thread].add({[=] {
+    const auto* addends = reinterpret_cast<const float*>(emulator::read_shared(source, bytes, 16));
+    for (uint32_t i = 0; i < bytes / sizeof(float); ++i) destination[i] += addends[i];
+  }});
 }
 
-void bulk_commit() { in_flight.additions[here.thread].commit(); }
+void bulk_commit() { in_flight.writes[here.thread].commit(); }
 
 }  // namespace oneflash::ptx

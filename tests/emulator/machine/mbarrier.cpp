@@ -46,6 +46,12 @@ class Mbarrier final : public Waitable {
     }
   }
 
+  // Copies land in every other phase, so that a test is seen both to pass and to fail.
+  bool test(uint32_t parity) {
+    while (phase_ % 2 == parity && parity == 0 && !copies_.empty()) complete_one_copy();
+    return phase_ % 2 != parity;
+  }
+
   bool has_copies() const { return !copies_.empty(); }
 
  private:
@@ -128,5 +134,7 @@ void barrier_arrive_expecting(uint64_t& barrier, uint32_t bytes) {
 }
 
 void barrier_wait(uint64_t& barrier, uint32_t parity) { mbarriers.at(barrier).wait(parity); }
+
+bool barrier_test(uint64_t& barrier, uint32_t parity) { return mbarriers.at(barrier).test(parity); }
 
 }  // namespace oneflash::ptx

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "core/tensor_map.h"
 
@@ -21,5 +22,8 @@ struct MapContents {
   uint16_t box[kRank];
 };
 static_assert(sizeof(MapContents) <= sizeof(TensorMap));
+
+// Adds a write to the running thread's next bulk group.
+void write_later(std::function<void()> write);
 
 }  // namespace oneflash::emulator

@@ -18,6 +18,7 @@ OF_EXPORTED void load_box(uint32_t destination, const TensorMap& map, const BoxO
                           uint64_t& barrier, Eviction eviction);
 inline void prefetch_box(const TensorMap& map, const BoxOrigin& /*at*/) { prefetch_map(map); }
 
+OF_EXPORTED void store_box(const TensorMap& map, const BoxOrigin& at, uint32_t source);
 OF_EXPORTED void bulk_add(float* destination, uint32_t source, uint32_t bytes);
 OF_EXPORTED void bulk_commit();
 
