@@ -5,7 +5,7 @@ endfunction()
 
 _oneflash_sm90_kernels(sm90_forward Forward forward
   "head_dim=64 value_dim=64 rows=192 columns=128 stages=4 resident_stages=3"
-  "head_dim=80 value_dim=80 rows=192 columns=128 resident_stages=2"
+  "head_dim=80 value_dim=80 rows=192 columns=96 stages=3 second_stages=2 resident_stages=2"
   "head_dim=128 value_dim=128 rows=128 columns=128 stages=3 second_stages=2 resident_stages=2 register_operands=1"
   "head_dim=256 value_dim=256 rows=128 columns=80"
   "head_dim=64 value_dim=64 rows=128 columns=128 stages=4 resident_stages=2 options=1"
