@@ -31,9 +31,12 @@ struct KernelSpec {
   int resident_stages = 1;     // buffers for the operands that stay
   int register_operands = 0;   // how many of those are copied to registers
   bool turns = true;           // the warpgroups take turns at the tensor cores
+  bool adds_dq = false;        // a dk and dv kernel also adds up dq
+  bool bulk = false;
   bool overlap = false;
   int registers = 232;  // of a consumer thread, where there are two warpgroups of them
   int prefetch = 8;
+  int step_cycles = 0;  // measured for one block, where the host must choose between kernels
   int id = 0;
 
   constexpr bool rows_are_keys() const { return dk || dv; }

@@ -61,6 +61,12 @@ struct RowReach {
              band.columns_of<kRowsAreKeys>(clamp_to(row + 8, 0, last))}};
   }
 
+  // Makes rows from `end` see nothing, for results that are summed over rows.
+  OF_DEVICE void exclude_rows_from(int32_t end, int32_t row) {
+    if (row + 8 >= end) columns[1] = {INT32_MAX, INT32_MAX};
+    if (row >= end) columns[0] = columns[1];
+  }
+
   // Whether the lane must hide part of the block. Bounds only grow with the row.
   OF_DEVICE bool cuts_lane(int32_t column, int32_t width) const {
     return columns[1].begin > column || columns[0].end < column + width;

@@ -67,6 +67,13 @@ OF_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(~0U, predicate)
 OF_DEVICE uint32_t atomic_add(uint32_t* target, uint32_t value) { return atomicAdd(target, value); }
 OF_DEVICE float atomic_add(float* target, float value) { return atomicAdd(target, value); }
 
+// From sm_90: adds to four floats in global memory, aligned to 16 bytes.
+OF_DEVICE void atomic_add4(float* target, float a, float b, float c, float d) {
+  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(a), "f"(b),
+               "f"(c), "f"(d)
+               : "memory");
+}
+
 // `bits` is not 0.
 OF_DEVICE int lowest_set_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
 OF_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __clz(static_cast<int>(bits)); }

@@ -2,12 +2,10 @@
 // own rows of dk and dv. Each recomputes the scores that it needs, so no gradient is shared between
 // blocks: there are no atomics and no float32 copies, and the result always repeats.
 //
-// With rows as the resident side, both compute S = first * first^T and dP = second * second^T, and
-// then sum dS * first (dq or dk) and P * second (dv). A turn at the tensor cores holds one block's
-// sums and the next block's S and dP, as in the forward.
+// A turn at the tensor cores holds one block's sums and the next block's S and dP, as in the forward.
 #pragma once
 
-#include "kernels/sm90/consumer.cuh"
+#include "kernels/sm90/backward_steps.cuh"
 
 namespace oneflash::sm90 {
 
@@ -21,72 +19,19 @@ struct Backward {
   }
 
  private:
-  static constexpr bool kByKeys = kSpec.rows_are_keys();
-  static constexpr bool kWantsDs = kSpec.dq || kSpec.dk;
-  static_assert(!(kWantsDs && kSpec.dv) || Layout::kSecondStages > 1, "a turn holds two blocks of dO");
-
-  static constexpr bool kOverlaps = kWantsDs && kSpec.overlap;
-  using Scores = float[kSpec.columns / 2];
-  using Weights = uint32_t[kSpec.columns / 16][4];
-
-  struct Sums {
-    float first[kWantsDs ? kSpec.head_dim / 2 : 1];   // dq or dk
-    float second[kSpec.dv ? kSpec.value_dim / 2 : 1];  // dv
-    float measured[2];                                 // see Params::measures_delta
-  };
-
-  // What a lane knows of the tile in hand.
-  struct Rows {
-    attention::RowReach reach;
-    attention::RowTerms terms;  // where rows are queries
-    bool huge;
-
-    // Starts reading the terms, so that a turn hides the latency.
-    OF_DEVICE void fetch(const Params& params, const Tile& tile, int lane_row) {
-      const Problem& problem = params.problem;
-      const Range rows{0, tile.item.sequence.queries.length};
-      const bool has_delta = !kSpec.options || !params.measures_delta;
-      OF_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int32_t row = tile.item.row + lane_row + 8 * half;
-        terms.references[half] = rows.contains(row) ? tile.lse[row * problem.lse.row_stride] : kInfinity;
-        terms.deltas[half] = rows.contains(row) && has_delta ? tile.delta[row * problem.grad.delta.row_stride] : 0.0F;
-      }
-    }
-
-    OF_DEVICE void begin(const Problem& problem, const WorkItem& item, int lane_row) {
-      reach = attention::RowReach::of<kByKeys>(band_of<kSpec>(problem, item.sequence), item.row + lane_row);
-      if constexpr (!kByKeys) {
-        for (float& reference : terms.references) reference = attention::reference_of(reference);
-        huge = ptx::any(attention::is_huge(terms.references[0]) | attention::is_huge(terms.references[1]));
-      }
-    }
-  };
-
-  using Terms = std::conditional_t<kByKeys, attention::PrefetchedTerms<kSpec.prefetch>, attention::RowTerms>;
-
-  // What can be settled about a block while its scores are still being computed.
-  struct Outlook {
-    Block block;
-    Terms terms;
-    uint32_t first_stage;
-    uint32_t second_stage;
-    bool huge;
-    bool ordinary;
-    bool ready;  // the next turn's operands have arrived
-  };
-
-  // The weights of a block, as operands.
-  struct Weighed {
-    Weights p;
-    Weights ds;
-  };
+  using Steps = BackwardSteps<kSpec>;
+  using Scores = typename Steps::Scores;
+  using Sums = typename Steps::Sums;
+  using Outlook = typename Steps::Outlook;
+  using Weighed = typename Steps::Weighed;
+  static constexpr bool kWantsDs = Steps::kWantsDs;
+  static constexpr bool kOverlaps = Steps::kOverlaps;
 
   OF_DEVICE static void consume(const Params& params, Consumer<kSpec>& consumer) {
-    Rows rows{};
+    typename Steps::Rows rows{};
     const auto next_tile = [&] {
       const bool exists = consumer.next_tile();
-      if (!kByKeys && exists) rows.fetch(params, consumer.tile(), consumer.lane_row());
+      if (kSpec.dq && exists) rows.fetch(params, consumer.tile(), consumer.lane_row());
       return exists;
     };
     if (!next_tile()) return;
@@ -100,79 +45,24 @@ struct Backward {
     if constexpr (kWantsDs) consumer.template issue_scores<1>(dp);
     consumer.pass_turn();
     rows.begin(params.problem, consumer.tile().item, consumer.lane_row());
-    Outlook outlook = look_ahead(params.problem, consumer, rows);
+    Outlook outlook = Steps::look_ahead(params.problem, consumer, rows);
     await_products<0>(scores, dp);
 
     bool more = true;
     for (bool fresh = true; more;) {
       Weighed weighed;
-      weigh(params, consumer, rows, outlook, scores, dp, sums, weighed);
+      Steps::weigh(params, consumer, rows, outlook, scores, dp, sums, weighed);
       more = take_turn(consumer, next_tile, outlook, fresh, weighed, sums, scores, dp);
       fresh = outlook.block.is_last();
       if (OF_RARELY(fresh)) {
-        write_rows(params, consumer, sums);
+        Steps::write_rows(params, consumer, sums);
         if (more) rows.begin(params.problem, consumer.tile().item, consumer.lane_row());
       }
-      outlook = look_ahead(params.problem, consumer, rows);
+      outlook = Steps::look_ahead(params.problem, consumer, rows);
       await_products<kOverlaps ? 1 : 0>(scores);
       if constexpr (kWantsDs && !kOverlaps) pin_all(dp);
     }
     if constexpr (kOverlaps) await_products<0>(dp);
-  }
-
-  OF_DEVICE static Outlook look_ahead(const Problem& problem, Consumer<kSpec>& consumer, const Rows& rows) {
-    Outlook outlook{consumer.block()};
-    const Block& block = outlook.block;
-    if constexpr (kByKeys) {
-      const auto& terms = ptx::shared_memory<typename Layout::Shared>().terms[consumer.first.stage()];
-      outlook.terms.stored = {terms.references, terms.deltas};
-      outlook.terms.prefetch_references();
-    } else {
-      outlook.terms = rows.terms;
-    }
-    outlook.first_stage = consumer.first.advance();
-    // Without dP, the second operand is first needed in the next turn.
-    if constexpr (kWantsDs) outlook.second_stage = consumer.second.advance();
-    const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
-    outlook.ready = !ptx::any(block.is_last() | !arrived);
-    outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;
-    outlook.ordinary = !kSpec.options && !ptx::any(outlook.huge | (problem.scale <= 0.0F) |
-                                                   rows.reach.cuts_lane(block.column, kSpec.columns));
-    return outlook;
-  }
-
-  OF_DEVICE static void weigh(const Params& params, Consumer<kSpec>& consumer, const Rows& rows,
-                              Outlook& outlook, Scores& scores, Scores& dp, Sums& sums, Weighed& weighed) {
-    const Problem& problem = params.problem;
-    const Block& block = outlook.block;
-    const WorkItem& item = consumer.tile().item;
-    const attention::GradientBlock<kByKeys> work{
-        {item.batch, block.head, item.row + consumer.lane_row(), block.column, band_of<kSpec>(problem, item.sequence)},
-        rows.reach, block.mask_state, outlook.huge, kSpec.dq && params.measures_delta, outlook.ordinary};
-    const auto finish_scores = [&] {
-      if (!kSpec.dv) consumer.second.release(outlook.second_stage);
-      consumer.finish_scores(block);
-    };
-    if constexpr (!kOverlaps) finish_scores();
-    if constexpr (kSpec.dk) outlook.terms.prefetch_deltas();
-    const auto kept = attention::weigh_scores<kSpec.options, kWantsDs>(scores, dp, problem, work, outlook.terms);
-    if constexpr (kOverlaps) {
-      consumer.first.has_arrived(consumer.zero_after(scores));
-      await_products<0>(dp);
-      finish_scores();
-    }
-    attention::weigh_differences<kSpec.options, kWantsDs>(scores, dp, outlook.terms, [&](int i) {
-      if constexpr (kSpec.dv) tile::pack_into_operand<kSpec.dtype>(weighed.p, i, scores[i], scores[i + 1]);
-      if constexpr (kWantsDs) tile::pack_into_operand<kSpec.dtype>(weighed.ds, i, dp[i], dp[i + 1]);
-    });
-    if constexpr (!kWantsDs) consumer.first.release(outlook.first_stage);
-    if constexpr (kSpec.dq && kSpec.options) use_ds(params, dp, work.place, sums);
-    if (kSpec.dv && kSpec.options && problem.dropout.active()) {
-      OF_UNROLL
-      for (int i = 0; i < kSpec.columns / 2; ++i) {
-        if (!kept.test(i)) tile::zero_in_operand(weighed.p, i);
-      }
-    }
   }
 
   // Sums a block, and leaves the next one's S and dP in flight. Returns false if there is none; they
@@ -218,40 +108,6 @@ struct Backward {
     return more;
   }
 
-  OF_DEVICE static void use_ds(const Params& params, const Scores& ds,
-                               const attention::ScorePlace<false>& place, Sums& sums) {
-    if (params.measures_delta) {
-      OF_UNROLL
-      for (int i = 0; i < kSpec.columns / 2; ++i) sums.measured[tile::half_of(i)] += ds[i];
-    } else if (params.problem.grad.dbias.present()) {
-      attention::write_bias_gradient(ds, params.problem.grad.dbias, params.dbias_is_shared, place);
-    }
-  }
-
-  OF_DEVICE static void write_rows(const Params& params, const Consumer<kSpec>& consumer, Sums& sums) {
-    const Problem& problem = params.problem;
-    if constexpr (kSpec.dv) {
-      const float factor = kSpec.options ? problem.dropout.keep_scale : 1.0F;
-      consumer.template write_result<1>(problem, sums.second, {factor, factor});
-    }
-    if constexpr (kWantsDs) consumer.template write_result<0>(problem, sums.first, {problem.scale, problem.scale});
-    if (kSpec.dq && kSpec.options && params.measures_delta) write_delta(problem.grad, consumer, sums.measured);
-    consumer.hand_over_results();
-  }
-
-  OF_DEVICE static void write_delta(const Gradients& grad, const Consumer<kSpec>& consumer, float (&measured)[2]) {
-    const WorkItem& item = consumer.finished_tile().item;
-    const SequenceSpan& span = item.sequence.queries;
-    OF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      float delta = tile::quad_sum(measured[half]);
-      measured[half] = 0.0F;
-      const int32_t row = item.row + consumer.lane_row() + 8 * half;
-      if (tile::lane_column() != 0 || !Range{0, span.length}.contains(row)) continue;
-      if (grad.dlse.present()) delta -= *grad.dlse.at<const float>(span.entry, span.start + row, item.head);
-      *grad.delta.at<float>(span.entry, span.start + row, item.head) = delta;
-    }
-  }
 };
 
 }  // namespace oneflash::sm90

@@ -91,8 +91,10 @@ class Consumer {
   using L = Layout<kSpec>;
   static constexpr bool kReleasesAtOnce = !L::kStagesResults && kSpec.register_operands == L::kResidents;
   // The next tile's resident operands can only start to load when this one's last scores are done.
-  static constexpr bool kResidentsComeLate = !L::kStagesResults && !kReleasesAtOnce;
+  static constexpr bool kResidentsComeLate = !L::kStagesResults && !kReleasesAtOnce && !kSpec.adds_dq;
   static_assert(!kResidentsComeLate || kSpec.register_operands == 0);
+
+  OF_DEVICE int group() const { return group_; }
 
   OF_DEVICE Consumer(typename L::Shared& shared, int group)
       : first(shared), second(shared), shared_(shared), group_(group) {
@@ -108,7 +110,13 @@ class Consumer {
 
   // Waits for the next tile's resident operands. Returns false if there is no more work.
   OF_DEVICE bool next_tile() {
-    ++tile_count_;
+    leave_tile();
+    return await_tile();
+  }
+
+  // Its two halves.
+  OF_DEVICE void leave_tile() { ++tile_count_; }
+  OF_DEVICE bool await_tile() {
     const auto cursor = tile::RingCursor<kSpec.resident_stages>::at(tile_count_);
     ptx::barrier_wait(shared_.resident_ring[group_].filled[cursor.stage], cursor.filled_parity());
     const bool exists = ptx::any(tile().exists);
@@ -222,17 +230,17 @@ class Consumer {
     }
   }
 
-  Stream<kSpec, 0> first;
-  Stream<kSpec, 1> second;
-
- private:
-  static constexpr DType kResultType = kSpec.dtype == DType::kE4M3 ? DType::kBF16 : kSpec.dtype;
-
   // The address that a lane gives to ldmatrix or stmatrix for one step of its warp's rows.
   template <typename Tile>
   OF_DEVICE static uint32_t matrix_offset(int step) {
     return Tile::offset(warp_row() + tile::lane() % 16, 32 * step + tile::lane() / 16 * 16);
   }
+
+  Stream<kSpec, 0> first;
+  Stream<kSpec, 1> second;
+
+ private:
+  static constexpr DType kResultType = kSpec.dtype == DType::kE4M3 ? DType::kBF16 : kSpec.dtype;
 
   template <int kWhich>
   OF_DEVICE auto& stream() {

@@ -11,6 +11,8 @@
 // The "first" of each pair is head_dim wide, and the "second" value_dim.
 #pragma once
 
+#include <type_traits>
+
 #include "core/schedule.h"
 #include "core/tensor_map.h"
 #include "kernels/spec.h"
@@ -29,9 +31,46 @@ struct Params {
   Problem problem;
   Schedule schedule;
   int32_t page_box_rows;  // paged keys: the rows of one copy, which divide a page and a block
+  float* dq_sums;         // see DqSums
   bool measures_delta;    // the dq kernel sums P * dP into delta
   bool dbias_is_shared;   // several scores add into each element of dbias
 };
+
+// The float32 sums of the fused backward. Each block of queries has, for each head, two pieces of
+// 64 x 64: one for each warpgroup, in the order of its registers. A piece is half of the block's
+// rows if heads are 64 wide, and otherwise half of its columns.
+struct DqSums {
+  static constexpr int kPieceFloats = 64 * 64;
+
+  // No two sequences share a block.
+  OF_PORTABLE static constexpr int64_t first_block(const Problem& problem, const WorkItem& item, int block_rows) {
+    const SequenceSpan& span = item.sequence.queries;
+    return problem.queries.packed() ? int64_t{span.start / block_rows} + item.batch
+                                    : int64_t{ceil_div(problem.queries.rows, block_rows)} * item.batch;
+  }
+
+  OF_PORTABLE static constexpr int64_t blocks(const Problem& problem, int block_rows) {
+    const RowLayout& layout = problem.queries;
+    return layout.packed() ? int64_t{layout.rows / block_rows} + problem.batch
+                           : int64_t{ceil_div(layout.rows, block_rows)} * problem.batch;
+  }
+
+  OF_PORTABLE static constexpr int64_t offset(const Problem& problem, int64_t block, int32_t head) {
+    return (block * problem.heads + head) * 2 * kPieceFloats;
+  }
+
+  // Where values 4n to 4n + 3 of a thread lie, counted from its block and head.
+  OF_PORTABLE static constexpr int place(int thread, int n) { return (thread / 32 * 8 + n) * 128 + thread % 32 * 4; }
+};
+
+struct FinishParams {
+  Problem problem;
+  Schedule schedule;
+  const float* dq_sums;
+};
+
+template <KernelSpec>
+struct FinishLayout : DefaultLayout {};
 
 // The tensor that a kernel's result goes to.
 OF_PORTABLE constexpr const Tensor& result_tensor(const Problem& problem, bool dq, bool by_keys, int which) {
@@ -47,6 +86,7 @@ struct alignas(16) Tile {
   // Worked out here to spare the consumers. Pointers are to the sequence's first row.
   float* lse;
   float* delta;
+  float* dq_sums;
   uint16_t* results[2];
   float sink;
 };
@@ -105,6 +145,13 @@ struct Layout : DefaultLayout {
     float deltas[kCount];
   };
 
+  // The fused backward's dS, keys by queries, for the latest two blocks.
+  struct DsBuffers {
+    tile::SwizzledTile<kSpec.rows, kSpec.columns * 2> ds[2];
+    alignas(1024) float staged[kSpec.bulk ? 2 * DqSums::kPieceFloats : 1];
+  };
+  struct NoBuffers {};
+
   // Barrier                       arrives                    waits
   // tile_announced                scheduler                  loader
   // tile_wanted                   loader, near a tile's end  scheduler
@@ -112,7 +159,7 @@ struct Layout : DefaultLayout {
   // resident_ring[group].drained  each of its warps          scheduler
   // first, second_ring.filled     loader and its copies      consumers
   // first, second_ring.drained    each consumer warp         loader
-  struct Shared {
+  struct Shared : std::conditional_t<kSpec.adds_dq, DsBuffers, NoBuffers> {
     Resident resident[kSpec.resident_stages][kGroups];
     StreamedFirst first[kSpec.stages];
     StreamedSecond second[kSecondStages];

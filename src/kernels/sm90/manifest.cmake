@@ -1,29 +1,59 @@
+# Within a family, rows go by rising head size: a call gets the first size that holds it.
+
 function(_oneflash_sm90_kernels family kernel source)
   oneflash_kernels(${family} KERNEL sm90::${kernel} SOURCE sm90/${source}.cuh LAYOUT sm90::Layout
                    LAYOUT_SOURCE sm90/layout.h SM 90 90 HOT DTYPES bf16 f16 SPECS ${ARGN})
 endfunction()
 
-_oneflash_sm90_kernels(sm90_forward Forward forward
-  "head_dim=64 value_dim=64 rows=192 columns=128 stages=4 resident_stages=3"
-  "head_dim=80 value_dim=80 rows=192 columns=96 stages=3 second_stages=2 resident_stages=2"
-  "head_dim=128 value_dim=128 rows=128 columns=128 stages=3 second_stages=2 resident_stages=2 register_operands=1"
-  "head_dim=256 value_dim=256 rows=128 columns=80"
-  "head_dim=64 value_dim=64 rows=128 columns=128 stages=4 resident_stages=2 options=1"
-  "head_dim=128 value_dim=128 rows=128 columns=128 resident_stages=2 options=1"
-  "head_dim=256 value_dim=256 rows=128 columns=64 stages=3 second_stages=2 options=1")
+foreach(size IN ITEMS 64 80 96 128 192 256)
+  set(d${size} "head_dim=${size} value_dim=${size}")
+endforeach()
+set(d192v128 "head_dim=192 value_dim=128")
 
+_oneflash_sm90_kernels(sm90_forward Forward forward
+  "${d64} rows=192 columns=128 stages=4 resident_stages=3 step_cycles=2350"
+  "${d64} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1 step_cycles=1940"
+  "${d80} rows=192 columns=96 stages=3 second_stages=2 resident_stages=2"
+  "${d96} rows=192 columns=96 stages=3 second_stages=2 resident_stages=2"
+  "${d128} rows=128 columns=128 stages=3 second_stages=2 resident_stages=2 step_cycles=2700"
+  "${d128} rows=192 columns=80 stages=3 resident_stages=2 step_cycles=2365"
+  "${d192v128} rows=128 columns=128"
+  "${d192} rows=128 columns=96"
+  "${d256} rows=128 columns=80"
+  "${d64} rows=128 columns=128 stages=4 resident_stages=2 options=1"
+  "${d128} rows=128 columns=128 resident_stages=2 options=1"
+  "${d256} rows=128 columns=64 stages=3 second_stages=2 options=1")
+
+set(dq "dq=1 rows=128")
+set(dk "dk=1 rows=128")
+set(dv "dv=1 rows=128")
+set(dkv "dk=1 dv=1 rows=128 registers=240")
 _oneflash_sm90_kernels(sm90_backward Backward backward
-  "dq=1 head_dim=64 value_dim=64 rows=128 columns=128 stages=4 resident_stages=2 register_operands=2"
-  "dq=1 head_dim=128 value_dim=128 rows=128 columns=128 stages=3 second_stages=2"
-  "dq=1 head_dim=256 value_dim=256 rows=128 columns=64 second_stages=1"
-  "dk=1 dv=1 head_dim=64 value_dim=64 rows=128 columns=128 stages=4 resident_stages=2 registers=240 prefetch=4"
-  "dk=1 dv=1 head_dim=128 value_dim=128 rows=128 columns=64 stages=3 resident_stages=2 registers=240"
-  "dk=1 head_dim=256 value_dim=256 rows=128 columns=64 second_stages=1 registers=240"
-  "dv=1 head_dim=256 value_dim=256 rows=128 columns=64 stages=3 second_stages=2"
-  "dq=1 head_dim=64 value_dim=64 rows=128 columns=64 stages=4 resident_stages=2 options=1"
-  "dq=1 head_dim=128 value_dim=128 rows=128 columns=64 stages=3 resident_stages=2 options=1"
-  "dq=1 head_dim=256 value_dim=256 rows=128 columns=32 stages=3 options=1"
-  "dk=1 dv=1 head_dim=64 value_dim=64 rows=128 columns=64 stages=4 resident_stages=2 options=1"
-  "dk=1 dv=1 head_dim=128 value_dim=128 rows=128 columns=64 stages=3 resident_stages=2 options=1 registers=240 prefetch=4"
-  "dk=1 head_dim=256 value_dim=256 rows=128 columns=32 stages=3 options=1"
-  "dv=1 head_dim=256 value_dim=256 rows=128 columns=64 stages=3 second_stages=2 options=1")
+  "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2 step_cycles=2350"
+  "${d64} dq=1 rows=192 columns=96 stages=4 resident_stages=2 step_cycles=2390"
+  "${d64} ${dkv} columns=128 stages=4 resident_stages=2 overlap=1 prefetch=4"
+  "${d96} ${dq} columns=128 stages=3 second_stages=2"
+  "${d96} ${dkv} columns=64 stages=3 resident_stages=2"
+  "${d128} ${dq} columns=128 stages=3 second_stages=2"
+  "${d128} ${dkv} columns=64 stages=3 resident_stages=2"
+  "${d192v128} ${dq} columns=64 stages=3"
+  "${d192v128} ${dk} columns=64 stages=3"
+  "${d192v128} ${dv} columns=96"
+  "${d256} ${dq} columns=64 second_stages=1"
+  "${d256} ${dk} columns=64 second_stages=1 registers=240"
+  "${d256} ${dv} columns=64 stages=3 second_stages=2"
+  "${d64} ${dq} columns=64 stages=4 resident_stages=2 options=1"
+  "${d64} dk=1 dv=1 rows=128 columns=64 stages=4 resident_stages=2 options=1"
+  "${d128} ${dq} columns=64 stages=3 resident_stages=2 options=1"
+  "${d128} ${dkv} columns=64 stages=3 resident_stages=2 prefetch=4 options=1"
+  "${d256} ${dq} columns=32 stages=3 options=1"
+  "${d256} ${dk} columns=32 stages=3 options=1"
+  "${d256} ${dv} columns=64 stages=3 second_stages=2 options=1")
+
+_oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward
+  "${d64} ${dkv} adds_dq=1 columns=128 stages=3 overlap=1 prefetch=4"
+  "${d96} ${dkv} adds_dq=1 columns=64 stages=3"
+  "${d128} ${dkv} adds_dq=1 columns=64 stages=3")
+
+oneflash_kernels(sm90_finish_dq KERNEL sm90::FinishDq SOURCE sm90/fused_backward.cuh
+                 LAYOUT sm90::FinishLayout LAYOUT_SOURCE sm90/layout.h SM 90 90 DTYPES bf16 f16)

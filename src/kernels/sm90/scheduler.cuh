@@ -72,6 +72,9 @@ class Scheduler {
     tile.seen = band_of<kSpec>(problem, item.sequence).template seen_by_any<kByKeys>(rows);
     if (!kByKeys) tile.lse = problem.lse.at<float>(span.entry, span.start, item.head);
     if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
+    if (kSpec.adds_dq) {
+      tile.dq_sums = params.dq_sums + DqSums::offset(problem, DqSums::first_block(problem, item, kSpec.columns), 0);
+    }
     if (L::kForward) tile.sink = attention::sink_of(problem, item.head);
     OF_UNROLL
     for (int which = 0; which < (L::kStagesResults ? 0 : 2); ++which) {

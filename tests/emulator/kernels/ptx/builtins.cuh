@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "machine/entry.h"
 
@@ -73,6 +74,10 @@ inline float atomic_add(float* target, float value) {
   const float old = *target;
   *target = old + value;
   return old;
+}
+
+inline void atomic_add4(float* target, float a, float b, float c, float d) {
+  for (const float value : {a, b, c, d}) atomic_add(target++, value);
 }
 
 inline int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }

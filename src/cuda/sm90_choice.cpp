@@ -1,0 +1,106 @@
+#include "cuda/sm90_choice.h"
+
+#include <cmath>
+#include <cstdlib>
+
+#include "core/visibility.h"
+#include "kernels/sm90/layout.h"
+
+namespace oneflash::cuda {
+namespace {
+
+// Measured on an H100: what starting and finishing a tile adds, for each of its rows.
+constexpr double kTileCyclesPerRow = 24;
+// The fused backward saves two products for each key that a query sees, and pays for clearing and
+// converting the query's float32 sums. This many keys are where it starts to win on an H100.
+constexpr double kFusedLeastKeys = 768;
+
+bool does(const KernelSpec& spec, Sm90Job job) {
+  return (job != Sm90Job::kDq || spec.dq) && (job != Sm90Job::kDk || spec.dk) &&
+         (job != Sm90Job::kDv || spec.dv);
+}
+
+std::string_view family_of(Sm90Job job) {
+  if (job == Sm90Job::kForward) return "sm90_forward";
+  return job == Sm90Job::kAllGradients ? "sm90_fused" : "sm90_backward";
+}
+
+// Lengths on the device are unknown here, so a packed batch counts as sequences of the mean length.
+Band typical_sequence(const Problem& problem) {
+  const auto length = [&](const RowLayout& layout, bool packed) {
+    const int32_t mean = layout.rows / max_of(problem.batch, 1);
+    return max_of(1, packed ? min_of(layout.longest, mean) : layout.longest);
+  };
+  return {problem.window, length(problem.queries, problem.queries.packed()),
+          length(problem.keys, problem.keys.packed() && !problem.cache.paged())};
+}
+
+// The mean of `measure(n)` for n below `count`, from a few samples.
+template <typename Measure>
+double sampled_mean(int32_t count, Measure measure) {
+  const int64_t samples = min_of(count, 8);
+  double sum = 0;
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    sum += measure(static_cast<int32_t>(count * (2 * sample + 1) / (2 * samples)));
+  }
+  return sum / static_cast<double>(samples);
+}
+
+// For a kernel whose rows are queries.
+double estimated_cycles(const Device& device, const Problem& problem, const KernelSpec& spec) {
+  const Band band = typical_sequence(problem);
+  const int32_t tiles = ceil_div(band.queries, spec.rows);
+  const int32_t end = round_up(band.queries, sm90_row_step(spec));
+  const double blocks = sampled_mean(tiles, [&](int32_t rank) {
+    const int32_t first = end - (rank + 1) * spec.rows;
+    const Range rows{max_of(first, 0), min_of(first + spec.rows, band.queries)};
+    return max_of(1, blocks_touching(band.seen_by_any<false>(rows), spec.columns).size());
+  });
+  const double rounds = static_cast<double>(tiles) * problem.batch * problem.heads / device.multiprocessors();
+  // Tiles of one size finish in whole rounds. Those of many sizes even out, down to the longest.
+  const bool uneven = problem.window.bounded() || problem.queries.packed();
+  const double longest = blocks_touching(band.keys_of(band.queries - 1), spec.columns).size();
+  const double tile_cycles = blocks * spec.step_cycles + kTileCyclesPerRow * spec.rows;
+  return max_of((uneven ? rounds : std::ceil(rounds)) * tile_cycles, longest * spec.step_cycles);
+}
+
+bool fusing_pays(const Problem& problem) {
+  const Band band = typical_sequence(problem);
+  // Its workspace pads every sequence to whole blocks.
+  constexpr int32_t kLeastQueries = 256;
+  return !problem.deterministic && !problem.center_keys && band.queries >= kLeastQueries &&
+         sampled_mean(band.queries, [&](int32_t query) { return band.keys_of(query).size(); }) >= kFusedLeastKeys;
+}
+
+}  // namespace
+
+// Options index their arrays by row, so their tiles must not start below row 0.
+int32_t sm90_row_step(const KernelSpec& spec) { return spec.options ? spec.rows : sm90::kGroupRows; }
+
+const Kernel* choose_sm90_kernel(const Device& device, const Problem& problem, Sm90Job job) {
+  const char* asked = std::getenv("ONEFLASH_VARIANT");
+  const long variant = asked != nullptr ? std::strtol(asked, nullptr, 10) : 0;  // NOLINT(google-runtime-int)
+  if (job == Sm90Job::kAllGradients && variant < 10 && (variant != 0 || !fusing_pays(problem))) return nullptr;
+  const bool options = problem.has_score_options() || problem.window.chunk != 0 ||
+                       (job == Sm90Job::kDq && problem.center_keys);
+  const Kernel* best = nullptr;
+  for (const Kernel* kernel : device.kernels(family_of(job))) {
+    const KernelSpec& spec = kernel->spec;
+    if (spec.dtype != problem.q.dtype || spec.options != options || !does(spec, job) ||
+        spec.head_dim < problem.head_dim || spec.value_dim < problem.value_dim ||
+        (best != nullptr && (spec.head_dim != best->spec.head_dim || spec.value_dim != best->spec.value_dim))) {
+      continue;
+    }
+    if (spec.id != 0) {
+      if (spec.id == variant) return kernel;
+    } else if (best == nullptr ||
+               // With num_splits == 1, a sequence's bits may not depend on its batch.
+               (problem.num_splits != 1 &&
+                estimated_cycles(device, problem, spec) < estimated_cycles(device, problem, best->spec))) {
+      best = kernel;
+    }
+  }
+  return best;
+}
+
+}  // namespace oneflash::cuda

@@ -1,0 +1,229 @@
+// The backward pass in one kernel, for long sequences: five products for each block, where the
+// kernels of backward.cuh need seven. It is the dk and dv kernel, which also multiplies each block's
+// dS by its keys and adds that to float32 sums of dq in global memory, in no fixed order.
+//
+// That product sums over both warpgroups' keys, so dS goes through shared memory, and each
+// warpgroup computes half of the result. The second finds both halves of a block's dS ready at its
+// turn. The first does not, and stays one block behind: so neither ever waits for the other.
+#pragma once
+
+#include "kernels/sm90/backward_steps.cuh"
+
+namespace oneflash::sm90 {
+
+template <KernelSpec kSpec>
+struct FusedBackward {
+  using Layout = sm90::Layout<kSpec>;
+  using Params = sm90::Params;
+
+  OF_DEVICE static void run(const Params& params) {
+    run_roles<kSpec>(params, [&](Consumer<kSpec>& consumer) { consume(params, consumer); });
+  }
+
+ private:
+  using Steps = BackwardSteps<kSpec>;
+  using Shared = typename Layout::Shared;
+  using Piece = float[DqSums::kPieceFloats / kGroupThreads];
+  using DsTile = tile::SwizzledTile<kSpec.rows, kSpec.columns * 2>;
+  using KeyTile = typename Layout::ResidentFirst;
+  static_assert(kSpec.adds_dq && Layout::kGroups == 2 && kSpec.resident_stages == 1);
+  static_assert(DsTile::kPanels * KeyTile::kPanels == 2, "a block's dq must be two pieces");
+
+  // A block whose dS is in shared memory.
+  struct Share {
+    static constexpr uint32_t kNone = ~0U;
+
+    uint32_t index;  // its number within the sequence, times the heads, plus its head
+    uint32_t buffer;
+
+    OF_DEVICE float* sums(const Tile& tile) const {
+      return index == kNone ? nullptr : tile.dq_sums + int64_t{index} * 2 * DqSums::kPieceFloats;
+    }
+  };
+
+  OF_DEVICE static void consume(const Params& params, Consumer<kSpec>& consumer) {
+    const bool behind = consumer.group() == 0;
+    typename Steps::Sums sums{};
+    Share latest{};
+    consumer.take_turn();
+    for (consumer.leave_tile(); consumer.await_tile();) {
+      run_tile(params, consumer, sums, latest);
+      consumer.leave_tile();
+      if (behind) {
+        consumer.take_turn();
+        Piece piece = {};
+        issue_piece(consumer, piece, latest.buffer);
+        await_products<0>(piece);
+        release_keys();
+        add_piece(piece, latest.sums(consumer.finished_tile()));
+        flush_piece(latest.sums(consumer.finished_tile()));
+      }
+      Steps::write_rows(params, consumer, sums);
+      if (!behind) consumer.take_turn();
+    }
+    consumer.pass_turn();
+    if constexpr (kSpec.bulk) ptx::bulk_wait_read<0>();
+  }
+
+  // Starts during a turn.
+  OF_DEVICE static void run_tile(const Params& params, Consumer<kSpec>& consumer, typename Steps::Sums& sums,
+                                 Share& latest) {
+    const Problem& problem = params.problem;
+    typename Steps::Scores scores = {};
+    typename Steps::Scores dp = {};
+    consumer.first.await();
+    consumer.second.await();
+    consumer.template issue_scores<0>(scores);
+    consumer.template issue_scores<1>(dp);
+    consumer.pass_turn();
+    typename Steps::Rows rows{};
+    rows.begin(problem, consumer.tile().item, consumer.lane_row());
+    auto outlook = Steps::look_ahead(problem, consumer, rows);
+    latest.index = Share::kNone;
+    await_products<0>(scores, dp);
+
+    for (bool fresh = true;; fresh = false) {
+      const Block& block = outlook.block;
+      typename Steps::Weighed weighed;
+      Steps::weigh(params, consumer, rows, outlook, scores, dp, sums, weighed);
+      const Share previous = latest;
+      latest = {static_cast<uint32_t>(block.column) / kSpec.columns * problem.heads + block.head,
+                previous.buffer ^ 1};
+      if (block.mask_state == TileMask::kHidden) latest.index = Share::kNone;  // there may be no queries
+      share_ds(consumer, weighed.ds, latest.buffer);
+      const Share due = consumer.group() == 0 ? previous : latest;
+      if (OF_RARELY(!outlook.ready && !block.is_last())) {
+        consumer.first.await();
+        consumer.second.await();
+      }
+
+      consumer.take_turn(consumer.zero_after(weighed.p));
+      Piece piece = {};
+      issue_piece(consumer, piece, due.buffer);
+      consumer.template issue_sum<1>(sums.second, weighed.p, outlook.second_stage, fresh);
+      consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
+      float* const due_sums = due.sums(consumer.tile());
+      await_products<2>(piece);
+      add_piece(piece, due_sums);
+      await_products<1>(sums.second, weighed.p);
+      consumer.second.release(outlook.second_stage);
+      // After a tile's last block these use stale operands, as in the forward.
+      consumer.template issue_scores<0>(scores);
+      await_products<1>(sums.first, weighed.ds);
+      consumer.first.release(outlook.first_stage);
+      consumer.template issue_scores<1>(dp);
+      consumer.pass_turn();
+      flush_piece(due_sums);
+      const bool last = block.is_last();
+      if (!last) outlook = Steps::look_ahead(problem, consumer, rows);
+      await_products<Steps::kOverlaps ? 1 : 0>(scores);
+      if constexpr (!Steps::kOverlaps) pin_all(dp);
+      if (last) break;
+    }
+    await_products<0>(dp);
+  }
+
+  OF_DEVICE static Shared& shared() { return ptx::shared_memory<Shared>(); }
+
+  OF_DEVICE static void share_ds(const Consumer<kSpec>& consumer, const typename Steps::Weights& ds, uint32_t buffer) {
+    const uint32_t address = ptx::shared_address(&shared().ds[buffer]) + DsTile::offset(consumer.group() * kGroupRows, 0);
+    OF_UNROLL
+    for (int step = 0; step < kSpec.columns / 16; ++step) {
+      ptx::store_matrices(address + Consumer<kSpec>::template matrix_offset<DsTile>(step), ds[step]);
+    }
+    ptx::fence_async_shared();  // wgmma will read it
+  }
+
+  // Issues piece = dS^T * K, for this warpgroup's panel of whichever of the two has two.
+  OF_DEVICE static void issue_piece(const Consumer<kSpec>& consumer, Piece& piece, uint32_t buffer) {
+    constexpr int kSteps = kGroupRows / 16;
+    const uint32_t ds = ptx::shared_address(&shared().ds[buffer]) +
+                        consumer.group() * (DsTile::kPanels - 1) * DsTile::kPanelBytes;
+    const uint32_t keys = ptx::shared_address(&shared().resident[0][0]) + (buffer >> 1) +
+                          consumer.group() * (KeyTile::kPanels - 1) * KeyTile::kPanelBytes;
+    ptx::wgmma_fence();
+    OF_UNROLL
+    for (int step = 0; step < 2 * kSteps; ++step) {
+      const uint32_t owner = keys + step / kSteps * sizeof(typename Layout::Resident);
+      ptx::Wgmma<64>::run<kSpec.dtype, true, true>(piece, DsTile::down_columns(ds, step),
+                                                   KeyTile::down_columns(owner, step % kSteps), step != 0);
+    }
+    ptx::wgmma_commit();
+  }
+
+  OF_DEVICE static int consumer_thread() { return ptx::thread_index() - kGroupThreads; }
+
+  OF_DEVICE static void add_piece(const Piece& piece, float* sums) {
+    if constexpr (kSpec.bulk) {
+      ptx::bulk_wait_read<0>();
+      ptx::sync_warp();
+    } else if (sums == nullptr) {
+      return;
+    }
+    OF_UNROLL
+    for (int n = 0; n < 8; ++n) {
+      const int place = DqSums::place(consumer_thread(), n);
+      const float* four = piece + 4 * n;
+      if constexpr (kSpec.bulk) {
+        *reinterpret_cast<tile::Floats4*>(shared().staged + place) = {{four[0], four[1], four[2], four[3]}};
+      } else {
+        ptx::atomic_add4(sums + place, four[0], four[1], four[2], four[3]);
+      }
+    }
+  }
+
+  OF_DEVICE static void flush_piece(float* sums) {
+    if constexpr (kSpec.bulk) {
+      ptx::fence_async_shared();
+      ptx::sync_warp();
+      const int place = DqSums::place(ptx::shuffle(consumer_thread(), 0), 0);
+      if (ptx::elect_one() && sums != nullptr) {
+        ptx::bulk_add(sums + place, ptx::shared_address(shared().staged + place), 32 * sizeof(Piece));
+        ptx::bulk_commit();
+      }
+    }
+  }
+
+  // The first warpgroup is the last to read either's keys.
+  OF_DEVICE static void release_keys() {
+    ptx::sync_warp();
+    if (!ptx::elect_one()) return;
+    for (auto& ring : shared().resident_ring) ptx::barrier_arrive(ring.drained[0]);
+  }
+};
+
+// Scales and rounds the sums into dq. A thread block takes one block of queries of one head.
+template <KernelSpec kSpec>
+struct FinishDq {
+  using Layout = FinishLayout<kSpec>;
+  using Params = FinishParams;
+
+  OF_DEVICE static void run(const Params& params) {
+    const Problem& problem = params.problem;
+    const int block_rows = params.schedule.tile_rows;
+    if (ptx::block_index() >= params.schedule.items()) return;
+    const WorkItem item = work_item(problem, params.schedule, ptx::block_index());
+    if (!item.has_work(false)) return;
+    const int thread = ptx::thread_index();
+    const int64_t block = DqSums::first_block(problem, item, block_rows) + item.row / block_rows;
+    const float* sums = params.dq_sums + DqSums::offset(problem, block, item.head);
+    float piece[DqSums::kPieceFloats / kGroupThreads];
+    OF_UNROLL
+    for (int i = 0; i < 32; i += 4) {
+      const auto four = *reinterpret_cast<const tile::Floats4*>(sums + DqSums::place(thread, i / 4));
+      OF_UNROLL
+      for (int n = 0; n < 4; ++n) piece[i + n] = four.value[n];
+    }
+    const int32_t shift = thread / kGroupThreads * 64;
+    const int32_t column = block_rows == 64 ? shift : 0;
+    const SequenceSpan& span = item.sequence.queries;
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int32_t row = item.row + shift - column + thread / 32 % 4 * 16 + tile::lane_row() + 8 * half;
+      tile::store_row<kSpec.dtype>(problem.grad.dq.at<uint16_t>(span.entry, span.start + row, item.head, column),
+                                   row < span.length, problem.head_dim - column, piece, half, problem.scale);
+    }
+  }
+};
+
+}  // namespace oneflash::sm90
