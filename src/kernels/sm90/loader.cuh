@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention/gradient.cuh"
+#include "kernels/attention/walk.cuh"
 #include "kernels/sm90/scheduler.cuh"
 
 namespace oneflash::sm90 {
@@ -31,59 +32,19 @@ class Loader {
   OF_DEVICE Loader(const Params& params, typename L::Shared& shared)
       : params_(params), shared_(shared) {}
 
-  // Steps through the blocks that are not wholly hidden: last first, and where rows are keys, for
-  // each query head of the group.
-  struct Walk {
-    Range blocks;
-    int32_t block;
-    int32_t head;
-    int32_t last_head;
-    int32_t mask_state;
-
-    OF_DEVICE bool advance(const TileMask& mask, const WorkItem& item) {
-      for (;;) {
-        if (block <= blocks.begin) {
-          if (!kByKeys || head == last_head || blocks.empty()) return false;
-          ++head;
-          block = blocks.end;
-        }
-        if (!kSpec.options || !mask.tiles.present()) {
-          --block;
-          return true;
-        }
-        const int32_t candidate = block - 1 - tile::lane();
-        const int32_t row_tile = item.row / kMaskTile;
-        const int32_t column_tile = candidate * kSpec.columns / kMaskTile;
-        const int32_t state = candidate < blocks.begin
-                                  ? TileMask::kHidden
-                                  : tile_state(mask, item.batch, head, kByKeys ? column_tile : row_tile,
-                                               kByKeys ? row_tile : column_tile);
-        const uint32_t shown = ptx::ballot(state != TileMask::kHidden);
-        if (shown != 0) {
-          block -= 1 + ptx::lowest_set_bit(shown);
-          mask_state = ptx::shuffle(state, ptx::lowest_set_bit(shown));
-          return true;
-        }
-        block -= 32;
-      }
-    }
-  };
-
   OF_DEVICE void stream_tile(const Tile& tile) {
     const Problem& problem = params_.problem;
-    const Range blocks = blocks_touching(tile.seen, kSpec.columns);
-    const int32_t head = kByKeys ? tile.item.head * problem.group : tile.item.head;
-    Walk walk{blocks, blocks.end, head, kByKeys ? head + problem.group - 1 : head, TileMask::kVisible};
+    auto walk = attention::Walk<kSpec>::over(problem, tile.item, tile.seen);
     const bool sees_any = walk.advance(problem.tile_mask, tile.item);
     const int32_t length = sees_any ? tile.item.rows(!kByKeys).length : 0;
-    const int32_t kv_head = kByKeys ? 0 : head / problem.group;
+    const int32_t kv_head = kByKeys ? 0 : tile.item.head / problem.group;
     bool asked = false;
     for (bool more = true; more;) {
       Block block{sees_any ? walk.block * kSpec.columns : 0, walk.head,
                   sees_any ? walk.mask_state : TileMask::kHidden, 0};
       more = sees_any && walk.advance(problem.tile_mask, tile.item);
       if (!more) block.flags |= Block::kLast;
-      if (!asked && (!more || (walk.head == walk.last_head && walk.block < blocks.begin + kLookahead))) {
+      if (!asked && (!more || (walk.head == walk.last_head && walk.block < walk.blocks.begin + kLookahead))) {
         asked = true;
         ptx::sync_warp();  // every lane has seen this tile's announcement
         if (ptx::elect_one()) ptx::barrier_arrive(shared_.tile_wanted);

@@ -51,7 +51,7 @@ _oneflash_sm90_kernels(sm90_backward Backward backward
   "${d256} ${dv} columns=64 stages=3 second_stages=2 options=1")
 
 _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward
-  "${d64} ${dkv} adds_dq=1 columns=128 stages=3 overlap=1 prefetch=4"
+  "${d64} ${dkv} adds_dq=1 columns=128 stages=3 prefetch=2"
   "${d96} ${dkv} adds_dq=1 columns=64 stages=3"
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3")
 
