@@ -91,7 +91,7 @@ std::vector<InstructionSet> detect() {
   constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
   if (has_all(extended.edx, kAmxTilesAndBf16) && has_all(saved_state(), kAmxState) &&
       syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
-    sets.push_back({"amx", &amx::kKernels, false});  // on request only: see docs/cpu.md
+    sets.push_back({"amx", &amx::kKernels, true});
   }
 #endif
   return sets;

@@ -11,7 +11,7 @@ namespace oneflash::cuda {
 namespace {
 
 // Best first.
-const std::array kBackends{&kSm90Backend, &kMmaBackend, &kSimtBackend};
+const std::array kBackends{&kDecodeBackend, &kSm90Backend, &kMmaBackend, &kSimtBackend};
 
 constexpr int kWarps = DefaultLayout::kThreads / 32;
 
@@ -25,7 +25,7 @@ std::string joined_targets(const char* quote) {
 
 const Backend& best_backend(const Device& device) {
   for (const Backend* backend : kBackends) {
-    if (!device.kernels(backend->family).empty()) return *backend;
+    if (backend != &kDecodeBackend && !device.kernels(backend->family).empty()) return *backend;
   }
   const int version = driver().version;
   fail(ONEFLASH_UNSUPPORTED, device.name(), " is sm_", device.architecture(), " (driver for CUDA ",
@@ -64,7 +64,7 @@ const Backend& choose_backend(const Device& device, const Problem& problem, onef
 
 void enqueue(Launcher& launcher, const Backend& backend, const Problem& problem, oneflash_pass pass) {
   if (pass == ONEFLASH_FORWARD) {
-    backend.forward(launcher, problem.append.present() ? append_to_cache(launcher, problem) : problem);
+    backend.forward(launcher, &backend == &kDecodeBackend ? problem : append_to_cache(launcher, problem));
     return;
   }
   const Tensor delta = backend.backward(launcher, problem);

@@ -85,6 +85,7 @@ Device::Device(int ordinal) : functions_(manifest().kernels.size()) {
                   attribute(kAttributeSharedBytesOptIn)};
   const auto [architecture, shared_bytes] = posed(real);
   architecture_ = architecture;
+  shared_bytes_ = shared_bytes;
   multiprocessors_ = attribute(kAttributeMultiprocessors);
   l2_bytes_ = attribute(kAttributeL2Bytes);
 
@@ -102,6 +103,13 @@ std::span<const Kernel* const> Device::kernels(std::string_view family) const {
   const auto found = families_.find(family);
   if (found == families_.end()) return {};
   return found->second;
+}
+
+bool Device::starts_early(const Kernel& kernel) const {
+  constexpr int kLeastDriver = 12030;
+  return driver().version >= kLeastDriver && std::ranges::any_of(kernel.targets, [&](const Target& target) {
+           return target.architecture >= 90 && target.runs_on(architecture_);
+         });
 }
 
 Context Device::context() {

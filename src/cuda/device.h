@@ -25,11 +25,15 @@ class Device {
   const std::string& name() const { return name_; }
   int architecture() const { return architecture_; }  // 90 for sm_90
   int multiprocessors() const { return multiprocessors_; }
+  int shared_bytes() const { return shared_bytes_; }  // the most that a thread block may have
   int64_t l2_bytes() const { return l2_bytes_; }
   uint64_t memory_bytes() const { return memory_bytes_; }
 
   // The family's kernels that this chip can run, in the manifest's order.
   std::span<const Kernel* const> kernels(std::string_view family) const;
+
+  // Whether the kernel's code here can wait for earlier kernels itself, in a graph too.
+  bool starts_early(const Kernel& kernel) const;
 
   Context context();
   // Loads the kernel on first use. The context must be current.
@@ -40,6 +44,7 @@ class Device {
   std::string name_;
   int architecture_ = 0;
   int multiprocessors_ = 0;
+  int shared_bytes_ = 0;
   int64_t l2_bytes_ = 0;
   uint64_t memory_bytes_ = 0;
   std::map<std::string_view, std::vector<const Kernel*>> families_;

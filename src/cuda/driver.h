@@ -32,6 +32,21 @@ inline constexpr int kMapSwizzle32 = 1;
 inline constexpr int kMapSwizzle64 = 2;
 inline constexpr int kMapSwizzle128 = 3;
 inline constexpr int kMapPromote128 = 2;
+inline constexpr int kLaunchStartsEarly = 6;  // "programmatic stream serialization"
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  Stream stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
 
 // X(exported name, parameters). Every one returns a Result.
 #define OF_DRIVER_FUNCTIONS(X)                                                                  \
@@ -51,9 +66,7 @@ inline constexpr int kMapPromote128 = 2;
   X(cuModuleLoadData, (Module * module, const void* image))                                     \
   X(cuModuleGetFunction, (Function * function, Module module, const char* name))                \
   X(cuFuncSetAttribute, (Function function, int attribute, int value))                          \
-  X(cuLaunchKernel, (Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z,      \
-                     unsigned block_x, unsigned block_y, unsigned block_z,                      \
-                     unsigned shared_bytes, Stream stream, void** parameters, void** extra))    \
+  X(cuLaunchKernelEx, (const LaunchConfig* config, Function function, void** parameters, void** extra)) \
   X(cuMemsetD32Async, (DevicePointer destination, unsigned value, size_t count, Stream stream)) \
   X(cuMemcpyDtoHAsync_v2, (void* destination, DevicePointer source, size_t bytes, Stream stream)) \
   X(cuStreamSynchronize, (Stream stream))                                                       \

@@ -17,23 +17,27 @@ void Launcher::zero_words(void* destination, int64_t words) {
         "clearing the workspace");
 }
 
-void Launcher::launch_untyped(const Kernel& kernel, int64_t blocks, const void* params) {
+void Launcher::launch_untyped(const Kernel& kernel, int64_t blocks, const void* params, bool early) {
   if (blocks > INT32_MAX) fail(ONEFLASH_INTERNAL_ERROR, kernel.name, " got ", blocks, " blocks");
   if (rehearsal_ || blocks == 0) return;
   void* parameters[] = {const_cast<void*>(params)};
-  const Result result =
-      driver().cuLaunchKernel(device_.function(kernel), static_cast<unsigned>(blocks), 1, 1,
-                              kernel.threads, 1, 1, kernel.shared_bytes, stream_, parameters, nullptr);
+  LaunchAttribute attribute{kLaunchStartsEarly, {1}};
+  const LaunchConfig config{{static_cast<unsigned>(blocks), 1, 1},
+                            {static_cast<unsigned>(kernel.threads), 1, 1},
+                            static_cast<unsigned>(kernel.shared_bytes),
+                            stream_,
+                            &attribute,
+                            early ? 1U : 0U};
+  const Result result = driver().cuLaunchKernelEx(&config, device_.function(kernel), parameters, nullptr);
   if (result != kSuccess) check(result, concat("launching ", kernel.name).c_str());
 }
 
-const Kernel& Launcher::only_kernel(std::string_view family) const {
-  const auto kernels = device_.kernels(family);
-  if (kernels.empty()) {
-    fail(ONEFLASH_UNSUPPORTED, "this build has no ", family, " kernel for ", device_.name(), " (sm_",
-         device_.architecture(), ")");
+const Kernel& Launcher::only_kernel(std::string_view family, DType dtype) const {
+  for (const Kernel* kernel : device_.kernels(family)) {
+    if (kernel->spec.dtype == dtype) return *kernel;
   }
-  return *kernels.front();
+  fail(ONEFLASH_UNSUPPORTED, "this build has no ", family, " kernel for ", device_.name(), " (sm_",
+       device_.architecture(), ")");
 }
 
 int64_t Launcher::strided_grid(int64_t items, int64_t per_block) const {

@@ -38,18 +38,25 @@ class Launcher {
   // Does nothing for 0 blocks.
   template <typename Params>
   void launch(const Kernel& kernel, int64_t blocks, const Params& params) {
-    launch_untyped(kernel, blocks, &params);
+    launch_untyped(kernel, blocks, &params, false);
   }
 
-  // The kernel of a family that has just one.
-  const Kernel& only_kernel(std::string_view family) const;
+  // The same for a kernel that starts with ptx::await_earlier_kernels, and so may be set going before
+  // they end.
+  template <typename Params>
+  void launch_early(const Kernel& kernel, int64_t blocks, const Params& params) {
+    launch_untyped(kernel, blocks, &params, device_.starts_early(kernel));
+  }
+
+  // The kernel of a family that has just one, or one for each type.
+  const Kernel& only_kernel(std::string_view family, DType dtype = DType::kAbsent) const;
 
   // A grid for a kernel that strides over `items` with `per_block` to a block at a time.
   int64_t strided_grid(int64_t items, int64_t per_block) const;
 
  private:
   void* allocate_bytes(uint64_t bytes);
-  void launch_untyped(const Kernel& kernel, int64_t blocks, const void* params);
+  void launch_untyped(const Kernel& kernel, int64_t blocks, const void* params, bool early);
 
   Device& device_;
   Stream stream_ = nullptr;

@@ -37,6 +37,14 @@ void set_outputs(common::PrepareParams& params) {
   }
 }
 
+void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedule) {
+  const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
+  common::PrepareParams params{problem, schedule};
+  set_outputs(params);
+  const int64_t tokens = int64_t{layout.entries} * layout.rows;
+  launcher.launch(launcher.only_kernel("prepare"), 1 + launcher.strided_grid(tokens, kThreads), params);
+}
+
 }  // namespace
 
 Tensor allocate_tensor(Launcher& launcher, DType dtype, const Extents& extents) {
@@ -96,14 +104,16 @@ Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOr
     schedule.slots_in_use = launcher.allocate<uint32_t>(1);
     schedule.table = launcher.allocate<TileSlot>(slots);
   }
-  common::PrepareParams params{problem, schedule};
-  set_outputs(params);
-  const int64_t tokens = int64_t{layout.entries} * layout.rows;
-  launcher.launch(launcher.only_kernel("prepare"), 1 + launcher.strided_grid(tokens, kThreads), params);
+  prepare(launcher, problem, schedule);
   return schedule;
 }
 
+void fill_unused_rows(Launcher& launcher, const Problem& problem) {
+  if (has_index_arrays(problem)) prepare(launcher, problem, {.heads = problem.heads});
+}
+
 Problem append_to_cache(Launcher& launcher, const Problem& problem) {
+  if (!problem.append.present()) return problem;
   common::AppendParams params{problem};
   int64_t vectors = extents_of(problem.append.layout, problem.kv_heads, 1).vectors();
   Problem rotated = problem;

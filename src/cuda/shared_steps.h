@@ -34,7 +34,10 @@ struct TileOrder {
 // lse, dq and delta, or dk and dv) that the kernel will not write.
 Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOrder& order);
 
-// Appends the new keys, and returns the problem with its queries rotated.
+// The filling alone, for the queries' side.
+void fill_unused_rows(Launcher& launcher, const Problem& problem);
+
+// Appends any new keys, and returns the problem with its queries rotated.
 Problem append_to_cache(Launcher& launcher, const Problem& problem);
 
 // Returns the problem with a boolean mask replaced by the same mask in tiles.

@@ -24,12 +24,15 @@ bool keys_are_ragged(const Problem& problem) {
 
 const char* refusal(const Device& device, const Problem& problem, oneflash_pass pass) {
   const bool forward = pass == ONEFLASH_FORWARD;
-  if (problem.q.dtype != problem.k.dtype || problem.q_descale.present() ||
-      problem.k_descale.present() || problem.v_descale.present()) {
-    return "it takes neither mixed types nor descales";
+  if (problem.q.dtype != problem.k.dtype) return "it takes no mixed types";
+  if (problem.q.dtype == DType::kE4M3) {
+    // It would widen the whole of the cache's V, whatever part is in use.
+    if (problem.cache.paged() || problem.cache.batch_index.present()) return "it takes FP8 only without block_table and cache_batch_idx";
+  } else if (problem.q_descale.present() || problem.k_descale.present() || problem.v_descale.present()) {
+    return "it takes descales only with FP8";
   }
   if (choose_sm90_kernel(device, problem, forward ? Sm90Job::kForward : Sm90Job::kDq) == nullptr) {
-    return "it takes float16 and bfloat16 with head sizes up to 256";
+    return "it takes float16, bfloat16 and, without score options, FP8, with head sizes up to 256";
   }
   if (problem.qv.present()) return "it does not take qv";
   if (problem.cache.paged() && (problem.keys.rows % kLeastBoxRows != 0 || problem.cache.leftpad.present())) {
@@ -90,9 +93,20 @@ void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
   launcher.launch(kernel, min_of<int64_t>(params.schedule.most_items(), multiprocessors), params);
 }
 
+// See sm90::Layout::kSumType.
+Tensor widened_values(Launcher& launcher, const Problem& problem) {
+  constexpr int kVectorsPerBlock = DefaultLayout::kThreads / 4;
+  const Extents extents = extents_of(problem.keys, problem.kv_heads, problem.value_dim);
+  const Tensor wide = allocate_tensor(launcher, DType::kF16, extents);
+  launcher.launch(launcher.only_kernel("widen"), launcher.strided_grid(extents.vectors(), kVectorsPerBlock),
+                  common::CopyParams{problem.v, wide, extents, extents.columns});
+  return wide;
+}
+
 void forward(Launcher& launcher, const Problem& problem) {
   Staging staging(launcher, problem);
   sm90::Params params{.problem = with_mask_in_tiles(launcher, staging.problem())};
+  if (problem.v.dtype == DType::kE4M3) params.problem.v = widened_values(launcher, params.problem);
   launch(launcher, *choose_sm90_kernel(launcher.device(), params.problem, Sm90Job::kForward), params);
   staging.finish();
 }
@@ -123,10 +137,8 @@ void launch_fused(Launcher& launcher, const Kernel& kernel, sm90::Params& params
   launcher.zero_words(params.dq_sums, floats);
   launch(launcher, kernel, params);
   const Schedule blocks = schedule_tiles(launcher, problem, {block_rows, false, 0});
-  for (const Kernel* finish : launcher.device().kernels("sm90_finish_dq")) {
-    if (finish->spec.dtype != problem.q.dtype) continue;
-    launcher.launch(*finish, blocks.most_items(), sm90::FinishParams{problem, blocks, params.dq_sums});
-  }
+  launcher.launch(launcher.only_kernel("sm90_finish_dq", problem.q.dtype), blocks.most_items(),
+                  sm90::FinishParams{problem, blocks, params.dq_sums});
 }
 
 Tensor backward(Launcher& launcher, const Problem& problem) {

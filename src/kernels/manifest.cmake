@@ -9,6 +9,7 @@
 # AMPERE kernel uses nothing newer than sm_80, so one PTX serves all later chips and halves its build.
 
 include(${CMAKE_CURRENT_LIST_DIR}/common/manifest.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/decode/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/sm90/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/mma/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/simt/manifest.cmake)

@@ -26,6 +26,9 @@ struct KernelSpec {
   int slice = 0;            // the columns of a result that a thread block holds; 0 for all
   bool any_layout = false;  // operands may have any type and strides
 
+  // decode
+  bool latent = false;  // it serves Problem::qv
+
   // sm90
   int second_stages = 0;       // for V or dO, where not `stages`
   int resident_stages = 1;     // buffers for the operands that stay

@@ -273,10 +273,11 @@ Result cuFuncSetAttribute(Function function, int attribute, int value) {
   });
 }
 
-Result cuLaunchKernel(Function function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                      unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                      Stream /*stream*/, void** parameters, void** extra) {
+Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** parameters, void** extra) {
   return serve(__func__, [&] {
+    const auto [grid_x, grid_y, grid_z] = config->grid;
+    const auto [block_x, block_y, block_z] = config->block;
+    const unsigned shared_bytes = config->shared_bytes;
     require_context();
     require(function->context == current, kInvalidHandle, "the kernel is of another context");
     const auto replaced = replacements.find(function->name);

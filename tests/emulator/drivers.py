@@ -75,11 +75,7 @@ class Driver:
             self.library.oneflash_emulator_declare(c_void_p(base), c_size_t(len(self.memory)))
         words = [value % 2**32 for value in (*settings, *[0] * (8 - len(settings)))]
         params = struct.pack("128sQQ8I80x", tensor_map, base, base + self.HALF, *words)
-        self.call(
-            "cuLaunchKernel",
-            self.function(name),
-            *(blocks, 1, 1, threads, 1, 1, shared or SHARED_BYTES),
-            *(None, (c_char_p * 1)(params), None),
-        )
+        config = struct.pack("7I4x24x", blocks, 1, 1, threads, 1, 1, shared or SHARED_BYTES)
+        self.call("cuLaunchKernelEx", config, self.function(name), (c_char_p * 1)(params), None)
         self.call("cuStreamSynchronize", None)
         return self.memory[self.HALF :].cpu().clone()

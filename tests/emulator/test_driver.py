@@ -94,8 +94,8 @@ def test_a_new_thread_has_no_context_until_the_library_binds_one(driver, monkeyp
 @pytest.mark.parametrize(
     ("function", "code", "exception"),
     [
-        ("cuLaunchKernel", LAUNCH_FAILED, RuntimeError),
-        ("cuLaunchKernel", OUT_OF_MEMORY, MemoryError),
+        ("cuLaunchKernelEx", LAUNCH_FAILED, RuntimeError),
+        ("cuLaunchKernelEx", OUT_OF_MEMORY, MemoryError),
         ("cuTensorMapEncodeTiled", INVALID_VALUE, RuntimeError),
         ("cuCtxGetCurrent", INVALID_CONTEXT, RuntimeError),
     ],

@@ -22,29 +22,8 @@ OF_DEVICE float rotated_element(const Append& append, const Tensor& source, int6
   return ptx::fma(value, cos, partner * (second ? sin : -sin));
 }
 
-template <KernelSpec kSpec>
-struct AppendToCache {
-  using Layout = PlainLayout<kSpec>;
-  using Params = AppendParams;
-
-  OF_DEVICE static void run(const Params& params) {
-    const Problem& problem = params.problem;
-    const RowLayout& added = problem.append.layout;
-    const int64_t keys = int64_t{added.entries} * added.rows * problem.kv_heads;
-    const int64_t queries = params.rotated_q.present() ? int64_t{problem.queries.entries} *
-                                                             problem.queries.rows * problem.heads
-                                                       : 0;
-    for (int64_t index = grid_thread() / 32; index < keys + queries; index += grid_threads() / 32) {
-      if (index < keys) {
-        write_key(problem, VectorPlace::of(index, added.rows, problem.kv_heads));
-      } else {
-        rotate_query(params, VectorPlace::of(index - keys, problem.queries.rows, problem.heads));
-      }
-    }
-  }
-
- private:
-  OF_DEVICE static void write_key(const Problem& problem, const VectorPlace& place) {
+// A warp writes one head of one new key, and its value.
+  OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place) {
     const Append& append = problem.append;
     const int32_t batch = sequence_at(append.layout, problem.batch, place.entry, place.row);
     const SequenceSpan added = locate_rows(append.layout, problem.batch, batch);
@@ -70,6 +49,28 @@ struct AppendToCache {
     }
   }
 
+template <KernelSpec kSpec>
+struct AppendToCache {
+  using Layout = PlainLayout<kSpec>;
+  using Params = AppendParams;
+
+  OF_DEVICE static void run(const Params& params) {
+    const Problem& problem = params.problem;
+    const RowLayout& added = problem.append.layout;
+    const int64_t keys = int64_t{added.entries} * added.rows * problem.kv_heads;
+    const int64_t queries = params.rotated_q.present() ? int64_t{problem.queries.entries} *
+                                                             problem.queries.rows * problem.heads
+                                                       : 0;
+    for (int64_t index = grid_thread() / 32; index < keys + queries; index += grid_threads() / 32) {
+      if (index < keys) {
+        write_new_key(problem, VectorPlace::of(index, added.rows, problem.kv_heads));
+      } else {
+        rotate_query(params, VectorPlace::of(index - keys, problem.queries.rows, problem.heads));
+      }
+    }
+  }
+
+ private:
   OF_DEVICE static void rotate_query(const Params& params, const VectorPlace& place) {
     const Problem& problem = params.problem;
     const int32_t batch = sequence_at(problem.queries, problem.batch, place.entry, place.row);

@@ -11,3 +11,6 @@ _oneflash_common_kernel(append        AppendToCache PlainLayout    append)
 _oneflash_common_kernel(merge         Merge         PlainLayout    merge)
 _oneflash_common_kernel(mask_tiles    MaskTiles     ReducingLayout masks)
 _oneflash_common_kernel(dropout_mask  DropoutMask   PlainLayout    masks)
+
+oneflash_kernels(widen KERNEL common::Widen SOURCE common/copy.cuh LAYOUT common::PlainLayout
+                 LAYOUT_SOURCE common/params.h SM 90 90)

@@ -67,11 +67,13 @@ OF_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(~0U, predicate)
 OF_DEVICE uint32_t atomic_add(uint32_t* target, uint32_t value) { return atomicAdd(target, value); }
 OF_DEVICE float atomic_add(float* target, float value) { return atomicAdd(target, value); }
 
-// From sm_90: adds to four floats in global memory, aligned to 16 bytes.
-OF_DEVICE void atomic_add4(float* target, float a, float b, float c, float d) {
-  asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(a), "f"(b),
-               "f"(c), "f"(d)
-               : "memory");
+// From sm_90, a kernel can be set going before the earlier ones of its stream have ended. It must then
+// wait for them before it touches global memory.
+OF_DEVICE void await_earlier_kernels() {
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+OF_DEVICE void admit_next_kernel() {
+  if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
 // `bits` is not 0.

@@ -68,6 +68,21 @@ OF_DEVICE float unpack_f16(uint16_t bits) {
   return x;
 }
 
+// Two e4m3 values as a pair of float16, which holds them exactly.
+OF_DEVICE uint32_t widen_e4m3(uint16_t pair) {
+  uint32_t wide;
+  if constexpr (kArchitecture >= 89) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  } else {
+    // The same bits in a float16's places are smaller by 2^8. All ones carry into a NaN's exponent.
+    const uint32_t high = permute_bytes(pair, 0, 0x1404);
+    const uint32_t size = high >> 1 & 0x3F803F80U;
+    const uint32_t small = size | ((size + 0x00800080U) & 0x40004000U) | (high & 0x80008000U);
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(wide) : "r"(small), "r"(0x5C005C00U));
+  }
+  return wide;
+}
+
 // From sm_89. Values beyond the type's range become its largest.
 OF_DEVICE uint16_t pack_e4m3(float first, float second) {
   uint16_t pair;

@@ -73,7 +73,9 @@ struct BackwardSteps {
     Weights ds;
   };
 
-  OF_DEVICE static Outlook look_ahead(const Problem& problem, Consumer<kSpec>& consumer, const Rows& rows) {
+  // Unless there is a block, the streams stay where they are and the result is meaningless.
+  OF_DEVICE static Outlook look_ahead(const Problem& problem, Consumer<kSpec>& consumer, const Rows& rows,
+                                      bool exists = true) {
     Outlook outlook{consumer.block()};
     const Block& block = outlook.block;
     if constexpr (kByKeys) {
@@ -83,9 +85,9 @@ struct BackwardSteps {
     } else {
       outlook.terms = rows.terms;
     }
-    outlook.first_stage = consumer.first.advance();
+    outlook.first_stage = exists ? consumer.first.advance() : 0;
     // Without dP, the second operand is first needed in the next turn.
-    if constexpr (kWantsDs) outlook.second_stage = consumer.second.advance();
+    if constexpr (kWantsDs) outlook.second_stage = exists ? consumer.second.advance() : 0;
     const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
     outlook.ready = !ptx::any(block.is_last() | !arrived);
     outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;

@@ -186,7 +186,7 @@ class Consumer {
     ptx::wgmma_fence();
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
-      ptx::Wgmma<2 * kSize>::template run<kSpec.dtype, true>(
+      ptx::Wgmma<2 * kSize>::template run<L::kSumType, true>(
           sum, weights[step], Operand<kSpec, kWhich>::Streamed::down_columns(streamed, step),
           step != 0 || !fresh);
     }
@@ -205,7 +205,7 @@ class Consumer {
         OF_UNROLL
         for (int word = 0; word < 4; ++word) {
           const int i = 8 * step + 2 * word;
-          words[word] = tile::pack_pair<kResultType>(sum[i] * factor[word % 2], sum[i + 1] * factor[word % 2]);
+          words[word] = tile::pack_pair<L::kResultType>(sum[i] * factor[word % 2], sum[i + 1] * factor[word % 2]);
         }
         ptx::store_matrices(address + matrix_offset<Result>(step), words);
       }
@@ -217,7 +217,7 @@ class Consumer {
       OF_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int32_t row = item.row + lane_row() + 8 * half;
-        tile::store_row<kResultType>(finished_tile().results[kWhich] + row * stride, rows.contains(row), columns, sum, half, factor[half]);
+        tile::store_row<L::kResultType>(finished_tile().results[kWhich] + row * stride, rows.contains(row), columns, sum, half, factor[half]);
       }
     }
   }
@@ -240,8 +240,6 @@ class Consumer {
   Stream<kSpec, 1> second;
 
  private:
-  static constexpr DType kResultType = kSpec.dtype == DType::kE4M3 ? DType::kBF16 : kSpec.dtype;
-
   template <int kWhich>
   OF_DEVICE auto& stream() {
     if constexpr (kWhich == 0) {

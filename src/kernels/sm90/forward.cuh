@@ -29,8 +29,13 @@ struct Forward {
     attention::Softmax softmax;
     attention::RowReach reach;
     DropoutStream dropout;
+    float own_scale;
 
-    OF_DEVICE void begin(const Problem& problem, const WorkItem& item, int lane_row) {
+    OF_DEVICE float scale(const Problem& problem) const { return Layout::kNarrow ? own_scale : problem.scale; }
+
+    OF_DEVICE void begin(const Problem& problem, const Tile& tile, int lane_row) {
+      const WorkItem& item = tile.item;
+      if constexpr (Layout::kNarrow) own_scale = tile.scale;
       softmax.reset();
       reach = attention::RowReach::of<false>(band_of<kSpec>(problem, item.sequence), item.row + lane_row);
       if (kSpec.options && problem.dropout.active()) {
@@ -52,7 +57,7 @@ struct Forward {
       const uint32_t key_stage = consumer.first.advance();
       const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
       const bool unusual = rows.softmax.unsettled() | rows.reach.cuts_lane(block.column, kSpec.columns) |
-                           ((block.flags & Block::kSpoiled) != 0) | (problem.scale <= 0.0F);
+                           ((block.flags & Block::kSpoiled) != 0) | (rows.scale(problem) <= 0.0F);
       return {block, key_stage, kSpec.options || ptx::any(unusual), !ptx::any(block.is_last() | !arrived)};
     }
   };
@@ -62,7 +67,7 @@ struct Forward {
     Output output = {};
     Scores scores = {};
     Rows rows{};
-    rows.begin(problem, consumer.tile().item, consumer.lane_row());
+    rows.begin(problem, consumer.tile(), consumer.lane_row());
     consumer.first.await();
     consumer.take_turn();
     consumer.template issue_scores<0>(scores);
@@ -100,7 +105,7 @@ struct Forward {
       float factor[2] = {};
       if (OF_RARELY(last)) {
         finish_rows(problem, consumer, rows.softmax, factor);
-        if (more) rows.begin(problem, consumer.tile().item, consumer.lane_row());
+        if (more) rows.begin(problem, consumer.tile(), consumer.lane_row());
       }
       await_products<1>(output, weights);
       consumer.second.release(value_stage);
@@ -122,17 +127,17 @@ struct Forward {
                                           band_of<kSpec>(problem, item.sequence)};
     };
     const auto adjust = [&] {
-      const float scale = attention::prepare_scores<kSpec.options>(scores, problem, problem.scale, place());
+      const float scale = attention::prepare_scores<kSpec.options>(scores, problem, rows.scale(problem), place());
       attention::hide_unseen<kSpec.options>(scores, rows.reach, problem.tile_mask, block.mask_state, place());
       if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
       return scale;
     };
     rows.softmax.step_if(
-        outlook.unusual, adjust, scores, problem.scale * kLog2E,
+        outlook.unusual, adjust, scores, rows.scale(problem) * kLog2E,
         [&](const float(&factor)[2]) {
           if (!fresh) tile::scale_rows(output, factor);
         },
-        [&](int i, float first, float second) { tile::pack_into_operand<kSpec.dtype>(weights, i, first, second); });
+        [&](int i, float first, float second) { tile::pack_into_operand<Layout::kSumType>(weights, i, first, second); });
     if (kSpec.options && problem.dropout.active()) {
       attention::drop_weights(weights, rows.dropout, problem.dropout.threshold, place());
     }
@@ -150,7 +155,7 @@ struct Forward {
     for (int half = 0; half < 2; ++half) {
       const attention::RowResult result =
           attention::finish_row_with_sink(problem, tile.sink, softmax.reference(half), softmax.row_sum(half));
-      factor[half] = result.factor;
+      factor[half] = Layout::kNarrow ? result.factor * tile.value_descale : result.factor;
       lse[half] = result.lse;
     }
     // A quad's first two lanes each write one of its rows.

@@ -3,8 +3,7 @@
 // dS by its keys and adds that to float32 sums of dq in global memory, in no fixed order.
 //
 // That product sums over both warpgroups' keys, so dS goes through shared memory, and each
-// warpgroup computes half of the result. The second finds both halves of a block's dS ready at its
-// turn. The first does not, and stays one block behind: so neither ever waits for the other.
+// warpgroup computes half of the result. They do so one turn late, so neither waits for the other.
 #pragma once
 
 #include "kernels/sm90/backward_steps.cuh"
@@ -42,69 +41,68 @@ struct FusedBackward {
   };
 
   OF_DEVICE static void consume(const Params& params, Consumer<kSpec>& consumer) {
-    const bool behind = consumer.group() == 0;
     typename Steps::Sums sums{};
-    Share latest{};
-    consumer.take_turn();
+    Share due{};
     for (consumer.leave_tile(); consumer.await_tile();) {
-      run_tile(params, consumer, sums, latest);
+      run_tile(params, consumer, sums, due);
+      consumer.take_turn();
+      Piece piece = {};
+      issue_piece(consumer, piece, due.buffer);
+      await_products<0>(piece);
+      consumer.pass_turn();
+      if (consumer.group() == 1) release_keys();
+      stage_piece(piece);
+      ptx::fence_async_shared();  // TMA will read the piece
+      add_staged_piece(due.sums(consumer.tile()));
       consumer.leave_tile();
-      if (behind) {
-        consumer.take_turn();
-        Piece piece = {};
-        issue_piece(consumer, piece, latest.buffer);
-        await_products<0>(piece);
-        release_keys();
-        add_piece(piece, latest.sums(consumer.finished_tile()));
-        flush_piece(latest.sums(consumer.finished_tile()));
-      }
       Steps::write_rows(params, consumer, sums);
-      if (!behind) consumer.take_turn();
     }
-    consumer.pass_turn();
-    if constexpr (kSpec.bulk) ptx::bulk_wait_read<0>();
+    ptx::bulk_wait_read<0>();
   }
 
-  // Starts during a turn.
+  // Leaves the tile's last block `due`.
   OF_DEVICE static void run_tile(const Params& params, Consumer<kSpec>& consumer, typename Steps::Sums& sums,
-                                 Share& latest) {
+                                 Share& due) {
     const Problem& problem = params.problem;
     typename Steps::Scores scores = {};
     typename Steps::Scores dp = {};
     consumer.first.await();
     consumer.second.await();
+    consumer.take_turn();
     consumer.template issue_scores<0>(scores);
     consumer.template issue_scores<1>(dp);
     consumer.pass_turn();
     typename Steps::Rows rows{};
     rows.begin(problem, consumer.tile().item, consumer.lane_row());
     auto outlook = Steps::look_ahead(problem, consumer, rows);
-    latest.index = Share::kNone;
+    due.index = Share::kNone;
     await_products<0>(scores, dp);
 
     for (bool fresh = true;; fresh = false) {
       const Block& block = outlook.block;
+      const bool last = block.is_last();
+      // A tile that sees nothing may have no queries, and so no sums.
+      const uint32_t index = ptx::shuffle(
+          block.mask_state == TileMask::kHidden
+              ? Share::kNone
+              : static_cast<uint32_t>(block.column) / kSpec.columns * problem.heads + block.head, 0);
       typename Steps::Weighed weighed;
       Steps::weigh(params, consumer, rows, outlook, scores, dp, sums, weighed);
-      const Share previous = latest;
-      latest = {static_cast<uint32_t>(block.column) / kSpec.columns * problem.heads + block.head,
-                previous.buffer ^ 1};
-      if (block.mask_state == TileMask::kHidden) latest.index = Share::kNone;  // there may be no queries
-      share_ds(consumer, weighed.ds, latest.buffer);
-      const Share due = consumer.group() == 0 ? previous : latest;
-      if (OF_RARELY(!outlook.ready && !block.is_last())) {
+      if (OF_RARELY(!outlook.ready && !last)) {
         consumer.first.await();
         consumer.second.await();
       }
 
-      consumer.take_turn(consumer.zero_after(weighed.p));
-      Piece piece = {};
+      consumer.take_turn(consumer.zero_after(weighed.p, weighed.ds));
+      // In S's registers, which are idle: left to itself, ptxas picks others and spills.
+      auto& piece = reinterpret_cast<Piece&>(scores);
       issue_piece(consumer, piece, due.buffer);
+      share_ds(consumer, weighed.ds, due.buffer ^ 1);
       consumer.template issue_sum<1>(sums.second, weighed.p, outlook.second_stage, fresh);
       consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
-      float* const due_sums = due.sums(consumer.tile());
       await_products<2>(piece);
-      add_piece(piece, due_sums);
+      stage_piece(piece);
+      if constexpr (kSpec.bulk) ptx::fence_async_shared();
       await_products<1>(sums.second, weighed.p);
       consumer.second.release(outlook.second_stage);
       // After a tile's last block these use stale operands, as in the forward.
@@ -112,10 +110,12 @@ struct FusedBackward {
       await_products<1>(sums.first, weighed.ds);
       consumer.first.release(outlook.first_stage);
       consumer.template issue_scores<1>(dp);
+      if constexpr (!kSpec.bulk) ptx::fence_async_shared();  // TMA will read the piece, and the next turn's wgmma dS
       consumer.pass_turn();
-      flush_piece(due_sums);
-      const bool last = block.is_last();
-      if (!last) outlook = Steps::look_ahead(problem, consumer, rows);
+
+      add_staged_piece(due.sums(consumer.tile()));
+      due = {index, due.buffer ^ 1};
+      outlook = Steps::look_ahead(problem, consumer, rows, !last);
       await_products<Steps::kOverlaps ? 1 : 0>(scores);
       if constexpr (!Steps::kOverlaps) pin_all(dp);
       if (last) break;
@@ -126,12 +126,12 @@ struct FusedBackward {
   OF_DEVICE static Shared& shared() { return ptx::shared_memory<Shared>(); }
 
   OF_DEVICE static void share_ds(const Consumer<kSpec>& consumer, const typename Steps::Weights& ds, uint32_t buffer) {
-    const uint32_t address = ptx::shared_address(&shared().ds[buffer]) + DsTile::offset(consumer.group() * kGroupRows, 0);
+    const uint32_t address = ptx::shared_address(&shared().ds[buffer]) + DsTile::offset(consumer.group() * kGroupRows, 0) +
+        Consumer<kSpec>::template matrix_offset<DsTile>(0);
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
-      ptx::store_matrices(address + Consumer<kSpec>::template matrix_offset<DsTile>(step), ds[step]);
+      ptx::store_matrices((address ^ step % 4 * 32) + step / 4 * DsTile::kPanelBytes, ds[step]);
     }
-    ptx::fence_async_shared();  // wgmma will read it
   }
 
   // Issues piece = dS^T * K, for this warpgroup's panel of whichever of the two has two.
@@ -153,38 +153,27 @@ struct FusedBackward {
 
   OF_DEVICE static int consumer_thread() { return ptx::thread_index() - kGroupThreads; }
 
-  OF_DEVICE static void add_piece(const Piece& piece, float* sums) {
-    if constexpr (kSpec.bulk) {
-      ptx::bulk_wait_read<0>();
-      ptx::sync_warp();
-    } else if (sums == nullptr) {
-      return;
-    }
+  // Each warp has a staging area of its own.
+  OF_DEVICE static void stage_piece(const Piece& piece) {
+    ptx::bulk_wait_read<0>();
+    ptx::sync_warp();
     OF_UNROLL
-    for (int n = 0; n < 8; ++n) {
-      const int place = DqSums::place(consumer_thread(), n);
-      const float* four = piece + 4 * n;
-      if constexpr (kSpec.bulk) {
-        *reinterpret_cast<tile::Floats4*>(shared().staged + place) = {{four[0], four[1], four[2], four[3]}};
-      } else {
-        ptx::atomic_add4(sums + place, four[0], four[1], four[2], four[3]);
-      }
+    for (int i = 0; i < 32; i += 4) {
+      *reinterpret_cast<tile::Floats4*>(shared().staged + DqSums::place(consumer_thread(), i / 4)) = {
+          {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]}};
     }
   }
 
-  OF_DEVICE static void flush_piece(float* sums) {
-    if constexpr (kSpec.bulk) {
-      ptx::fence_async_shared();
-      ptx::sync_warp();
-      const int place = DqSums::place(ptx::shuffle(consumer_thread(), 0), 0);
-      if (ptx::elect_one() && sums != nullptr) {
-        ptx::bulk_add(sums + place, ptx::shared_address(shared().staged + place), 32 * sizeof(Piece));
-        ptx::bulk_commit();
-      }
+  OF_DEVICE static void add_staged_piece(float* sums) {
+    ptx::sync_warp();
+    const int place = DqSums::place(ptx::shuffle(consumer_thread(), 0), 0);
+    if (ptx::elect_one() && sums != nullptr) {
+      ptx::bulk_add(sums + place, ptx::shared_address(shared().staged + place), 32 * sizeof(Piece));
+      ptx::bulk_commit();
     }
   }
 
-  // The first warpgroup is the last to read either's keys.
+  // The second warpgroup is the last to read either's keys.
   OF_DEVICE static void release_keys() {
     ptx::sync_warp();
     if (!ptx::elect_one()) return;

@@ -89,6 +89,8 @@ struct alignas(16) Tile {
   float* dq_sums;
   uint16_t* results[2];
   float sink;
+  float scale;  // with FP8: that of the scores, descales included
+  float value_descale;
 };
 
 // A block, as the loader announces it.
@@ -120,11 +122,16 @@ struct Layout : DefaultLayout {
   static constexpr bool kStagesResults = kSpec.resident_stages > 1;
   static constexpr int kTiles = 8;  // more than the scheduler can be ahead of the consumers
 
+  // Products of FP8 are summed with fewer bits than float32 has, which along the keys would lose
+  // more and more. So with FP8, V comes widened to float16.
+  static constexpr bool kNarrow = kSpec.dtype == DType::kE4M3;
+  static constexpr DType kSumType = kNarrow ? DType::kF16 : kSpec.dtype;
+  static constexpr DType kResultType = kNarrow ? DType::kBF16 : kSpec.dtype;
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
   using ResidentFirst = tile::SwizzledTile<kGroupRows, kSpec.head_dim * kElementBytes>;
-  using ResidentSecond = tile::SwizzledTile<kGroupRows, kSpec.value_dim * kElementBytes>;
+  using ResidentSecond = tile::SwizzledTile<kGroupRows, kSpec.value_dim * 2>;
   using StreamedFirst = tile::SwizzledTile<kSpec.columns, kSpec.head_dim * kElementBytes>;
-  using StreamedSecond = tile::SwizzledTile<kSpec.columns, kSpec.value_dim * kElementBytes>;
+  using StreamedSecond = tile::SwizzledTile<kSpec.columns, kSpec.value_dim * 2>;
 
   // Result 0 is out, dq or dk, and result 1 is dv.
   static constexpr bool has_result(int which) { return which == 0 ? kForward || kResidents == 2 : kSpec.dv; }
@@ -148,7 +155,7 @@ struct Layout : DefaultLayout {
   // The fused backward's dS, keys by queries, for the latest two blocks.
   struct DsBuffers {
     tile::SwizzledTile<kSpec.rows, kSpec.columns * 2> ds[2];
-    alignas(1024) float staged[kSpec.bulk ? 2 * DqSums::kPieceFloats : 1];
+    float staged[2 * DqSums::kPieceFloats];
   };
   struct NoBuffers {};
 

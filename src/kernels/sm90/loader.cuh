@@ -119,17 +119,17 @@ class Loader {
       if (ptx::any(huge)) block.flags |= Block::kHuge;
     }
     if (elected) shared_.blocks[first_.stage] = block;
-    fill(shared_.first[first_.stage], shared_.first_ring.filled[first_.stage], params_.streamed[0],
+    fill<L::kElementBytes>(shared_.first[first_.stage], shared_.first_ring.filled[first_.stage], params_.streamed[0],
          box, head, elected);
     first_.advance();
 
     ptx::barrier_wait(shared_.second_ring.drained[second_.stage], second_.drained_parity());
-    fill(shared_.second[second_.stage], shared_.second_ring.filled[second_.stage],
+    fill<2>(shared_.second[second_.stage], shared_.second_ring.filled[second_.stage],
          params_.streamed[1], box, head, elected);
     second_.advance();
   }
 
-  template <typename Target>
+  template <int kElementBytes, typename Target>
   OF_DEVICE static void fill(Target& target, uint64_t& filled, const MappedTensor& tensor,
                              const Box& box, int32_t head, bool elected) {
     ptx::sync_warp();  // the arrival publishes what every lane has written
@@ -137,7 +137,7 @@ class Loader {
     if (!box.exists) return;
     BoxOrigin at = tensor.origin(box.entry, box.start, box.length, head);
     at.row += box.row;
-    load_panels<Target, L::kElementBytes>(ptx::shared_address(&target) + box.offset, tensor.map, at,
+    load_panels<Target, kElementBytes>(ptx::shared_address(&target) + box.offset, tensor.map, at,
                                           filled, ptx::Eviction::kNormal);
   }
 

@@ -24,6 +24,12 @@ _oneflash_sm90_kernels(sm90_forward Forward forward
   "${d128} rows=128 columns=128 resident_stages=2 options=1"
   "${d256} rows=128 columns=64 stages=3 second_stages=2 options=1")
 
+oneflash_kernels(sm90_forward KERNEL sm90::Forward SOURCE sm90/forward.cuh LAYOUT sm90::Layout
+                 LAYOUT_SOURCE sm90/layout.h SM 90 90 HOT DTYPES e4m3 SPECS
+  "${d64} rows=192 columns=128 stages=4 resident_stages=3"
+  "${d128} rows=192 columns=80 stages=4 resident_stages=2"
+  "${d256} rows=128 columns=96 stages=3 second_stages=2")
+
 set(dq "dq=1 rows=128")
 set(dk "dk=1 rows=128")
 set(dv "dv=1 rows=128")
@@ -51,7 +57,7 @@ _oneflash_sm90_kernels(sm90_backward Backward backward
   "${d256} ${dv} columns=64 stages=3 second_stages=2 options=1")
 
 _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward
-  "${d64} ${dkv} adds_dq=1 columns=128 stages=3 prefetch=2"
+  "${d64} ${dkv} adds_dq=1 columns=128 stages=3 second_stages=2 prefetch=2"
   "${d96} ${dkv} adds_dq=1 columns=64 stages=3"
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3")
 

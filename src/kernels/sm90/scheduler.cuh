@@ -75,6 +75,12 @@ class Scheduler {
     if (kSpec.adds_dq) {
       tile.dq_sums = params.dq_sums + DqSums::offset(problem, DqSums::first_block(problem, item, kSpec.columns), 0);
     }
+    if constexpr (L::kNarrow) {
+      const int32_t kv_head = item.head / problem.group;
+      tile.scale = problem.scale * tile::descale_of(problem.q_descale, item.batch, kv_head) *
+                   tile::descale_of(problem.k_descale, item.batch, kv_head);
+      tile.value_descale = tile::descale_of(problem.v_descale, item.batch, kv_head);
+    }
     if (L::kForward) tile.sink = attention::sink_of(problem, item.head);
     OF_UNROLL
     for (int which = 0; which < (L::kStagesResults ? 0 : 2); ++which) {

@@ -101,6 +101,13 @@ uint32_t pack_bf16(float first, float second) {
 
 float unpack_f16(uint16_t bits) { return emulator::f16_values[bits]; }
 
+uint32_t widen_e4m3(uint16_t pair) {
+  const uint32_t word = pair;
+  float values[4];
+  emulator::decode_words(DType::kE4M3, &word, 1, values);
+  return pack_f16(values[0], values[1]);
+}
+
 uint16_t pack_e4m3(float first, float second) {
   emulator::require_architecture(89, INT32_MAX, "conversion to FP8");
   return emulator::kE4M3.encode(first) | emulator::kE4M3.encode(second) << 8;

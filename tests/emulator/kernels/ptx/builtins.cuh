@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 
 #include "machine/entry.h"
 
@@ -76,9 +75,9 @@ inline float atomic_add(float* target, float value) {
   return old;
 }
 
-inline void atomic_add4(float* target, float a, float b, float c, float d) {
-  for (const float value : {a, b, c, d}) atomic_add(target++, value);
-}
+// Launches run one after another.
+inline void await_earlier_kernels() {}
+inline void admit_next_kernel() {}
 
 inline int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
 inline int highest_set_bit(uint32_t bits) { return 31 - __builtin_clz(bits); }

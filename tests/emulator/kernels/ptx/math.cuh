@@ -21,6 +21,7 @@ inline float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 OF_EXPORTED uint32_t pack_f16(float first, float second);
 OF_EXPORTED uint32_t pack_bf16(float first, float second);
 OF_EXPORTED float unpack_f16(uint16_t bits);
+OF_EXPORTED uint32_t widen_e4m3(uint16_t pair);
 OF_EXPORTED uint16_t pack_e4m3(float first, float second);
 
 }  // namespace oneflash::ptx

@@ -1,0 +1,19 @@
+# The type is the cache's. The host takes the first row that holds the call's head sizes.
+
+function(_oneflash_decode_rows dtypes least)
+  oneflash_kernels(decode KERNEL decode::Attend SOURCE decode/attend.cuh LAYOUT decode::Layout
+                   LAYOUT_SOURCE decode/layout.h SM ${least} 999 DTYPES ${dtypes} SPECS ${ARGN})
+endfunction()
+
+_oneflash_decode_rows("bf16;f16" 80
+  "head_dim=64 value_dim=64 columns=32"
+  "head_dim=128 value_dim=128 columns=16"
+  "head_dim=256 value_dim=256 columns=16 slice=128"
+  "head_dim=64 value_dim=512 columns=16 slice=128 stages=3 latent=1")
+_oneflash_decode_rows(e4m3 80
+  "head_dim=64 value_dim=64 columns=32 stages=3"
+  "head_dim=128 value_dim=128 columns=32"
+  "head_dim=256 value_dim=256 columns=32 slice=128")
+
+oneflash_kernels(decode_join KERNEL decode::JoinParts SOURCE decode/join.cuh
+                 LAYOUT decode::JoinLayout LAYOUT_SOURCE decode/layout.h SM 80 999)
