@@ -25,7 +25,11 @@ BiasGradient::BiasGradient(Launcher& launcher, Problem& problem)
   if (is_shared(problem) && wanted_.dtype != DType::kF32) {
     problem.grad.dbias = written_ = allocate_tensor(launcher, DType::kF32, extents_);
   }
-  copy_tensor(launcher, {}, written_, extents_, 0);
+  if (written_.dtype != wanted_.dtype) {
+    launcher.zero_words(written_.data, extents_.vectors() * extents_.columns);
+  } else {
+    copy_tensor(launcher, {}, written_, extents_, 0);
+  }
 }
 
 void BiasGradient::finish() const {

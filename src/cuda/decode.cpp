@@ -1,7 +1,5 @@
 // The host side of the kernel for few queries. It counts as part of the mma back end, but is the
 // first choice on Hopper too.
-#include <cstdlib>
-
 #include "cuda/backends.h"
 #include "cuda/shared_steps.h"
 #include "kernels/decode/layout.h"
@@ -31,15 +29,14 @@ Problem with_shared_values_apart(const Problem& problem) {
 }
 
 const Kernel* choose_kernel(const Device& device, const Problem& problem) {
-  const char* asked = std::getenv("ONEFLASH_VARIANT");
-  const int variant = asked != nullptr ? std::atoi(asked) : 0;
+  const int variant = chosen_variant();
   const Kernel* best = nullptr;
   for (const Kernel* kernel : device.kernels("decode")) {
     const KernelSpec& spec = kernel->spec;
     if (spec.dtype == problem.k.dtype && spec.latent == problem.qv.present() &&
         spec.head_dim >= problem.head_dim && spec.value_dim >= problem.value_dim) {
       if (best == nullptr) best = kernel;
-      if (spec.id == variant && spec.id != 0 && spec.head_dim == best->spec.head_dim) return kernel;
+      if (spec.variant == variant && spec.variant != 0 && spec.head_dim == best->spec.head_dim) return kernel;
     }
   }
   return best;

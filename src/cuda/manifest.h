@@ -1,6 +1,7 @@
 // The kernels that this build holds.
 #pragma once
 
+#include <cstdlib>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -50,6 +51,12 @@ struct Manifest {
 };
 
 const Manifest& manifest();
+
+// The KernelSpec::variant that ONEFLASH_VARIANT asks for, or 0.
+inline int chosen_variant() {
+  const char* text = std::getenv("ONEFLASH_VARIANT");
+  return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : 0;
+}
 
 template <template <KernelSpec> class Layout, KernelSpec kSpec>
 Kernel describe(std::string_view family, const char* name, const unsigned char* image,

@@ -90,6 +90,10 @@ void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
                                   forward ? problem.value_dim : columns, sm90::kGroupRows);
     }
   }
+  if (spec.streams_bias) {
+    const Extents extents{problem.batch, problem.queries.longest, problem.heads, problem.keys.longest};
+    params.bias = map_tensor(problem.bias, extents, false, by_keys ? spec.columns : spec.rows, spare);
+  }
   launcher.launch(kernel, min_of<int64_t>(params.schedule.most_items(), multiprocessors), params);
 }
 

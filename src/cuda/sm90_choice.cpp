@@ -1,9 +1,9 @@
 #include "cuda/sm90_choice.h"
 
 #include <cmath>
-#include <cstdlib>
 
 #include "core/visibility.h"
+#include "cuda/shared_steps.h"
 #include "kernels/sm90/layout.h"
 
 namespace oneflash::cuda {
@@ -78,21 +78,23 @@ bool fusing_pays(const Problem& problem) {
 int32_t sm90_row_step(const KernelSpec& spec) { return spec.options ? spec.rows : sm90::kGroupRows; }
 
 const Kernel* choose_sm90_kernel(const Device& device, const Problem& problem, Sm90Job job) {
-  const char* asked = std::getenv("ONEFLASH_VARIANT");
-  const long variant = asked != nullptr ? std::strtol(asked, nullptr, 10) : 0;  // NOLINT(google-runtime-int)
-  if (job == Sm90Job::kAllGradients && variant < 10 && (variant != 0 || !fusing_pays(problem))) return nullptr;
+  if (job == Sm90Job::kAllGradients && !fusing_pays(problem)) return nullptr;
+  const int variant = chosen_variant();
   const bool options = problem.has_score_options() || problem.window.chunk != 0 ||
                        (job == Sm90Job::kDq && problem.center_keys);
+  // The kernels that stream a bias are so much quicker that they serve small heads too.
+  const bool streams_bias = problem.bias.dtype == problem.q.dtype && is_aligned(problem.bias, 8) &&
+                            max_of(problem.head_dim, problem.value_dim) <= 128 && problem.keys.longest > 0 && problem.queries.longest > 0;
   const Kernel* best = nullptr;
   for (const Kernel* kernel : device.kernels(family_of(job))) {
     const KernelSpec& spec = kernel->spec;
-    if (spec.dtype != problem.q.dtype || spec.options != options || !does(spec, job) ||
+    if (spec.dtype != problem.q.dtype || spec.options != options || spec.streams_bias != streams_bias || !does(spec, job) ||
         spec.head_dim < problem.head_dim || spec.value_dim < problem.value_dim ||
         (best != nullptr && (spec.head_dim != best->spec.head_dim || spec.value_dim != best->spec.value_dim))) {
       continue;
     }
-    if (spec.id != 0) {
-      if (spec.id == variant) return kernel;
+    if (spec.variant != 0) {
+      if (spec.variant == variant) return kernel;
     } else if (best == nullptr ||
                // With num_splits == 1, a sequence's bits may not depend on its batch.
                (problem.num_splits != 1 &&

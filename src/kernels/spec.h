@@ -30,17 +30,17 @@ struct KernelSpec {
   bool latent = false;  // it serves Problem::qv
 
   // sm90
-  int second_stages = 0;       // for V or dO, where not `stages`
-  int resident_stages = 1;     // buffers for the operands that stay
-  int register_operands = 0;   // how many of those are copied to registers
-  bool turns = true;           // the warpgroups take turns at the tensor cores
-  bool adds_dq = false;        // a dk and dv kernel also adds up dq
-  bool bulk = false;
-  bool overlap = false;
-  int registers = 232;  // of a consumer thread, where there are two warpgroups of them
-  int prefetch = 8;
-  int step_cycles = 0;  // measured for one block, where the host must choose between kernels
-  int id = 0;
+  int second_stages = 0;      // for V or dO, where not `stages`
+  int resident_stages = 1;    // buffers for the operands that stay
+  int register_operands = 0;  // how many of those are copied to registers
+  int registers = 232;        // of a consumer thread, where there are two warpgroups of them
+  int prefetch = 8;           // how many of a lane's lse and delta values are read ahead
+  bool overlap = false;       // P is computed while dP's product still runs
+  bool adds_dq = false;       // a dk and dv kernel also adds up dq
+  bool streams_bias = false;  // a 16-bit bias comes by TMA, with the first streamed operand
+  int step_cycles = 0;        // measured for one block, where the host must choose between kernels
+
+  int variant = 0;  // for tuning: the row is used only when ONEFLASH_VARIANT names this number
 
   constexpr bool rows_are_keys() const { return dk || dv; }
 };

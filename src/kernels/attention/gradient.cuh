@@ -85,23 +85,16 @@ struct GradientBlock {
 };
 
 // The first half of `weigh_gradients`. Without options it does not touch `dp`.
-template <bool kOptions, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms>
-OF_DEVICE FragmentBits<kSize> weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Problem& problem,
-                                           const GradientBlock<kRowsAreKeys>& block, const Terms& terms) {
+template <bool kOptions, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms, typename Bias>
+OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Problem& problem,
+                            const GradientBlock<kRowsAreKeys>& block, const Terms& terms,
+                            const FragmentBits<kSize>& kept, const Bias& bias) {
   const ScorePlace<kRowsAreKeys>& place = block.place;
-  const bool drops = kOptions && problem.dropout.active();
-  FragmentBits<kSize> kept{};
-  if (drops) {
-    const DropoutStream stream = DropoutStream::of(problem.dropout, place.batch, place.head);
-    for_each_dropout<kSize>(stream, problem.dropout.threshold, place, [&](int i, bool keep) {
-      kept.set_if(i, keep);
-      if constexpr (kWantsDs) dp[i] = keep ? dp[i] * problem.dropout.keep_scale : 0.0F;
-    });
-  }
   // The softcap's slope applies after delta is taken off, so with options that comes first.
   if constexpr (kOptions && kWantsDs) {
+    if (problem.dropout.active()) kept.fill_others(dp, 0.0F);
     OF_UNROLL
-    for (int i = 0; i < kSize; ++i) dp[i] -= terms.delta(i);
+    for (int i = 0; i < kSize; ++i) dp[i] = ptx::fma(dp[i], problem.dropout.keep_scale, -terms.delta(i));
   }
 
   float scale = problem.scale * kLog2E;
@@ -118,7 +111,7 @@ OF_DEVICE FragmentBits<kSize> weigh_scores(float (&scores)[kSize], float (&dp)[k
       scale_scores(scores, scale);
     }
     scale = 1.0F;
-    if constexpr (kOptions) add_position_terms(scores, problem, place);
+    if constexpr (kOptions) add_position_terms(scores, problem, place, bias);
     if (block.huge) settle_huge_scores(scores, terms);
   }
   hide_unseen<kOptions>(scores, block.reach, problem.tile_mask, block.mask_state, place);
@@ -128,7 +121,6 @@ OF_DEVICE FragmentBits<kSize> weigh_scores(float (&scores)[kSize], float (&dp)[k
   for (int i = 0; i < kSize; ++i) {
     scores[i] = ptx::exp2(ptx::fma(scores[i], scale, -terms.reference(i)));
   }
-  return kept;
 }
 
 // The second half.
@@ -149,7 +141,12 @@ OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp
                                               const Problem& problem,
                                               const GradientBlock<kRowsAreKeys>& block,
                                               const Terms& terms, Done done) {
-  const auto kept = weigh_scores<kOptions, kWantsDs>(scores, dp, problem, block, terms);
+  FragmentBits<kSize> kept{};
+  if (kOptions && problem.dropout.active()) {
+    const DropoutStream stream = DropoutStream::of(problem.dropout, block.place.batch, block.place.head);
+    kept = kept_bits<kSize>(stream, problem.dropout.threshold, block.place);
+  }
+  weigh_scores<kOptions, kWantsDs>(scores, dp, problem, block, terms, kept, BiasInPlace{});
   weigh_differences<kOptions, kWantsDs>(scores, dp, terms, done);
   return kept;
 }

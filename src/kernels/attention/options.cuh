@@ -80,11 +80,19 @@ OF_DEVICE void add_bias(float (&scores)[kSize], const Tensor& bias,
   }
 }
 
-template <int kSize, bool kRowsAreKeys>
+// Where a kernel gets the bias from, unless it has a quicker way: straight from global memory.
+struct BiasInPlace {
+  template <int kSize, bool kRowsAreKeys>
+  OF_DEVICE void add(float (&scores)[kSize], const Problem& problem, const ScorePlace<kRowsAreKeys>& place) const {
+    if (problem.bias.present()) add_bias(scores, problem.bias, place);
+  }
+};
+
+template <int kSize, bool kRowsAreKeys, typename Bias>
 OF_DEVICE void add_position_terms(float (&scores)[kSize], const Problem& problem,
-                                  const ScorePlace<kRowsAreKeys>& place) {
+                                  const ScorePlace<kRowsAreKeys>& place, const Bias& bias) {
   if (problem.alibi_slopes.present()) add_alibi(scores, problem.alibi_slopes, place);
-  if (problem.bias.present()) add_bias(scores, problem.bias, place);
+  bias.add(scores, problem, place);
 }
 
 // Whether scores must be rewritten before the mask. Otherwise the scale waits, and is fused into
@@ -110,6 +118,24 @@ OF_DEVICE void for_each_dropout(const DropoutStream& stream, uint32_t threshold,
             kRowsAreKeys ? block.keeps(column_half, row_half, threshold)
                          : block.keeps(row_half, column_half, threshold));
     }
+  }
+}
+
+// The same as bits, which can be worked out before the scores are ready.
+template <int kSize, bool kRowsAreKeys>
+OF_DEVICE FragmentBits<kSize> kept_bits(const DropoutStream& stream, uint32_t threshold,
+                                        const ScorePlace<kRowsAreKeys>& place) {
+  FragmentBits<kSize> kept{};
+  for_each_dropout<kSize>(stream, threshold, place, [&](int i, bool keep) { kept.set_if(i, keep); });
+  return kept;
+}
+
+// Zeroes the dropped weights of a packed operand.
+template <int kSteps>
+OF_DEVICE void drop_weights(uint32_t (&weights)[kSteps][4], const FragmentBits<8 * kSteps>& kept) {
+  OF_UNROLL
+  for (int i = 0; i < 8 * kSteps; ++i) {
+    if (!kept.test(i)) tile::zero_in_operand(weights, i);
   }
 }
 

@@ -131,9 +131,9 @@ class Softmax {
 };
 
 // Applies the scale, if it cannot wait, and the options. Returns the scale that is still due.
-template <bool kOptions, int kSize>
+template <bool kOptions, int kSize, typename Bias = BiasInPlace>
 OF_DEVICE float prepare_scores(float (&scores)[kSize], const Problem& problem, float scale,
-                               const ScorePlace<false>& place) {
+                               const ScorePlace<false>& place, const Bias& bias = {}) {
   if (!OF_RARELY(rewrites_scores(problem, scale, kOptions))) return scale * kLog2E;
   if (kOptions && problem.softcap != 0.0F) {
     const Softcap softcap(scale, problem.softcap);
@@ -142,17 +142,8 @@ OF_DEVICE float prepare_scores(float (&scores)[kSize], const Problem& problem, f
   } else {
     scale_scores(scores, scale * kLog2E);
   }
-  if constexpr (kOptions) add_position_terms(scores, problem, place);
+  if constexpr (kOptions) add_position_terms(scores, problem, place, bias);
   return 1.0F;
-}
-
-// Zeroes the dropped weights of a packed operand.
-template <int kSteps>
-OF_DEVICE void drop_weights(uint32_t (&weights)[kSteps][4], const DropoutStream& stream,
-                            uint32_t threshold, const ScorePlace<false>& place) {
-  for_each_dropout<8 * kSteps>(stream, threshold, place, [&](int i, bool kept) {
-    if (!kept) tile::zero_in_operand(weights, i);
-  });
 }
 
 }  // namespace oneflash::attention

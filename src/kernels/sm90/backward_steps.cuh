@@ -4,7 +4,7 @@
 // dP = second * second^T, and then sums dS * first (dq or dk) and P * second (dv).
 #pragma once
 
-#include "kernels/sm90/consumer.cuh"
+#include "kernels/sm90/block_options.cuh"
 
 namespace oneflash::sm90 {
 
@@ -60,6 +60,7 @@ struct BackwardSteps {
   struct Outlook {
     Block block;
     Terms terms;
+    attention::FragmentBits<kSpec.columns / 2> kept;
     uint32_t first_stage;
     uint32_t second_stage;
     bool huge;
@@ -78,6 +79,7 @@ struct BackwardSteps {
                                       bool exists = true) {
     Outlook outlook{consumer.block()};
     const Block& block = outlook.block;
+    outlook.kept = draw_dropout(problem, consumer, block);
     if constexpr (kByKeys) {
       const auto& terms = ptx::shared_memory<typename Layout::Shared>().terms[consumer.first.stage()];
       outlook.terms.stored = {terms.references, terms.deltas};
@@ -91,7 +93,8 @@ struct BackwardSteps {
     const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
     outlook.ready = !ptx::any(block.is_last() | !arrived);
     outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;
-    outlook.ordinary = !kSpec.options && !ptx::any(outlook.huge | (problem.scale <= 0.0F) |
+    outlook.ordinary = !ptx::any(outlook.huge | attention::rewrites_scores(problem, problem.scale, kSpec.options) |
+(kSpec.options && block.mask_state != TileMask::kVisible) |
                                                    rows.reach.cuts_lane(block.column, kSpec.columns));
     return outlook;
   }
@@ -100,9 +103,8 @@ struct BackwardSteps {
                               Outlook& outlook, Scores& scores, Scores& dp, Sums& sums, Weighed& weighed) {
     const Problem& problem = params.problem;
     const Block& block = outlook.block;
-    const WorkItem& item = consumer.tile().item;
     const attention::GradientBlock<kByKeys> work{
-        {item.batch, block.head, item.row + consumer.lane_row(), block.column, band_of<kSpec>(problem, item.sequence)},
+place_of(problem, consumer, block),
         rows.reach, block.mask_state, outlook.huge, kSpec.dq && params.measures_delta, outlook.ordinary};
     const auto finish_scores = [&] {
       if (!kSpec.dv) consumer.second.release(outlook.second_stage);
@@ -110,7 +112,7 @@ struct BackwardSteps {
     };
     if constexpr (!kOverlaps) finish_scores();
     if constexpr (kSpec.dk) outlook.terms.prefetch_deltas();
-    const auto kept = attention::weigh_scores<kSpec.options, kWantsDs>(scores, dp, problem, work, outlook.terms);
+    attention::weigh_scores<kSpec.options, kWantsDs>(scores, dp, problem, work, outlook.terms, outlook.kept, bias_at<kSpec>(outlook.first_stage));
     if constexpr (kOverlaps) {
       consumer.first.has_arrived(consumer.zero_after(scores));
       await_products<0>(dp);
@@ -123,10 +125,7 @@ struct BackwardSteps {
     if constexpr (!kWantsDs) consumer.first.release(outlook.first_stage);
     if constexpr (kSpec.dq && kSpec.options) use_ds(params, dp, work.place, sums);
     if (kSpec.dv && kSpec.options && problem.dropout.active()) {
-      OF_UNROLL
-      for (int i = 0; i < kSpec.columns / 2; ++i) {
-        if (!kept.test(i)) tile::zero_in_operand(weighed.p, i);
-      }
+      attention::drop_weights(weighed.p, outlook.kept);
     }
   }
 

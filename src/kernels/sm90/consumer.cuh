@@ -140,10 +140,10 @@ class Consumer {
 
   // Taking turns keeps one warpgroup's exponentials beside another's products.
   OF_DEVICE void take_turn(uint32_t zero = 0) const {
-    if (kSpec.turns) ptx::named_sync(1 + group_ + static_cast<int>(zero), 2 * kGroupThreads);
+    ptx::named_sync(1 + group_ + static_cast<int>(zero), 2 * kGroupThreads);
   }
   OF_DEVICE void pass_turn() const {
-    if (kSpec.turns) ptx::named_arrive(group_ + 1 == L::kGroups ? 1 : 2 + group_, 2 * kGroupThreads);
+    ptx::named_arrive(group_ + 1 == L::kGroups ? 1 : 2 + group_, 2 * kGroupThreads);
   }
 
   // A zero that depends on `values`. ptxas moves arithmetic freely across barriers and waits, towards

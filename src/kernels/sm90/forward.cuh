@@ -6,7 +6,7 @@
 // the finished tile is written out while the new one's first scores are computed.
 #pragma once
 
-#include "kernels/sm90/consumer.cuh"
+#include "kernels/sm90/block_options.cuh"
 
 namespace oneflash::sm90 {
 
@@ -28,7 +28,6 @@ struct Forward {
   struct Rows {
     attention::Softmax softmax;
     attention::RowReach reach;
-    DropoutStream dropout;
     float own_scale;
 
     OF_DEVICE float scale(const Problem& problem) const { return Layout::kNarrow ? own_scale : problem.scale; }
@@ -38,9 +37,6 @@ struct Forward {
       if constexpr (Layout::kNarrow) own_scale = tile.scale;
       softmax.reset();
       reach = attention::RowReach::of<false>(band_of<kSpec>(problem, item.sequence), item.row + lane_row);
-      if (kSpec.options && problem.dropout.active()) {
-        dropout = DropoutStream::of(problem.dropout, item.batch, item.head);
-      }
     }
   };
 
@@ -51,14 +47,17 @@ struct Forward {
     uint32_t key_stage;
     bool unusual;  // it needs more than the softmax's usual step
     bool ready;    // the next turn's operands have arrived
+    attention::FragmentBits<kSpec.columns / 2> kept;
 
     OF_DEVICE static Outlook take(const Problem& problem, Consumer<kSpec>& consumer, const Rows& rows) {
       const Block block = consumer.block();
       const uint32_t key_stage = consumer.first.advance();
+      const auto kept = draw_dropout(problem, consumer, block);
       const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
       const bool unusual = rows.softmax.unsettled() | rows.reach.cuts_lane(block.column, kSpec.columns) |
-                           ((block.flags & Block::kSpoiled) != 0) | (rows.scale(problem) <= 0.0F);
-      return {block, key_stage, kSpec.options || ptx::any(unusual), !ptx::any(block.is_last() | !arrived)};
+                           ((block.flags & Block::kSpoiled) != 0) | attention::rewrites_scores(problem, rows.scale(problem), kSpec.options) |
+(kSpec.options && block.mask_state != TileMask::kVisible);
+      return {block, key_stage, ptx::any(unusual), !ptx::any(block.is_last() | !arrived), kept};
     }
   };
 
@@ -78,10 +77,11 @@ struct Forward {
     bool more = true;
     for (bool fresh = true; more;) {
       const bool last = outlook.block.is_last();
-      consumer.first.release(outlook.key_stage);
+      if (!kSpec.streams_bias) consumer.first.release(outlook.key_stage);
       consumer.finish_scores(outlook.block);
       Weights weights;
       weigh(problem, consumer, outlook, fresh, rows, scores, output, weights);
+      if (kSpec.streams_bias) consumer.first.release(outlook.key_stage);
 
       // After the last tile the scores are computed all the same, from stale keys, and dropped:
       // the compiler would serialise a product that is issued conditionally.
@@ -121,14 +121,10 @@ struct Forward {
   OF_DEVICE static void weigh(const Problem& problem, const Consumer<kSpec>& consumer, const Outlook& outlook,
                               bool fresh, Rows& rows, Scores& scores, Output& output, Weights& weights) {
     const Block& block = outlook.block;
-    const auto place = [&] {
-      const WorkItem& item = consumer.tile().item;
-      return attention::ScorePlace<false>{item.batch, item.head, item.row + consumer.lane_row(), block.column,
-                                          band_of<kSpec>(problem, item.sequence)};
-    };
     const auto adjust = [&] {
-      const float scale = attention::prepare_scores<kSpec.options>(scores, problem, rows.scale(problem), place());
-      attention::hide_unseen<kSpec.options>(scores, rows.reach, problem.tile_mask, block.mask_state, place());
+      const auto place = place_of(problem, consumer, block);
+      const float scale = attention::prepare_scores<kSpec.options>(scores, problem, rows.scale(problem), place, bias_at<kSpec>(outlook.key_stage));
+      attention::hide_unseen<kSpec.options>(scores, rows.reach, problem.tile_mask, block.mask_state, place);
       if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
       return scale;
     };
@@ -139,7 +135,7 @@ struct Forward {
         },
         [&](int i, float first, float second) { tile::pack_into_operand<Layout::kSumType>(weights, i, first, second); });
     if (kSpec.options && problem.dropout.active()) {
-      attention::drop_weights(weights, rows.dropout, problem.dropout.threshold, place());
+      attention::drop_weights(weights, outlook.kept);
     }
   }
 

@@ -102,7 +102,6 @@ struct FusedBackward {
       consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
       await_products<2>(piece);
       stage_piece(piece);
-      if constexpr (kSpec.bulk) ptx::fence_async_shared();
       await_products<1>(sums.second, weighed.p);
       consumer.second.release(outlook.second_stage);
       // After a tile's last block these use stale operands, as in the forward.
@@ -110,7 +109,7 @@ struct FusedBackward {
       await_products<1>(sums.first, weighed.ds);
       consumer.first.release(outlook.first_stage);
       consumer.template issue_scores<1>(dp);
-      if constexpr (!kSpec.bulk) ptx::fence_async_shared();  // TMA will read the piece, and the next turn's wgmma dS
+      ptx::fence_async_shared();  // TMA will read the piece, and the next turn's wgmma dS
       consumer.pass_turn();
 
       add_staged_piece(due.sums(consumer.tile()));

@@ -13,6 +13,7 @@
 
 #include <type_traits>
 
+#include "core/dropout.h"
 #include "core/schedule.h"
 #include "core/tensor_map.h"
 #include "kernels/spec.h"
@@ -28,6 +29,7 @@ struct Params {
   MappedTensor resident[2];
   MappedTensor streamed[2];
   MappedTensor results[2];  // where they are staged: out, dq or dk; and dv
+  MappedTensor bias;        // where it is streamed
   Problem problem;
   Schedule schedule;
   int32_t page_box_rows;  // paged keys: the rows of one copy, which divide a page and a block
@@ -103,6 +105,7 @@ struct alignas(16) Block {
   int32_t head;  // the query head
   int32_t mask_state;
   uint32_t flags;
+  DropoutStream dropout;
 
   OF_PORTABLE constexpr bool is_last() const { return (flags & kLast) != 0; }
 };
@@ -157,7 +160,14 @@ struct Layout : DefaultLayout {
     tile::SwizzledTile<kSpec.rows, kSpec.columns * 2> ds[2];
     float staged[2 * DqSums::kPieceFloats];
   };
+  // A block's bias, queries by keys. It travels with `first`.
+  using BiasTile = std::conditional_t<kSpec.rows_are_keys(), tile::SwizzledTile<kSpec.columns, kSpec.rows * 2>,
+                                      tile::SwizzledTile<kSpec.rows, kSpec.columns * 2>>;
+  struct BiasBuffers {
+    BiasTile bias[kSpec.stages];
+  };
   struct NoBuffers {};
+  using Extras = std::conditional_t<kSpec.adds_dq, DsBuffers, std::conditional_t<kSpec.streams_bias, BiasBuffers, NoBuffers>>;
 
   // Barrier                       arrives                    waits
   // tile_announced                scheduler                  loader
@@ -166,7 +176,7 @@ struct Layout : DefaultLayout {
   // resident_ring[group].drained  each of its warps          scheduler
   // first, second_ring.filled     loader and its copies      consumers
   // first, second_ring.drained    each consumer warp         loader
-  struct Shared : std::conditional_t<kSpec.adds_dq, DsBuffers, NoBuffers> {
+  struct Shared : Extras {
     Resident resident[kSpec.resident_stages][kGroups];
     StreamedFirst first[kSpec.stages];
     StreamedSecond second[kSecondStages];

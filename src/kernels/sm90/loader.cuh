@@ -89,6 +89,8 @@ class Loader {
     Box box{elected, span.entry, span.start, length, block.column, 0};
     if (L::kForward && problem.cache.paged()) box = page_box(tile, block, length);
 
+    if (kSpec.options && problem.dropout.active()) block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
+
     // Read before the wait, which then hides the latency.
     float lse[kTermsPerLane];
     float delta[kTermsPerLane];
@@ -119,8 +121,15 @@ class Loader {
       if (ptx::any(huge)) block.flags |= Block::kHuge;
     }
     if (elected) shared_.blocks[first_.stage] = block;
-    fill<L::kElementBytes>(shared_.first[first_.stage], shared_.first_ring.filled[first_.stage], params_.streamed[0],
-         box, head, elected);
+    uint64_t& filled = shared_.first_ring.filled[first_.stage];
+    fill<L::kElementBytes>(shared_.first[first_.stage], filled, params_.streamed[0], box, head, elected,
+                           kSpec.streams_bias ? L::BiasTile::kBytes : 0);
+    if constexpr (kSpec.streams_bias) {
+      const BoxOrigin at{kByKeys ? tile.item.row : block.column, kByKeys ? block.column : tile.item.row, block.head, tile.item.batch, 0};
+      if (elected) {
+        load_panels<typename L::BiasTile, 2>(ptx::shared_address(&shared_.bias[first_.stage]), params_.bias.map, at, filled, ptx::Eviction::kNormal);
+      }
+    }
     first_.advance();
 
     ptx::barrier_wait(shared_.second_ring.drained[second_.stage], second_.drained_parity());
@@ -131,9 +140,9 @@ class Loader {
 
   template <int kElementBytes, typename Target>
   OF_DEVICE static void fill(Target& target, uint64_t& filled, const MappedTensor& tensor,
-                             const Box& box, int32_t head, bool elected) {
+                             const Box& box, int32_t head, bool elected, uint32_t further_bytes = 0) {
     ptx::sync_warp();  // the arrival publishes what every lane has written
-    if (elected) ptx::barrier_arrive_expecting(filled, Target::kBytes);
+    if (elected) ptx::barrier_arrive_expecting(filled, Target::kBytes + further_bytes);
     if (!box.exists) return;
     BoxOrigin at = tensor.origin(box.entry, box.start, box.length, head);
     at.row += box.row;

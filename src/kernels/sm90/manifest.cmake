@@ -22,6 +22,7 @@ _oneflash_sm90_kernels(sm90_forward Forward forward
   "${d256} rows=128 columns=80"
   "${d64} rows=128 columns=128 stages=4 resident_stages=2 options=1"
   "${d128} rows=128 columns=128 resident_stages=2 options=1"
+  "${d128} rows=128 columns=64 stages=3 resident_stages=2 register_operands=1 options=1 streams_bias=1"
   "${d256} rows=128 columns=64 stages=3 second_stages=2 options=1")
 
 oneflash_kernels(sm90_forward KERNEL sm90::Forward SOURCE sm90/forward.cuh LAYOUT sm90::Layout
@@ -52,6 +53,8 @@ _oneflash_sm90_kernels(sm90_backward Backward backward
   "${d64} dk=1 dv=1 rows=128 columns=64 stages=4 resident_stages=2 options=1"
   "${d128} ${dq} columns=64 stages=3 resident_stages=2 options=1"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2 prefetch=4 options=1"
+  "${d128} ${dq} columns=64 stages=3 options=1 streams_bias=1"
+  "${d128} ${dkv} columns=64 stages=3 prefetch=4 options=1 streams_bias=1"
   "${d256} ${dq} columns=32 stages=3 options=1"
   "${d256} ${dk} columns=32 stages=3 options=1"
   "${d256} ${dv} columns=64 stages=3 second_stages=2 options=1")

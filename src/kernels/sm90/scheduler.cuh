@@ -25,8 +25,8 @@ OF_DEVICE void load_panels(uint32_t address, const TensorMap& map, BoxOrigin at,
                            ptx::Eviction eviction) {
   OF_UNROLL
   for (int panel = 0; panel < Target::kPanels; ++panel) {
-    at.column = panel * tile::kPanelWidth / kElementBytes;
     ptx::load_box(address + panel * Target::kPanelBytes, map, at, barrier, eviction);
+    at.column += tile::kPanelWidth / kElementBytes;
   }
 }
 
