@@ -26,10 +26,10 @@ extern "C" {
 
 typedef enum oneflash_status {
   ONEFLASH_OK = 0,
-  ONEFLASH_INVALID_ARGUMENT = 1,    /* a shape, stride or option is wrong */
-  ONEFLASH_INVALID_DTYPE = 2,       /* an element type is wrong */
-  ONEFLASH_INVALID_INDEX = 3,       /* a length, offset or page number in a tensor is out of range */
-  ONEFLASH_UNSUPPORTED = 4,         /* valid, but this build, device or forced back end lacks it */
+  ONEFLASH_INVALID_ARGUMENT = 1, /* a shape, stride or option is wrong */
+  ONEFLASH_INVALID_DTYPE = 2,    /* an element type is wrong */
+  ONEFLASH_INVALID_INDEX = 3,    /* a length, offset or page number in a tensor is out of range */
+  ONEFLASH_UNSUPPORTED = 4,      /* valid, but this build, device or forced back end lacks it */
   ONEFLASH_WORKSPACE_TOO_SMALL = 5, /* nothing was done; see oneflash_get_plan */
   ONEFLASH_DRIVER_ERROR = 6,        /* the CUDA driver is missing, too old or reported an error */
   ONEFLASH_OUT_OF_MEMORY = 7,
@@ -120,7 +120,8 @@ typedef struct oneflash_attention {
   oneflash_tensor k;   /* q's type, or in the forward float8; heads divide q's */
   oneflash_tensor v;   /* as k, with any last extent, value_dim */
   oneflash_tensor out; /* as q with value_dim; bfloat16 for a float8 q. The backward reads it */
-  oneflash_tensor lse; /* float32 (batch, heads, rows) or (heads, tokens); optional in the forward */
+  oneflash_tensor
+      lse; /* float32 (batch, heads, rows) or (heads, tokens); optional in the forward */
 
   /* The backward's input and outputs, each shaped and typed like its namesake. */
   oneflash_tensor dout;
@@ -135,7 +136,7 @@ typedef struct oneflash_attention {
   oneflash_tensor cu_seqlens_q; /* (batch + 1) offsets of the packed sequences */
   oneflash_tensor cu_seqlens_k; /* likewise; with block_table only the lengths count */
   oneflash_tensor seqused_q;    /* (batch) how many of a sequence's rows are in use */
-  oneflash_tensor seqused_k;    /* likewise; for a cache, its lengths before k_new, padding included */
+  oneflash_tensor seqused_k; /* likewise; for a cache, its lengths before k_new, padding included */
 
   oneflash_tensor alibi_slopes; /* float32 (heads) or (batch, heads): adds -slope * |p - j| */
   oneflash_tensor sinks;        /* any 16- or 32-bit float type (heads): a logit with no value */

@@ -25,8 +25,9 @@ struct DropoutBlock {
 
 // The random bits of one (batch, head).
 struct DropoutStream {
-  // Philox is usually given more, but five leave no trace in the tests of tests/cpp/dropout_test.cpp,
-  // and their multiplications are a large part of a kernel with dropout.
+  // Philox is usually given more, but five leave no trace in the tests of
+  // tests/cpp/dropout_test.cpp, and their multiplications are a large part of a kernel with
+  // dropout.
   static constexpr int kRounds = 5;
   static constexpr uint32_t kMultiplier = 0xD256D193U;
   static constexpr uint32_t kKeyStep = 0x9E3779B9U;

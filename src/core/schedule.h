@@ -36,7 +36,9 @@ struct Schedule {
   uint32_t* counter;
 
   OF_PORTABLE constexpr uint32_t most_items() const { return slots * heads; }
-  OF_PORTABLE uint32_t items() const { return table != nullptr ? *slots_in_use * heads : most_items(); }
+  OF_PORTABLE uint32_t items() const {
+    return table != nullptr ? *slots_in_use * heads : most_items();
+  }
 };
 
 // Leaves room above the last item for the claims that find no more work.

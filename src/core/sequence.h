@@ -49,7 +49,8 @@ OF_PORTABLE SequenceSpan locate_rows(const RowLayout& layout, int32_t batch, int
 }
 
 // The sequence that row `row` of batch entry `entry` lies in or, outside all, is nearest to.
-OF_PORTABLE int32_t sequence_at(const RowLayout& layout, int32_t batch, int32_t entry, int32_t row) {
+OF_PORTABLE int32_t sequence_at(const RowLayout& layout, int32_t batch, int32_t entry,
+                                int32_t row) {
   if (!layout.packed()) return entry;
   int32_t low = 0;
   for (int32_t high = batch; high - low > 1;) {
@@ -83,7 +84,8 @@ OF_PORTABLE SequenceSpan locate_keys(const Problem& problem, int32_t index) {
     const int32_t entries = cache.paged() ? cache.table_rows : layout.entries;
     span.entry = detail::clamp_index(cache.batch_index(index), 0, entries - 1, span.valid);
   }
-  if (layout.used.present()) end = detail::clamp_index(layout.used(index), 0, span.room, span.valid);
+  if (layout.used.present())
+    end = detail::clamp_index(layout.used(index), 0, span.room, span.valid);
   int32_t padding = 0;
   if (cache.leftpad.present()) {
     const auto filled = static_cast<int32_t>(min_of<int64_t>(end, span.room));
@@ -96,7 +98,8 @@ OF_PORTABLE SequenceSpan locate_keys(const Problem& problem, int32_t index) {
   }
   span.start += padding;
   span.room -= padding;
-  span.length = detail::clamp_index(end - padding, 0, min_of(span.room, layout.longest), span.valid);
+  span.length =
+      detail::clamp_index(end - padding, 0, min_of(span.room, layout.longest), span.valid);
   return span;
 }
 

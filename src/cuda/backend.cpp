@@ -30,7 +30,8 @@ const Backend& best_backend(const Device& device) {
   const int version = driver().version;
   fail(ONEFLASH_UNSUPPORTED, device.name(), " is sm_", device.architecture(), " (driver for CUDA ",
        version / 1000, ".", version % 1000 / 10, "), but this build of oneflash has code for ",
-       joined_targets(""), " only. oneflash needs sm_61 or later and driver 525 or later; for such "
+       joined_targets(""),
+       " only. oneflash needs sm_61 or later and driver 525 or later; for such "
        "a GPU, install a release wheel or rebuild with ONEFLASH_CUDA_ARCHITECTURES=native");
 }
 
@@ -49,22 +50,27 @@ const Backend& choose_backend(const Device& device, const Problem& problem, onef
   for (size_t i = 0; i < kBackends.size(); ++i) {
     const Backend& backend = *kBackends[i];
     if (forced != ONEFLASH_BACKEND_AUTO && forced != backend.id) continue;
-    refusals[i] = device.kernels(backend.family).empty() ? "this build has none of its kernels for that chip"
-                                                         : backend.refusal(device, problem, pass);
+    refusals[i] = device.kernels(backend.family).empty()
+                      ? "this build has none of its kernels for that chip"
+                      : backend.refusal(device, problem, pass);
     if (refusals[i] == nullptr) return backend;
   }
   best_backend(device);
   std::string reasons;
   for (size_t i = 0; i < kBackends.size(); ++i) {
-    if (refusals[i] != nullptr) reasons += concat("; not ", kBackends[i]->name, ", because ", refusals[i]);
+    if (refusals[i] != nullptr)
+      reasons += concat("; not ", kBackends[i]->name, ", because ", refusals[i]);
   }
-  fail(ONEFLASH_UNSUPPORTED, forced == ONEFLASH_BACKEND_AUTO ? "no back end can" : "the forced back end cannot",
+  fail(ONEFLASH_UNSUPPORTED,
+       forced == ONEFLASH_BACKEND_AUTO ? "no back end can" : "the forced back end cannot",
        " serve this call on ", device.name(), reasons);
 }
 
-void enqueue(Launcher& launcher, const Backend& backend, const Problem& problem, oneflash_pass pass) {
+void enqueue(Launcher& launcher, const Backend& backend, const Problem& problem,
+             oneflash_pass pass) {
   if (pass == ONEFLASH_FORWARD) {
-    backend.forward(launcher, &backend == &kDecodeBackend ? problem : append_to_cache(launcher, problem));
+    backend.forward(launcher,
+                    &backend == &kDecodeBackend ? problem : append_to_cache(launcher, problem));
     return;
   }
   const Tensor delta = backend.backward(launcher, problem);
@@ -128,7 +134,8 @@ std::string describe_driver() {
   } catch (const Error& failure) {
     error = quoted(failure.what());
   }
-  return concat(R"(, "driver": )", version, R"(, "error": )", error, R"(, "devices": [)", devices, "]");
+  return concat(R"(, "driver": )", version, R"(, "error": )", error, R"(, "devices": [)", devices,
+                "]");
 }
 
 }  // namespace
@@ -157,7 +164,8 @@ void merge(const MergeProblem& problem, const oneflash_device& device) {
 }
 
 void dropout_mask(const DropoutMaskProblem& problem, const oneflash_device& device) {
-  launch_small("dropout_mask", int64_t{problem.batch} * problem.heads * problem.queries, problem, device);
+  launch_small("dropout_mask", int64_t{problem.batch} * problem.heads * problem.queries, problem,
+               device);
 }
 
 bool is_capturing(const oneflash_device& device) {
@@ -172,7 +180,9 @@ void read_back(void* destination, const void* source, size_t bytes, const onefla
   const ContextScope scope(usable_device(device));
   auto* const stream = static_cast<Stream>(device.stream);
   const char* what = "reading an index tensor back";
-  check(driver().cuMemcpyDtoHAsync_v2(destination, reinterpret_cast<uintptr_t>(source), bytes, stream), what);
+  check(driver().cuMemcpyDtoHAsync_v2(destination, reinterpret_cast<uintptr_t>(source), bytes,
+                                      stream),
+        what);
   check(driver().cuStreamSynchronize(stream), what);
 }
 

@@ -107,7 +107,8 @@ std::span<const Kernel* const> Device::kernels(std::string_view family) const {
 
 bool Device::starts_early(const Kernel& kernel) const {
   constexpr int kLeastDriver = 12030;
-  return driver().version >= kLeastDriver && std::ranges::any_of(kernel.targets, [&](const Target& target) {
+  return driver().version >= kLeastDriver &&
+         std::ranges::any_of(kernel.targets, [&](const Target& target) {
            return target.architecture >= 90 && target.runs_on(architecture_);
          });
 }

@@ -46,7 +46,7 @@ Driver open_driver() {
   }
   Driver api{};
   const char* missing = nullptr;
-#define OF_BIND(name, parameters)                                              \
+#define OF_BIND(name, parameters)                                               \
   api.name = reinterpret_cast<decltype(api.name)>(find_symbol(library, #name)); \
   if (api.name == nullptr) missing = #name;
   OF_DRIVER_FUNCTIONS(OF_BIND)

@@ -49,37 +49,38 @@ struct LaunchConfig {
 };
 
 // X(exported name, parameters). Every one returns a Result.
-#define OF_DRIVER_FUNCTIONS(X)                                                                  \
-  X(cuInit, (unsigned flags))                                                                   \
-  X(cuDriverGetVersion, (int* version))                                                         \
-  X(cuGetErrorName, (Result error, const char** name))                                          \
-  X(cuGetErrorString, (Result error, const char** text))                                        \
-  X(cuDeviceGetCount, (int* count))                                                             \
-  X(cuDeviceGet, (int* device, int ordinal))                                                    \
-  X(cuDeviceGetName, (char* name, int length, int device))                                      \
-  X(cuDeviceGetAttribute, (int* value, int attribute, int device))                              \
-  X(cuDeviceTotalMem_v2, (size_t * bytes, int device))                                          \
-  X(cuDevicePrimaryCtxRetain, (Context * context, int device))                                  \
-  X(cuCtxGetCurrent, (Context * context))                                                       \
-  X(cuCtxSetCurrent, (Context context))                                                         \
-  X(cuThreadExchangeStreamCaptureMode, (int* mode))                                             \
-  X(cuModuleLoadData, (Module * module, const void* image))                                     \
-  X(cuModuleGetFunction, (Function * function, Module module, const char* name))                \
-  X(cuFuncSetAttribute, (Function function, int attribute, int value))                          \
-  X(cuLaunchKernelEx, (const LaunchConfig* config, Function function, void** parameters, void** extra)) \
-  X(cuMemsetD32Async, (DevicePointer destination, unsigned value, size_t count, Stream stream)) \
+#define OF_DRIVER_FUNCTIONS(X)                                                                    \
+  X(cuInit, (unsigned flags))                                                                     \
+  X(cuDriverGetVersion, (int* version))                                                           \
+  X(cuGetErrorName, (Result error, const char** name))                                            \
+  X(cuGetErrorString, (Result error, const char** text))                                          \
+  X(cuDeviceGetCount, (int* count))                                                               \
+  X(cuDeviceGet, (int* device, int ordinal))                                                      \
+  X(cuDeviceGetName, (char* name, int length, int device))                                        \
+  X(cuDeviceGetAttribute, (int* value, int attribute, int device))                                \
+  X(cuDeviceTotalMem_v2, (size_t * bytes, int device))                                            \
+  X(cuDevicePrimaryCtxRetain, (Context * context, int device))                                    \
+  X(cuCtxGetCurrent, (Context * context))                                                         \
+  X(cuCtxSetCurrent, (Context context))                                                           \
+  X(cuThreadExchangeStreamCaptureMode, (int* mode))                                               \
+  X(cuModuleLoadData, (Module * module, const void* image))                                       \
+  X(cuModuleGetFunction, (Function * function, Module module, const char* name))                  \
+  X(cuFuncSetAttribute, (Function function, int attribute, int value))                            \
+  X(cuLaunchKernelEx,                                                                             \
+    (const LaunchConfig* config, Function function, void** parameters, void** extra))             \
+  X(cuMemsetD32Async, (DevicePointer destination, unsigned value, size_t count, Stream stream))   \
   X(cuMemcpyDtoHAsync_v2, (void* destination, DevicePointer source, size_t bytes, Stream stream)) \
-  X(cuStreamSynchronize, (Stream stream))                                                       \
-  X(cuStreamIsCapturing, (Stream stream, int* status))                                          \
-  X(cuTensorMapEncodeTiled,                                                                     \
-    (TensorMap * map, int type, uint32_t rank, void* base, const uint64_t* extents,             \
-     const uint64_t* stride_bytes, const uint32_t* box, const uint32_t* element_strides,        \
+  X(cuStreamSynchronize, (Stream stream))                                                         \
+  X(cuStreamIsCapturing, (Stream stream, int* status))                                            \
+  X(cuTensorMapEncodeTiled,                                                                       \
+    (TensorMap * map, int type, uint32_t rank, void* base, const uint64_t* extents,               \
+     const uint64_t* stride_bytes, const uint32_t* box, const uint32_t* element_strides,          \
      int interleave, int swizzle, int l2_promotion, int fill))
 
 struct Driver {
   static constexpr int kLeastVersion = 12000;  // CUDA 12.0, driver 525
 
-  int version;  // 1000 * major + 10 * minor
+  int version;                                                  // 1000 * major + 10 * minor
 #define OF_DECLARE(name, parameters) Result(*name) parameters;  // NOLINT(*-macro-parentheses)
   OF_DRIVER_FUNCTIONS(OF_DECLARE)
 #undef OF_DECLARE

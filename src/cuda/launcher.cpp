@@ -17,7 +17,8 @@ void Launcher::zero_words(void* destination, int64_t words) {
         "clearing the workspace");
 }
 
-void Launcher::launch_untyped(const Kernel& kernel, int64_t blocks, const void* params, bool early) {
+void Launcher::launch_untyped(const Kernel& kernel, int64_t blocks, const void* params,
+                              bool early) {
   if (blocks > INT32_MAX) fail(ONEFLASH_INTERNAL_ERROR, kernel.name, " got ", blocks, " blocks");
   if (rehearsal_ || blocks == 0) return;
   void* parameters[] = {const_cast<void*>(params)};
@@ -28,7 +29,8 @@ void Launcher::launch_untyped(const Kernel& kernel, int64_t blocks, const void* 
                             stream_,
                             &attribute,
                             early ? 1U : 0U};
-  const Result result = driver().cuLaunchKernelEx(&config, device_.function(kernel), parameters, nullptr);
+  const Result result =
+      driver().cuLaunchKernelEx(&config, device_.function(kernel), parameters, nullptr);
   if (result != kSuccess) check(result, concat("launching ", kernel.name).c_str());
 }
 

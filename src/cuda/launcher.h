@@ -41,8 +41,8 @@ class Launcher {
     launch_untyped(kernel, blocks, &params, false);
   }
 
-  // The same for a kernel that starts with ptx::await_earlier_kernels, and so may be set going before
-  // they end.
+  // The same for a kernel that starts with ptx::await_earlier_kernels, and so may be set going
+  // before they end.
   template <typename Params>
   void launch_early(const Kernel& kernel, int64_t blocks, const Params& params) {
     launch_untyped(kernel, blocks, &params, device_.starts_early(kernel));

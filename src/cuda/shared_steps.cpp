@@ -42,7 +42,8 @@ void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedul
   common::PrepareParams params{problem, schedule};
   set_outputs(params);
   const int64_t tokens = int64_t{layout.entries} * layout.rows;
-  launcher.launch(launcher.only_kernel("prepare"), 1 + launcher.strided_grid(tokens, kThreads), params);
+  launcher.launch(launcher.only_kernel("prepare"), 1 + launcher.strided_grid(tokens, kThreads),
+                  params);
 }
 
 }  // namespace
@@ -77,7 +78,8 @@ Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOr
   const int32_t heads = by_keys ? problem.kv_heads : problem.heads;
   int64_t slots = int64_t{problem.batch} * ceil_div(layout.longest, order.tile_rows);
   if (layout.packed()) {
-    slots = min_of<int64_t>(slots, layout.rows / order.tile_rows + min_of(problem.batch, layout.rows));
+    slots =
+        min_of<int64_t>(slots, layout.rows / order.tile_rows + min_of(problem.batch, layout.rows));
   }
   if (slots * heads > kMaxWorkItems) {
     fail(ONEFLASH_UNSUPPORTED, "the call has ", slots * heads, " tiles (batch x heads x length / ",
@@ -161,13 +163,19 @@ Problem with_delta(Launcher& launcher, const Problem& problem) {
   Problem result = problem;
   Gradients& grad = result.grad;
   if (!grad.delta.present()) {
-    grad.delta = {launcher.allocate<float>(extents.vectors()), int64_t{extents.heads} * extents.rows,
-                  1, extents.rows, 0, DType::kF32};
+    grad.delta = {launcher.allocate<float>(extents.vectors()),
+                  int64_t{extents.heads} * extents.rows,
+                  1,
+                  extents.rows,
+                  0,
+                  DType::kF32};
   }
-  const bool vectorised = bytes_of(problem.out.dtype) == 2 && is_aligned(problem.out, extents.columns) &&
+  const bool vectorised = bytes_of(problem.out.dtype) == 2 &&
+                          is_aligned(problem.out, extents.columns) &&
                           is_aligned(grad.dout, extents.columns);
-  launcher.launch(launcher.only_kernel("delta"), launcher.strided_grid(extents.vectors(), kThreads / 4),
-                  common::DeltaParams{problem.out, grad.dout, grad.dlse, grad.delta, extents, vectorised});
+  launcher.launch(
+      launcher.only_kernel("delta"), launcher.strided_grid(extents.vectors(), kThreads / 4),
+      common::DeltaParams{problem.out, grad.dout, grad.dlse, grad.delta, extents, vectorised});
   return result;
 }
 

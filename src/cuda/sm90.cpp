@@ -27,15 +27,18 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
   if (problem.q.dtype != problem.k.dtype) return "it takes no mixed types";
   if (problem.q.dtype == DType::kE4M3) {
     // It would widen the whole of the cache's V, whatever part is in use.
-    if (problem.cache.paged() || problem.cache.batch_index.present()) return "it takes FP8 only without block_table and cache_batch_idx";
-  } else if (problem.q_descale.present() || problem.k_descale.present() || problem.v_descale.present()) {
+    if (problem.cache.paged() || problem.cache.batch_index.present())
+      return "it takes FP8 only without block_table and cache_batch_idx";
+  } else if (problem.q_descale.present() || problem.k_descale.present() ||
+             problem.v_descale.present()) {
     return "it takes descales only with FP8";
   }
   if (choose_sm90_kernel(device, problem, forward ? Sm90Job::kForward : Sm90Job::kDq) == nullptr) {
     return "it takes float16, bfloat16 and, without score options, FP8, with head sizes up to 256";
   }
   if (problem.qv.present()) return "it does not take qv";
-  if (problem.cache.paged() && (problem.keys.rows % kLeastBoxRows != 0 || problem.cache.leftpad.present())) {
+  if (problem.cache.paged() &&
+      (problem.keys.rows % kLeastBoxRows != 0 || problem.cache.leftpad.present())) {
     return "its pages must be multiples of 8 rows, without cache_leftpad";
   }
   // A misaligned tensor will be copied, and the copy can always be mapped.
@@ -43,14 +46,16 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
     return !tensor.present() || !is_aligned(tensor, columns) || allows_ragged_map(tensor, layout);
   };
   const Gradients& grad = problem.grad;
-  const auto all_mappable = [&](const RowLayout& layout, const Tensor& first, const Tensor& second) {
+  const auto all_mappable = [&](const RowLayout& layout, const Tensor& first,
+                                const Tensor& second) {
     return mappable(first, layout, problem.head_dim) && mappable(second, layout, problem.value_dim);
   };
   if ((queries_are_ragged(problem) && !(all_mappable(problem.queries, problem.q, problem.out) &&
                                         all_mappable(problem.queries, grad.dq, grad.dout))) ||
       (keys_are_ragged(problem) && !(all_mappable(problem.keys, problem.k, problem.v) &&
                                      all_mappable(problem.keys, grad.dk, grad.dv)))) {
-    return "with lengths on the device it needs batch strides that are multiples of the row strides";
+    return "with lengths on the device it needs batch strides that are multiples of the row "
+           "strides";
   }
   if (problem.grad.dbias.present()) {
     if (problem.softcap != 0.0F) return "it has no dbias under a softcap";
@@ -67,23 +72,29 @@ void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
   const KernelSpec& spec = kernel.spec;
   const bool by_keys = spec.rows_are_keys();
   const int multiprocessors = launcher.device().multiprocessors();
-  params.schedule = schedule_tiles(launcher, problem, {spec.rows, by_keys, multiprocessors, sm90_row_step(spec)});
+  params.schedule =
+      schedule_tiles(launcher, problem, {spec.rows, by_keys, multiprocessors, sm90_row_step(spec)});
   if (launcher.rehearsal() || params.schedule.most_items() == 0) return;
 
-  params.page_box_rows = problem.cache.paged() ? std::gcd(problem.keys.rows, spec.columns) : spec.columns;
+  params.page_box_rows =
+      problem.cache.paged() ? std::gcd(problem.keys.rows, spec.columns) : spec.columns;
   void* spare = by_keys ? problem.k.data : problem.q.data;
   const auto map = [&](const Tensor& tensor, bool key_side, int32_t columns, int box_rows) {
-    return key_side ? map_tensor(tensor, extents_of(problem.keys, problem.kv_heads, columns), keys_are_ragged(problem), box_rows, spare)
-                    : map_tensor(tensor, extents_of(problem.queries, problem.heads, columns), queries_are_ragged(problem), box_rows, spare);
+    return key_side ? map_tensor(tensor, extents_of(problem.keys, problem.kv_heads, columns),
+                                 keys_are_ragged(problem), box_rows, spare)
+                    : map_tensor(tensor, extents_of(problem.queries, problem.heads, columns),
+                                 queries_are_ragged(problem), box_rows, spare);
   };
   const bool forward = !spec.dq && !by_keys;
   for (int which = 0; which < 2; ++which) {
     const int32_t columns = which == 0 ? problem.head_dim : problem.value_dim;
     const Tensor& query_operand = which == 0 ? problem.q : problem.grad.dout;
     const Tensor& key_operand = which == 0 ? problem.k : problem.v;
-    params.streamed[which] = map(by_keys ? query_operand : key_operand, !by_keys, columns, params.page_box_rows);
+    params.streamed[which] =
+        map(by_keys ? query_operand : key_operand, !by_keys, columns, params.page_box_rows);
     if (which == 0 || !forward) {
-      params.resident[which] = map(by_keys ? key_operand : query_operand, by_keys, columns, sm90::kGroupRows);
+      params.resident[which] =
+          map(by_keys ? key_operand : query_operand, by_keys, columns, sm90::kGroupRows);
     }
     if (spec.resident_stages > 1 && (which == 0 || by_keys)) {
       params.results[which] = map(sm90::result_tensor(problem, spec.dq, by_keys, which), by_keys,
@@ -91,8 +102,10 @@ void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
     }
   }
   if (spec.streams_bias) {
-    const Extents extents{problem.batch, problem.queries.longest, problem.heads, problem.keys.longest};
-    params.bias = map_tensor(problem.bias, extents, false, by_keys ? spec.columns : spec.rows, spare);
+    const Extents extents{problem.batch, problem.queries.longest, problem.heads,
+                          problem.keys.longest};
+    params.bias =
+        map_tensor(problem.bias, extents, false, by_keys ? spec.columns : spec.rows, spare);
   }
   launcher.launch(kernel, min_of<int64_t>(params.schedule.most_items(), multiprocessors), params);
 }
@@ -102,7 +115,8 @@ Tensor widened_values(Launcher& launcher, const Problem& problem) {
   constexpr int kVectorsPerBlock = DefaultLayout::kThreads / 4;
   const Extents extents = extents_of(problem.keys, problem.kv_heads, problem.value_dim);
   const Tensor wide = allocate_tensor(launcher, DType::kF16, extents);
-  launcher.launch(launcher.only_kernel("widen"), launcher.strided_grid(extents.vectors(), kVectorsPerBlock),
+  launcher.launch(launcher.only_kernel("widen"),
+                  launcher.strided_grid(extents.vectors(), kVectorsPerBlock),
                   common::CopyParams{problem.v, wide, extents, extents.columns});
   return wide;
 }
@@ -111,7 +125,8 @@ void forward(Launcher& launcher, const Problem& problem) {
   Staging staging(launcher, problem);
   sm90::Params params{.problem = with_mask_in_tiles(launcher, staging.problem())};
   if (problem.v.dtype == DType::kE4M3) params.problem.v = widened_values(launcher, params.problem);
-  launch(launcher, *choose_sm90_kernel(launcher.device(), params.problem, Sm90Job::kForward), params);
+  launch(launcher, *choose_sm90_kernel(launcher.device(), params.problem, Sm90Job::kForward),
+         params);
   staging.finish();
 }
 
@@ -136,7 +151,8 @@ void launch_separately(Launcher& launcher, sm90::Params& params) {
 void launch_fused(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
   const Problem& problem = params.problem;
   const int block_rows = kernel.spec.columns;
-  const int64_t floats = sm90::DqSums::offset(problem, sm90::DqSums::blocks(problem, block_rows), 0);
+  const int64_t floats =
+      sm90::DqSums::offset(problem, sm90::DqSums::blocks(problem, block_rows), 0);
   params.dq_sums = launcher.allocate<float>(floats);
   launcher.zero_words(params.dq_sums, floats);
   launch(launcher, kernel, params);
@@ -147,8 +163,10 @@ void launch_fused(Launcher& launcher, const Kernel& kernel, sm90::Params& params
 
 Tensor backward(Launcher& launcher, const Problem& problem) {
   Staging staging(launcher, problem);
-  sm90::Params params{.problem = with_delta(launcher, with_mask_in_tiles(launcher, staging.problem()))};
-  if (const Kernel* fused = choose_sm90_kernel(launcher.device(), params.problem, Sm90Job::kAllGradients)) {
+  sm90::Params params{.problem =
+                          with_delta(launcher, with_mask_in_tiles(launcher, staging.problem()))};
+  if (const Kernel* fused =
+          choose_sm90_kernel(launcher.device(), params.problem, Sm90Job::kAllGradients)) {
     launch_fused(launcher, *fused, params);
   } else {
     launch_separately(launcher, params);
@@ -159,6 +177,7 @@ Tensor backward(Launcher& launcher, const Problem& problem) {
 
 }  // namespace
 
-const Backend kSm90Backend{ONEFLASH_BACKEND_SM90, "sm90", "sm90_forward", refusal, forward, backward};
+const Backend kSm90Backend{
+    ONEFLASH_BACKEND_SM90, "sm90", "sm90_forward", refusal, forward, backward};
 
 }  // namespace oneflash::cuda

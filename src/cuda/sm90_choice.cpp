@@ -56,7 +56,8 @@ double estimated_cycles(const Device& device, const Problem& problem, const Kern
     const Range rows{max_of(first, 0), min_of(first + spec.rows, band.queries)};
     return max_of(1, blocks_touching(band.seen_by_any<false>(rows), spec.columns).size());
   });
-  const double rounds = static_cast<double>(tiles) * problem.batch * problem.heads / device.multiprocessors();
+  const double rounds =
+      static_cast<double>(tiles) * problem.batch * problem.heads / device.multiprocessors();
   // Tiles of one size finish in whole rounds. Those of many sizes even out, down to the longest.
   const bool uneven = problem.window.bounded() || problem.queries.packed();
   const double longest = blocks_touching(band.keys_of(band.queries - 1), spec.columns).size();
@@ -69,13 +70,16 @@ bool fusing_pays(const Problem& problem) {
   // Its workspace pads every sequence to whole blocks.
   constexpr int32_t kLeastQueries = 256;
   return !problem.deterministic && !problem.center_keys && band.queries >= kLeastQueries &&
-         sampled_mean(band.queries, [&](int32_t query) { return band.keys_of(query).size(); }) >= kFusedLeastKeys;
+         sampled_mean(band.queries, [&](int32_t query) { return band.keys_of(query).size(); }) >=
+             kFusedLeastKeys;
 }
 
 }  // namespace
 
 // Options index their arrays by row, so their tiles must not start below row 0.
-int32_t sm90_row_step(const KernelSpec& spec) { return spec.options ? spec.rows : sm90::kGroupRows; }
+int32_t sm90_row_step(const KernelSpec& spec) {
+  return spec.options ? spec.rows : sm90::kGroupRows;
+}
 
 const Kernel* choose_sm90_kernel(const Device& device, const Problem& problem, Sm90Job job) {
   if (job == Sm90Job::kAllGradients && !fusing_pays(problem)) return nullptr;
@@ -84,21 +88,24 @@ const Kernel* choose_sm90_kernel(const Device& device, const Problem& problem, S
                        (job == Sm90Job::kDq && problem.center_keys);
   // The kernels that stream a bias are so much quicker that they serve small heads too.
   const bool streams_bias = problem.bias.dtype == problem.q.dtype && is_aligned(problem.bias, 8) &&
-                            max_of(problem.head_dim, problem.value_dim) <= 128 && problem.keys.longest > 0 && problem.queries.longest > 0;
+                            max_of(problem.head_dim, problem.value_dim) <= 128 &&
+                            problem.keys.longest > 0 && problem.queries.longest > 0;
   const Kernel* best = nullptr;
   for (const Kernel* kernel : device.kernels(family_of(job))) {
     const KernelSpec& spec = kernel->spec;
-    if (spec.dtype != problem.q.dtype || spec.options != options || spec.streams_bias != streams_bias || !does(spec, job) ||
-        spec.head_dim < problem.head_dim || spec.value_dim < problem.value_dim ||
-        (best != nullptr && (spec.head_dim != best->spec.head_dim || spec.value_dim != best->spec.value_dim))) {
+    if (spec.dtype != problem.q.dtype || spec.options != options ||
+        spec.streams_bias != streams_bias || !does(spec, job) || spec.head_dim < problem.head_dim ||
+        spec.value_dim < problem.value_dim ||
+        (best != nullptr &&
+         (spec.head_dim != best->spec.head_dim || spec.value_dim != best->spec.value_dim))) {
       continue;
     }
     if (spec.variant != 0) {
       if (spec.variant == variant) return kernel;
     } else if (best == nullptr ||
                // With num_splits == 1, a sequence's bits may not depend on its batch.
-               (problem.num_splits != 1 &&
-                estimated_cycles(device, problem, spec) < estimated_cycles(device, problem, best->spec))) {
+               (problem.num_splits != 1 && estimated_cycles(device, problem, spec) <
+                                               estimated_cycles(device, problem, best->spec))) {
       best = kernel;
     }
   }

@@ -45,11 +45,12 @@ Staging::Staging(Launcher& launcher, const Problem& problem)
 }
 
 void Staging::finish() {
-  for_each_tensor([&](Role role, const Tensor& original, const Tensor& staged, const Extents& extents) {
-    if (role == Role::kResult && staged.data != original.data) {
-      copy_tensor(launcher_, staged, original, extents, extents.columns);
-    }
-  });
+  for_each_tensor(
+      [&](Role role, const Tensor& original, const Tensor& staged, const Extents& extents) {
+        if (role == Role::kResult && staged.data != original.data) {
+          copy_tensor(launcher_, staged, original, extents, extents.columns);
+        }
+      });
 }
 
 }  // namespace oneflash::cuda

@@ -273,7 +273,8 @@ Result cuFuncSetAttribute(Function function, int attribute, int value) {
   });
 }
 
-Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** parameters, void** extra) {
+Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** parameters,
+                        void** extra) {
   return serve(__func__, [&] {
     const auto [grid_x, grid_y, grid_z] = config->grid;
     const auto [block_x, block_y, block_z] = config->block;

@@ -57,8 +57,12 @@ struct PrefetchedTerms {
     OF_UNROLL
     for (int n = 0; n < kCount; ++n) deltas[n] = stored.delta(n / 2 * 4 + n % 2);
   }
-  OF_DEVICE float reference(int i) const { return i < 2 * kCount ? references[i / 4 * 2 + i % 2] : stored.reference(i); }
-  OF_DEVICE float delta(int i) const { return i < 2 * kCount ? deltas[i / 4 * 2 + i % 2] : stored.delta(i); }
+  OF_DEVICE float reference(int i) const {
+    return i < 2 * kCount ? references[i / 4 * 2 + i % 2] : stored.reference(i);
+  }
+  OF_DEVICE float delta(int i) const {
+    return i < 2 * kCount ? deltas[i / 4 * 2 + i % 2] : stored.delta(i);
+  }
 };
 
 // With a huge lse, its own rounding outweighs what tells the scores apart. A score within that
@@ -79,8 +83,8 @@ struct GradientBlock {
   ScorePlace<kRowsAreKeys> place;
   RowReach reach;
   int32_t mask_state;
-  bool huge;          // some reference is; the same in the whole warp
-  bool plain_slopes;  // leave the softcap's slope out of dS
+  bool huge;              // some reference is; the same in the whole warp
+  bool plain_slopes;      // leave the softcap's slope out of dS
   bool ordinary = false;  // known to need no mask, option or care for huge scores
 };
 
@@ -94,27 +98,28 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
   if constexpr (kOptions && kWantsDs) {
     if (problem.dropout.active()) kept.fill_others(dp, 0.0F);
     OF_UNROLL
-    for (int i = 0; i < kSize; ++i) dp[i] = ptx::fma(dp[i], problem.dropout.keep_scale, -terms.delta(i));
+    for (int i = 0; i < kSize; ++i)
+      dp[i] = ptx::fma(dp[i], problem.dropout.keep_scale, -terms.delta(i));
   }
 
   float scale = problem.scale * kLog2E;
   if (OF_RARELY(!block.ordinary)) {
-  if (OF_RARELY(block.huge || rewrites_scores(problem, problem.scale, kOptions))) {
-    if (kOptions && problem.softcap != 0.0F) {
-      const Softcap softcap(problem.scale, problem.softcap);
-      OF_UNROLL
-      for (int i = 0; i < kSize; ++i) {
-        const float slope = softcap.apply(scores[i]);
-        if (kWantsDs && !block.plain_slopes) dp[i] *= slope;
+    if (OF_RARELY(block.huge || rewrites_scores(problem, problem.scale, kOptions))) {
+      if (kOptions && problem.softcap != 0.0F) {
+        const Softcap softcap(problem.scale, problem.softcap);
+        OF_UNROLL
+        for (int i = 0; i < kSize; ++i) {
+          const float slope = softcap.apply(scores[i]);
+          if (kWantsDs && !block.plain_slopes) dp[i] *= slope;
+        }
+      } else {
+        scale_scores(scores, scale);
       }
-    } else {
-      scale_scores(scores, scale);
+      scale = 1.0F;
+      if constexpr (kOptions) add_position_terms(scores, problem, place, bias);
+      if (block.huge) settle_huge_scores(scores, terms);
     }
-    scale = 1.0F;
-    if constexpr (kOptions) add_position_terms(scores, problem, place, bias);
-    if (block.huge) settle_huge_scores(scores, terms);
-  }
-  hide_unseen<kOptions>(scores, block.reach, problem.tile_mask, block.mask_state, place);
+    hide_unseen<kOptions>(scores, block.reach, problem.tile_mask, block.mask_state, place);
   }
 
   OF_UNROLL
@@ -125,7 +130,8 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
 
 // The second half.
 template <bool kOptions, bool kWantsDs, int kSize, typename Terms, typename Done>
-OF_DEVICE void weigh_differences(const float (&p)[kSize], float (&dp)[kSize], const Terms& terms, Done done) {
+OF_DEVICE void weigh_differences(const float (&p)[kSize], float (&dp)[kSize], const Terms& terms,
+                                 Done done) {
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
     if constexpr (kWantsDs) dp[i] = p[i] * (kOptions ? dp[i] : dp[i] - terms.delta(i));
@@ -143,7 +149,8 @@ OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp
                                               const Terms& terms, Done done) {
   FragmentBits<kSize> kept{};
   if (kOptions && problem.dropout.active()) {
-    const DropoutStream stream = DropoutStream::of(problem.dropout, block.place.batch, block.place.head);
+    const DropoutStream stream =
+        DropoutStream::of(problem.dropout, block.place.batch, block.place.head);
     kept = kept_bits<kSize>(stream, problem.dropout.threshold, block.place);
   }
   weigh_scores<kOptions, kWantsDs>(scores, dp, problem, block, terms, kept, BiasInPlace{});
@@ -156,7 +163,8 @@ template <int kSize>
 OF_DEVICE void write_bias_gradient(const float (&ds)[kSize], const Tensor& dbias, bool shared,
                                    const ScorePlace<false>& place) {
   if (shared) {
-    for_each_element<float, kSize>(dbias, place, [&](int i, float* at) { ptx::atomic_add(at, ds[i]); });
+    for_each_element<float, kSize>(dbias, place,
+                                   [&](int i, float* at) { ptx::atomic_add(at, ds[i]); });
   } else if (dbias.dtype == DType::kF32) {
     for_each_element<float, kSize>(dbias, place, [&](int i, float* at) { *at = ds[i]; });
   } else {

@@ -71,7 +71,9 @@ struct RowReach {
   OF_DEVICE bool cuts_lane(int32_t column, int32_t width) const {
     return columns[1].begin > column || columns[0].end < column + width;
   }
-  OF_DEVICE bool cuts(int32_t column, int32_t width) const { return ptx::any(cuts_lane(column, width)); }
+  OF_DEVICE bool cuts(int32_t column, int32_t width) const {
+    return ptx::any(cuts_lane(column, width));
+  }
 
   template <int kSize>
   OF_DEVICE FragmentBits<kSize> bits(int32_t column) const {

@@ -83,7 +83,8 @@ OF_DEVICE void add_bias(float (&scores)[kSize], const Tensor& bias,
 // Where a kernel gets the bias from, unless it has a quicker way: straight from global memory.
 struct BiasInPlace {
   template <int kSize, bool kRowsAreKeys>
-  OF_DEVICE void add(float (&scores)[kSize], const Problem& problem, const ScorePlace<kRowsAreKeys>& place) const {
+  OF_DEVICE void add(float (&scores)[kSize], const Problem& problem,
+                     const ScorePlace<kRowsAreKeys>& place) const {
     if (problem.bias.present()) add_bias(scores, problem.bias, place);
   }
 };
@@ -99,7 +100,7 @@ OF_DEVICE void add_position_terms(float (&scores)[kSize], const Problem& problem
 // the exponential's argument; that needs a positive one, which keeps order and infinities.
 OF_PORTABLE constexpr bool rewrites_scores(const Problem& problem, float scale, bool options) {
   return scale <= 0.0F || (options && (problem.softcap != 0.0F || problem.bias.present() ||
-                                               problem.alibi_slopes.present()));
+                                       problem.alibi_slopes.present()));
 }
 
 // Calls `visit(i, kept)` for each value of the fragment.
@@ -126,7 +127,8 @@ template <int kSize, bool kRowsAreKeys>
 OF_DEVICE FragmentBits<kSize> kept_bits(const DropoutStream& stream, uint32_t threshold,
                                         const ScorePlace<kRowsAreKeys>& place) {
   FragmentBits<kSize> kept{};
-  for_each_dropout<kSize>(stream, threshold, place, [&](int i, bool keep) { kept.set_if(i, keep); });
+  for_each_dropout<kSize>(stream, threshold, place,
+                          [&](int i, bool keep) { kept.set_if(i, keep); });
   return kept;
 }
 

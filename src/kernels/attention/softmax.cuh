@@ -27,7 +27,8 @@ OF_DEVICE float sink_of(const Problem& problem, int32_t head) {
 
 // `reference` is in units of log 2 and `sum` is the whole row's. It has no branch, so that two rows
 // can share its latencies.
-OF_DEVICE RowResult finish_row_with_sink(const Problem& problem, float sink, float reference, float sum) {
+OF_DEVICE RowResult finish_row_with_sink(const Problem& problem, float sink, float reference,
+                                         float sum) {
   const float top = ptx::max(ptx::max(reference, sink), -0x1.fffffep127F);
   const float shrink = ptx::exp2(reference - top);
   sum = ptx::fma(sum, shrink, ptx::exp2(sink - top));
@@ -53,11 +54,13 @@ class Softmax {
   // `shrink(factors)` must scale what has been summed so far.
   template <int kSize, typename Shrink, typename Emit>
   OF_DEVICE void step(float (&scores)[kSize], float scale, Shrink shrink, Emit emit) {
-    step_if(true, [&] { return scale; }, scores, scale, shrink, emit);
+    step_if(
+        true, [&] { return scale; }, scores, scale, shrink, emit);
   }
 
   // The same, but with one branch before the exponentials of an ordinary block. If `unusual`, which
-  // it must be while `unsettled()`, then `adjust()` may rewrite the scores, and returns their scale.
+  // it must be while `unsettled()`, then `adjust()` may rewrite the scores, and returns their
+  // scale.
   template <int kSize, typename Adjust, typename Shrink, typename Emit>
   OF_DEVICE void step_if(bool unusual, Adjust adjust, float (&scores)[kSize], float scale,
                          Shrink shrink, Emit emit) {

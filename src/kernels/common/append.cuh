@@ -23,31 +23,31 @@ OF_DEVICE float rotated_element(const Append& append, const Tensor& source, int6
 }
 
 // A warp writes one head of one new key, and its value.
-  OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place) {
-    const Append& append = problem.append;
-    const int32_t batch = sequence_at(append.layout, problem.batch, place.entry, place.row);
-    const SequenceSpan added = locate_rows(append.layout, problem.batch, batch);
-    const Sequence sequence = locate(problem, batch);
-    const int32_t token = place.row - added.start;
-    if (!sequence.valid() || token < 0 || token >= added.length) return;
-    const KeySlot slot =
-        locate_key(problem, sequence.keys, sequence.keys.length - added.length + token);
-    if (!slot.valid) return;
-    const VectorPlace target{slot.entry, slot.row, place.head};
-    const int64_t position = rotary_position(problem, batch) + token;
-    // Keys of another type than the cache's are true values, which the cache holds divided.
-    const bool converts = append.k.dtype != problem.k.dtype;
-    const float k_descale = converts ? tile::descale_of(problem.k_descale, batch, place.head) : 1.0F;
-    const float v_descale = converts ? tile::descale_of(problem.v_descale, batch, place.head) : 1.0F;
-    for (int column = tile::lane(); column < problem.head_dim; column += 32) {
-      const float key = rotated_element(append, append.k, place.in(append.k), column, position);
-      tile::store_element(problem.k, target.in(problem.k, column), key / k_descale);
-    }
-    for (int column = tile::lane(); column < problem.value_dim; column += 32) {
-      const float value = tile::load_element(append.v, place.in(append.v, column));
-      tile::store_element(problem.v, target.in(problem.v, column), value / v_descale);
-    }
+OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place) {
+  const Append& append = problem.append;
+  const int32_t batch = sequence_at(append.layout, problem.batch, place.entry, place.row);
+  const SequenceSpan added = locate_rows(append.layout, problem.batch, batch);
+  const Sequence sequence = locate(problem, batch);
+  const int32_t token = place.row - added.start;
+  if (!sequence.valid() || token < 0 || token >= added.length) return;
+  const KeySlot slot =
+      locate_key(problem, sequence.keys, sequence.keys.length - added.length + token);
+  if (!slot.valid) return;
+  const VectorPlace target{slot.entry, slot.row, place.head};
+  const int64_t position = rotary_position(problem, batch) + token;
+  // Keys of another type than the cache's are true values, which the cache holds divided.
+  const bool converts = append.k.dtype != problem.k.dtype;
+  const float k_descale = converts ? tile::descale_of(problem.k_descale, batch, place.head) : 1.0F;
+  const float v_descale = converts ? tile::descale_of(problem.v_descale, batch, place.head) : 1.0F;
+  for (int column = tile::lane(); column < problem.head_dim; column += 32) {
+    const float key = rotated_element(append, append.k, place.in(append.k), column, position);
+    tile::store_element(problem.k, target.in(problem.k, column), key / k_descale);
   }
+  for (int column = tile::lane(); column < problem.value_dim; column += 32) {
+    const float value = tile::load_element(append.v, place.in(append.v, column));
+    tile::store_element(problem.v, target.in(problem.v, column), value / v_descale);
+  }
+}
 
 template <KernelSpec kSpec>
 struct AppendToCache {

@@ -12,7 +12,8 @@ struct Copy {
 
   OF_DEVICE static void run(const Params& params) {
     const Extents& extents = params.extents;
-    for (int64_t index = grid_thread() / 32; index < extents.vectors(); index += grid_threads() / 32) {
+    for (int64_t index = grid_thread() / 32; index < extents.vectors();
+         index += grid_threads() / 32) {
       const VectorPlace place = VectorPlace::of(index, extents.rows, extents.heads);
       for (int column = tile::lane(); column < extents.columns; column += 32) {
         const float value = column < params.source_columns
@@ -33,12 +34,16 @@ struct Widen {
 
   OF_DEVICE static void run(const Params& params) {
     const Extents& extents = params.extents;
-    for (int64_t index = grid_thread() / kLanes; index < extents.vectors(); index += grid_threads() / kLanes) {
+    for (int64_t index = grid_thread() / kLanes; index < extents.vectors();
+         index += grid_threads() / kLanes) {
       const VectorPlace place = VectorPlace::of(index, extents.rows, extents.heads);
-      const auto* __restrict__ source = static_cast<const tile::Words2*>(params.source.data) + place.in(params.source) / 8;
-      auto* __restrict__ target = static_cast<tile::Words4*>(params.destination.data) + place.in(params.destination) / 8;
+      const auto* __restrict__ source =
+          static_cast<const tile::Words2*>(params.source.data) + place.in(params.source) / 8;
+      auto* __restrict__ target =
+          static_cast<tile::Words4*>(params.destination.data) + place.in(params.destination) / 8;
       constexpr int kInFlight = 4;
-      for (int first = ptx::thread_index() % kLanes; first < extents.columns / 8; first += kInFlight * kLanes) {
+      for (int first = ptx::thread_index() % kLanes; first < extents.columns / 8;
+           first += kInFlight * kLanes) {
         tile::Words2 narrow[kInFlight] = {};
         OF_UNROLL
         for (int n = 0; n < kInFlight; ++n) {
@@ -48,7 +53,9 @@ struct Widen {
         for (int n = 0; n < kInFlight; ++n) {
           tile::Words4 wide{};
           OF_UNROLL
-          for (int i = 0; i < 4; ++i) wide.word[i] = ptx::widen_e4m3(static_cast<uint16_t>(narrow[n].word[i / 2] >> i % 2 * 16));
+          for (int i = 0; i < 4; ++i)
+            wide.word[i] =
+                ptx::widen_e4m3(static_cast<uint16_t>(narrow[n].word[i / 2] >> i % 2 * 16));
           if (first + n * kLanes < extents.columns / 8) target[first + n * kLanes] = wide;
         }
       }

@@ -43,7 +43,8 @@ struct Delta {
   OF_DEVICE static float dot(const Params& params, const VectorPlace& place, int part) {
     constexpr int kInFlight = 4;
     const auto* out = static_cast<const tile::Words4*>(params.out.data) + place.in(params.out) / 8;
-    const auto* dout = static_cast<const tile::Words4*>(params.dout.data) + place.in(params.dout) / 8;
+    const auto* dout =
+        static_cast<const tile::Words4*>(params.dout.data) + place.in(params.dout) / 8;
     const int pieces = params.extents.columns / 8;
     float sum = 0.0F;
     for (int first = part; first < pieces; first += kInFlight * kLanes) {
@@ -82,7 +83,8 @@ struct SinkGradient {
       const VectorPlace place = VectorPlace::of(token, layout.rows, 1);
       const float delta = *problem.grad.delta.at<const float>(place.entry, place.row, head);
       const float lse = *problem.lse.at<const float>(place.entry, place.row, head);
-      if (delta != 0.0F && ptx::abs(lse) != kInfinity) sum -= ptx::exp2((sink - lse) * kLog2E) * delta;
+      if (delta != 0.0F && ptx::abs(lse) != kInfinity)
+        sum -= ptx::exp2((sink - lse) * kLog2E) * delta;
     }
     sum = sum_lanes(sum);
     if (tile::lane() == 0) shared.partial[ptx::thread_index() / 32] = sum;

@@ -8,7 +8,9 @@ namespace oneflash::common {
 
 inline constexpr int kThreads = DefaultLayout::kThreads;
 
-OF_DEVICE int64_t grid_thread() { return int64_t{ptx::block_index()} * kThreads + ptx::thread_index(); }
+OF_DEVICE int64_t grid_thread() {
+  return int64_t{ptx::block_index()} * kThreads + ptx::thread_index();
+}
 OF_DEVICE int64_t grid_threads() { return int64_t{ptx::grid_size()} * kThreads; }
 
 // Sums over each group of `lanes` neighbours, a power of two.

@@ -19,7 +19,8 @@ struct MaskTiles {
     auto& shared = ptx::shared_memory<typename Layout::Shared>();
     const Extents& extents = params.extents;
     const int64_t tile_index = ptx::block_index();
-    const VectorPlace place = VectorPlace::of(tile_index / extents.columns, extents.rows, extents.heads);
+    const VectorPlace place =
+        VectorPlace::of(tile_index / extents.columns, extents.rows, extents.heads);
     const auto first_key = static_cast<int32_t>(tile_index % extents.columns) * kMaskTile;
     bool shows = false;
     bool hides = false;

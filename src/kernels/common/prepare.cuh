@@ -79,7 +79,8 @@ struct Prepare {
       const Cost cost = cost_of(params, static_cast<int32_t>(index));
       const uint32_t first = ptx::atomic_add(&shared.next_slot[cost.length_class], cost.tiles);
       for (uint32_t tile = 0; tile < cost.tiles; ++tile) {
-        schedule.table[first + tile] = {static_cast<int32_t>(index), first, cost.rows, cost.streamed};
+        schedule.table[first + tile] = {static_cast<int32_t>(index), first, cost.rows,
+                                        cost.streamed};
       }
     }
     return true;

@@ -17,13 +17,18 @@ struct Attend {
     if (params.splits) ptx::admit_next_kernel();  // the one that joins the parts
     const auto team = static_cast<int32_t>(ptx::block_index() / params.team_size());
     const auto member = static_cast<int32_t>(ptx::block_index() % params.team_size());
-    Share<kSpec>::for_each_piece(params, team, member == 0 && ptx::thread_index() == 0, [&](const Piece& piece) {
-      const PackedRows rows = PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
-      if (rows.count() == 0) return;
-      if (params.appends) write_new_keys(params.problem, piece, rows.kv_head);
-      attend(params, piece, rows);
-      write_rows(params, rows, piece.slot < 0 ? nullptr : params.partials + params.partial_offset(team, piece.slot, member, 0));
-    });
+    Share<kSpec>::for_each_piece(
+        params, team, member == 0 && ptx::thread_index() == 0, [&](const Piece& piece) {
+          const PackedRows rows =
+              PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
+          if (rows.count() == 0) return;
+          if (params.appends) write_new_keys(params.problem, piece, rows.kv_head);
+          attend(params, piece, rows);
+          write_rows(params, rows,
+                     piece.slot < 0
+                         ? nullptr
+                         : params.partials + params.partial_offset(team, piece.slot, member, 0));
+        });
   }
 
  private:
@@ -34,7 +39,8 @@ struct Attend {
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
   // Each block writes the new keys that it is about to read.
-  OF_DEVICE static void write_new_keys(const Problem& problem, const Piece& piece, int32_t kv_head) {
+  OF_DEVICE static void write_new_keys(const Problem& problem, const Piece& piece,
+                                       int32_t kv_head) {
     const int32_t old_keys = piece.sequence.keys.length - problem.append.layout.rows;
     const Range keys{max_of(old_keys, piece.blocks.begin * L::kBlockKeys),
                      min_of(piece.keys.end, piece.blocks.end * L::kBlockKeys)};
@@ -46,7 +52,8 @@ struct Attend {
   }
 
   // Puts the block's queries into shared memory as tensor-core operands, a row to each warp.
-  OF_DEVICE static void stage_queries(const Params& params, const Piece& piece, const PackedRows& rows) {
+  OF_DEVICE static void stage_queries(const Params& params, const Piece& piece,
+                                      const PackedRows& rows) {
     constexpr int kPerLane = L::kQueryColumns / 32;
     const Problem& problem = params.problem;
     const bool rotates = params.appends && problem.append.rotary_dim != 0 && piece.sequence.valid();
@@ -56,16 +63,19 @@ struct Attend {
       if (row < rows.count()) {
         read_row<kSpec.head_dim>(values, problem.q, rows.offset(problem.q, row), problem.head_dim);
         if constexpr (kSpec.latent) {
-          read_row<kSpec.value_dim>(values + kSpec.head_dim / 32, problem.qv, rows.offset(problem.qv, row), problem.value_dim);
+          read_row<kSpec.value_dim>(values + kSpec.head_dim / 32, problem.qv,
+                                    rows.offset(problem.qv, row), problem.value_dim);
         }
       }
       if (row < rows.count() && rotates) {
-        const int64_t position = rotary_position(problem, piece.batch) + (problem.append.queries_advance ? rows.token(row) : 0);
+        const int64_t position = rotary_position(problem, piece.batch) +
+                                 (problem.append.queries_advance ? rows.token(row) : 0);
         OF_UNROLL
         for (int n = 0; n < kSpec.head_dim / 32; ++n) {
           const int column = 32 * n + tile::lane();
           if (column >= problem.append.rotary_dim) continue;
-          values[n] = common::rotated_element(problem.append, problem.q, rows.offset(problem.q, row), column, position);
+          values[n] = common::rotated_element(problem.append, problem.q,
+                                              rows.offset(problem.q, row), column, position);
         }
       }
       const float shrink = Stream::kNarrow ? power_that_fits_f16(values) : 1.0F;
@@ -79,7 +89,8 @@ struct Attend {
   }
 
   template <int kColumns>
-  OF_DEVICE static void read_row(float* values, const Tensor& tensor, int64_t offset, int32_t columns) {
+  OF_DEVICE static void read_row(float* values, const Tensor& tensor, int64_t offset,
+                                 int32_t columns) {
     // With the type settled first, the loads need not wait for each other.
     const auto read_as = [&](DType dtype) {
       Tensor typed = tensor;
@@ -87,7 +98,8 @@ struct Attend {
       OF_UNROLL
       for (int n = 0; n < kColumns / 32; ++n) {
         const int column = 32 * n + tile::lane();
-        const float value = tile::load_element(typed, offset + min_of(column, columns - 1) * tensor.column_stride);
+        const float value =
+            tile::load_element(typed, offset + min_of(column, columns - 1) * tensor.column_stride);
         values[n] = column < columns ? value : 0.0F;
       }
     };
@@ -106,7 +118,8 @@ struct Attend {
     float top = 0x1p-60F;
     OF_UNROLL
     for (int n = 0; n < kSize; ++n) top = ptx::max(top, ptx::abs(values[n]));
-    for (int distance = 16; distance > 0; distance /= 2) top = ptx::max(top, ptx::shuffle_xor(top, distance));
+    for (int distance = 16; distance > 0; distance /= 2)
+      top = ptx::max(top, ptx::shuffle_xor(top, distance));
     return ptx::float_of(ptx::bits_of(top) & 0x7F800000U) * 0x1p-14F;
   }
 
@@ -115,18 +128,23 @@ struct Attend {
     for (int step = 0; step < Stream::kQuerySteps; ++step) {
       const int column = step < Stream::kKeySteps
                              ? Stream::slice() * L::kKeyColumns + 16 * step
-                             : kSpec.head_dim + Stream::slice() * L::kValueColumns + 16 * (step - Stream::kKeySteps);
-      ptx::load_matrices(queries[step], ptx::shared_address(&shared().queries[tile::lane() % 16][column + tile::lane() / 16 * 8]));
+                             : kSpec.head_dim + Stream::slice() * L::kValueColumns +
+                                   16 * (step - Stream::kKeySteps);
+      ptx::load_matrices(queries[step],
+                         ptx::shared_address(
+                             &shared().queries[tile::lane() % 16][column + tile::lane() / 16 * 8]));
     }
   }
 
   // Adds up the slices' parts of the scores, in the same order in every warp.
   OF_DEVICE static void add_slices(Scores& scores, int32_t block) {
     constexpr int kFours = kSpec.columns / 8;
-    auto* parts = reinterpret_cast<tile::Floats4*>(shared().exchange) + block % 2 * kFours * L::kThreads;
+    auto* parts =
+        reinterpret_cast<tile::Floats4*>(shared().exchange) + block % 2 * kFours * L::kThreads;
     OF_UNROLL
     for (int n = 0; n < kFours; ++n) {
-      parts[n * L::kThreads + ptx::thread_index()] = {{scores[4 * n], scores[4 * n + 1], scores[4 * n + 2], scores[4 * n + 3]}};
+      parts[n * L::kThreads + ptx::thread_index()] = {
+          {scores[4 * n], scores[4 * n + 1], scores[4 * n + 2], scores[4 * n + 3]}};
     }
     ptx::sync_block();
     const int first = ptx::thread_index() - 32 * Stream::slice();
@@ -134,7 +152,9 @@ struct Attend {
     for (int n = 0; n < kFours * L::kSlices; ++n) {
       const tile::Floats4 part = parts[n % kFours * L::kThreads + first + 32 * (n / kFours)];
       OF_UNROLL
-      for (int i = 0; i < 4; ++i) scores[n % kFours * 4 + i] = part.value[i] + (n < kFours ? 0.0F : scores[n % kFours * 4 + i]);
+      for (int i = 0; i < 4; ++i)
+        scores[n % kFours * 4 + i] =
+            part.value[i] + (n < kFours ? 0.0F : scores[n % kFours * 4 + i]);
     }
   }
 
@@ -145,19 +165,24 @@ struct Attend {
     float slopes[2];  // of ALiBi, in units of log 2
     int32_t positions[2];
 
-    OF_DEVICE static LaneRows of(const Problem& problem, const Piece& piece, const PackedRows& rows) {
-      const Band band{problem.window, rows.queries.length, piece.sequence.valid() ? piece.sequence.keys.length : 0};
-      const float scale = problem.scale * tile::descale_of(problem.q_descale, rows.batch, rows.kv_head) *
+    OF_DEVICE static LaneRows of(const Problem& problem, const Piece& piece,
+                                 const PackedRows& rows) {
+      const Band band{problem.window, rows.queries.length,
+                      piece.sequence.valid() ? piece.sequence.keys.length : 0};
+      const float scale = problem.scale *
+                          tile::descale_of(problem.q_descale, rows.batch, rows.kv_head) *
                           tile::descale_of(problem.k_descale, rows.batch, rows.kv_head);
       LaneRows lane{};
       OF_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int row = min_of(tile::lane_row() + 8 * half, rows.count() - 1);
         lane.reach.columns[half] = band.keys_of(rows.token(row));
-        lane.scales[half] = scale * shared().query_scales[row] * (problem.softcap != 0.0F ? 1.0F : kLog2E);
+        lane.scales[half] =
+            scale * shared().query_scales[row] * (problem.softcap != 0.0F ? 1.0F : kLog2E);
         lane.positions[half] = rows.token(row) + band.shift();
         if (problem.alibi_slopes.present()) {
-          lane.slopes[half] = -kLog2E * *problem.alibi_slopes.at<const float>(rows.batch, 0, rows.head(row));
+          lane.slopes[half] =
+              -kLog2E * *problem.alibi_slopes.at<const float>(rows.batch, 0, rows.head(row));
         }
       }
       return lane;
@@ -167,7 +192,8 @@ struct Attend {
     OF_DEVICE void adjust(Scores& scores, const Problem& problem, int32_t first_key) const {
       constexpr int kSize = kSpec.columns / 2;
       OF_UNROLL
-      for (int i = 0; i < kSize; ++i) scores[i] = ptx::multiply(scores[i], scales[tile::half_of(i)]);
+      for (int i = 0; i < kSize; ++i)
+        scores[i] = ptx::multiply(scores[i], scales[tile::half_of(i)]);
       if (problem.softcap != 0.0F) {
         const attention::Softcap softcap(1.0F, problem.softcap);
         OF_UNROLL
@@ -176,11 +202,14 @@ struct Attend {
       if (problem.alibi_slopes.present()) {
         OF_UNROLL
         for (int i = 0; i < kSize; ++i) {
-          const int32_t distance = positions[tile::half_of(i)] - (first_key + tile::lane_column() + tile::column_of(i));
-          scores[i] = ptx::fma(ptx::abs(static_cast<float>(distance)), slopes[tile::half_of(i)], scores[i]);
+          const int32_t distance =
+              positions[tile::half_of(i)] - (first_key + tile::lane_column() + tile::column_of(i));
+          scores[i] =
+              ptx::fma(ptx::abs(static_cast<float>(distance)), slopes[tile::half_of(i)], scores[i]);
         }
       }
-      if (reach.cuts(first_key, kSpec.columns)) reach.bits<kSize>(first_key).fill_others(scores, -kInfinity);
+      if (reach.cuts(first_key, kSpec.columns))
+        reach.bits<kSize>(first_key).fill_others(scores, -kInfinity);
     }
   };
 
@@ -189,7 +218,8 @@ struct Attend {
     const Problem& problem = params.problem;
     Stream stream(problem, piece, rows.kv_head);
     OF_NO_UNROLL
-    for (int stage = 0; stage < kSpec.stages; ++stage) stream.fetch(piece.blocks.begin + stage, stage);
+    for (int stage = 0; stage < kSpec.stages; ++stage)
+      stream.fetch(piece.blocks.begin + stage, stage);
     stage_queries(params, piece, rows);
     ptx::sync_block();
     typename Stream::Queries queries;
@@ -210,7 +240,9 @@ struct Attend {
       typename Stream::Weights weights;
       softmax.step(
           scores, 1.0F, [&](const float(&factor)[2]) { tile::scale_rows(sums, factor); },
-          [&](int i, float first, float second) { tile::pack_into_operand<Stream::kProductType>(weights, i, first, second); });
+          [&](int i, float first, float second) {
+            tile::pack_into_operand<Stream::kProductType>(weights, i, first, second);
+          });
       Stream::add_values(sums, weights, stage);
       ptx::sync_warp();
       stream.fetch(block + kSpec.stages, stage);
@@ -250,10 +282,12 @@ struct Attend {
       OF_UNROLL
       for (int stream = 0; stream < L::kStreams; ++stream) {
         const auto& result = shared().results[stream];
-        whole.add({*reinterpret_cast<const tile::Floats4*>(&result.sums[row][column]), result.references[row], result.weights[row]});
+        whole.add({*reinterpret_cast<const tile::Floats4*>(&result.sums[row][column]),
+                   result.references[row], result.weights[row]});
       }
       if (partials == nullptr) {
-        rows.write(row, column, whole.sums, rows.finish(row, whole.reference, whole.weight, column == 0));
+        rows.write(row, column, whole.sums,
+                   rows.finish(row, whole.reference, whole.weight, column == 0));
         continue;
       }
       auto* fours = reinterpret_cast<tile::Floats4*>(partials + row * params.partial_floats());

@@ -2,8 +2,8 @@
 //
 // With few queries, attention is a matter of reading the cache once at full speed. The query heads
 // of a key head are packed into the 16 rows of a tensor-core tile. The keys of the whole batch are
-// cut into equal shares, one for each "team" of thread blocks; a team has a block for each key head,
-// so that neighbouring bytes are read at about the same time.
+// cut into equal shares, one for each "team" of thread blocks; a team has a block for each key
+// head, so that neighbouring bytes are read at about the same time.
 #pragma once
 
 #include "core/sequence.h"
@@ -32,22 +32,26 @@ struct Params {
   // A team leaves at most two partial results: of a sequence that it continues (slot 0), and of one
   // that it starts (slot 1). Each row is its sums, then its reference and its total weight.
   float* partials;
-  Join* joins;  // one for each sequence if no sequence has more rows than a team, else for each team
+  Join*
+      joins;  // one for each sequence if no sequence has more rows than a team, else for each team
   bool joins_by_sequence;
   int32_t join_rows;  // the most that a block has
 
   static constexpr int kStripColumns = 128;  // of a block that joins
-  OF_PORTABLE constexpr int32_t join_strips() const { return ceil_div(problem.value_dim, kStripColumns); }
+  OF_PORTABLE constexpr int32_t join_strips() const {
+    return ceil_div(problem.value_dim, kStripColumns);
+  }
   OF_PORTABLE constexpr int32_t team_size() const { return problem.kv_heads * row_tiles; }
   OF_PORTABLE constexpr int32_t partial_floats() const { return problem.value_dim + 4; }
-  OF_PORTABLE constexpr int64_t partial_offset(int32_t team, int slot, int32_t member, int row) const {
+  OF_PORTABLE constexpr int64_t partial_offset(int32_t team, int slot, int32_t member,
+                                               int row) const {
     return (((int64_t{team} * 2 + slot) * team_size() + member) * kRows + row) * partial_floats();
   }
 };
 
-// The spec's `columns` are the keys of a warp's step. With `slice`, the warps share each step's keys
-// and take that many columns of V each, with a like part of K; otherwise each has keys of its own.
-// With `latent`, the scores also have a term in V.
+// The spec's `columns` are the keys of a warp's step. With `slice`, the warps share each step's
+// keys and take that many columns of V each, with a like part of K; otherwise each has keys of its
+// own. With `latent`, the scores also have a term in V.
 template <KernelSpec kSpec>
 struct Layout : DefaultLayout {
   static constexpr int kThreads = 32 * kWarps;
@@ -82,7 +86,8 @@ struct Layout : DefaultLayout {
       Result results[kStreams];
     };
     alignas(16) uint16_t queries[kRows][kQueryColumns + 8];
-    alignas(16) float exchange[kSlices > 1 ? 2 * kThreads * kSpec.columns / 2 : 4];  // partial scores
+    alignas(
+        16) float exchange[kSlices > 1 ? 2 * kThreads* kSpec.columns / 2 : 4];  // partial scores
     float query_scales[kRows];
     int64_t warp_costs[kWarps];
     int64_t start_position;

@@ -27,7 +27,8 @@ class Share {
 
   // Calls `visit(piece)` for each piece of the team. The whole thread block takes part.
   template <typename Visit>
-  OF_DEVICE static void for_each_piece(const Params& params, int32_t team, bool leads, Visit visit) {
+  OF_DEVICE static void for_each_piece(const Params& params, int32_t team, bool leads,
+                                       Visit visit) {
     const Problem& problem = params.problem;
     Span span{team, 0, 0, INT64_MAX, 1};
     if (params.splits) span = find_span(params, team, leads);
@@ -41,13 +42,19 @@ class Share {
         const int64_t begin = max_of(first, span.begin);
         const int64_t end = min_of(last, span.end);
         if (end <= begin) continue;
-        const Piece piece{static_cast<int32_t>(batch), work.sequence, group * params.row_tiles * kRows, work.keys,
+        const Piece piece{static_cast<int32_t>(batch),
+                          work.sequence,
+                          group * params.row_tiles * kRows,
+                          work.keys,
                           {work.blocks.begin + static_cast<int32_t>(begin - first),
                            work.blocks.begin + static_cast<int32_t>(end - first)},
-                          begin != first ? 0 : end != last ? 1 : -1};
+                          begin != first ? 0
+                          : end != last  ? 1
+                                         : -1};
         if (params.splits && leads && begin == first && (end != last || params.joins_by_sequence)) {
           const auto teams = static_cast<int32_t>((last - 1 - kCharge) / span.size - team + 1);
-          params.joins[params.joins_by_sequence ? batch : team] = {piece.batch, piece.row, team, end != last ? teams : 0};
+          params.joins[params.joins_by_sequence ? batch : team] = {piece.batch, piece.row, team,
+                                                                   end != last ? teams : 0};
         }
         visit(piece);
       }
@@ -73,7 +80,8 @@ class Share {
       if (queries == 0 || (ragged && !work.sequence.valid())) return work;
       work.groups = ceil_div(queries * problem.group, params.row_tiles * kRows);
       if (work.sequence.valid()) {
-        work.keys = Band{problem.window, queries, work.sequence.keys.length}.seen_by_any<false>({0, queries});
+        work.keys = Band{problem.window, queries, work.sequence.keys.length}.seen_by_any<false>(
+            {0, queries});
       }
       if (!work.keys.empty()) work.blocks = blocks_touching(work.keys, L::kBlockKeys);
       return work;
@@ -99,7 +107,8 @@ class Share {
     const int32_t each = ceil_div(batch, L::kThreads);
     const Range mine{min_of(thread * each, batch), min_of((thread + 1) * each, batch)};
     int64_t cost = 0;
-    for (int32_t index = mine.begin; index < mine.end; ++index) cost += Work::of(params, index).cost();
+    for (int32_t index = mine.begin; index < mine.end; ++index)
+      cost += Work::of(params, index).cost();
     int64_t through = cost;
     OF_UNROLL
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -118,7 +127,8 @@ class Share {
       total += shared.warp_costs[warp];
     }
     // Every team pays the first charge anyway, so that one is left off the line.
-    const int64_t size = max_of(ceil_div<int64_t>(max_of(total, kCharge) - kCharge, params.teams), kLeastShare);
+    const int64_t size =
+        max_of(ceil_div<int64_t>(max_of(total, kCharge) - kCharge, params.teams), kLeastShare);
     const int64_t begin = kCharge + team * size;
     if (position <= begin && begin < position + cost) {
       int32_t index = mine.begin;

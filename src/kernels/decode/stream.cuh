@@ -27,7 +27,8 @@ class KeyStream {
   // Where a query's column must be stored to meet its key's. A lane reads four neighbouring bytes,
   // which the tensor cores take for columns 2q, 2q + 1, 2q + 8 and 2q + 9.
   OF_PORTABLE static constexpr int query_slot(int column) {
-    return kNarrow ? column / 16 * 16 + column / 2 % 2 * 8 + column % 16 / 4 * 2 + column % 2 : column;
+    return kNarrow ? column / 16 * 16 + column / 2 % 2 * 8 + column % 16 / 4 * 2 + column % 2
+                   : column;
   }
 
   // The column of value i of the sums. Bytes are transposed in pairs, which parts even from odd.
@@ -41,7 +42,9 @@ class KeyStream {
 
   OF_DEVICE static int warp() { return ptx::thread_index() / 32; }
   OF_DEVICE static int slice() { return warp() % L::kSlices; }
-  OF_DEVICE static int32_t first_key(int32_t block) { return block * L::kBlockKeys + warp() / L::kSlices * kSpec.columns; }
+  OF_DEVICE static int32_t first_key(int32_t block) {
+    return block * L::kBlockKeys + warp() / L::kSlices * kSpec.columns;
+  }
 
   // Whether some page that was asked for does not exist.
   OF_DEVICE bool is_spoiled() const { return ptx::any(spoiled_); }
@@ -66,13 +69,15 @@ class KeyStream {
     OF_UNROLL
     for (int i = 0; i < kSpec.columns / 2; ++i) scores[i] = 0.0F;
     add_scores<L::kKeyColumns>(scores, queries, keys(stage));
-    if constexpr (kSpec.latent) add_scores<L::kValueColumns>(scores, queries + kKeySteps, values(stage));
+    if constexpr (kSpec.latent)
+      add_scores<L::kValueColumns>(scores, queries + kKeySteps, values(stage));
   }
 
   OF_DEVICE static void add_values(Sums& sums, const Weights& weights, int stage) {
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
-      const uint32_t rows = values(stage) + (16 * step + tile::lane() % 16) * L::kValuePitch + tile::lane() / 16 * 16;
+      const uint32_t rows =
+          values(stage) + (16 * step + tile::lane() % 16) * L::kValuePitch + tile::lane() / 16 * 16;
       OF_UNROLL
       for (int piece = 0; piece < L::kValueColumns * L::kElementBytes / 32; ++piece) {
         uint32_t b[4];
@@ -86,7 +91,8 @@ class KeyStream {
             ptx::mma<kProductType>(sum, weights[step], widen(low, 0), widen(high, 0));
             ptx::mma<kProductType>(sum + 4, weights[step], widen(low, 1), widen(high, 1));
           } else {
-            ptx::mma<kProductType>(sums + 8 * piece + 4 * half, weights[step], b[2 * half], b[2 * half + 1]);
+            ptx::mma<kProductType>(sums + 8 * piece + 4 * half, weights[step], b[2 * half],
+                                   b[2 * half + 1]);
           }
         }
       }
@@ -94,16 +100,22 @@ class KeyStream {
   }
 
  private:
-  OF_DEVICE static auto& stage_at(int stage) { return ptx::shared_memory<typename L::Shared>().stages[warp()][stage]; }
+  OF_DEVICE static auto& stage_at(int stage) {
+    return ptx::shared_memory<typename L::Shared>().stages[warp()][stage];
+  }
   OF_DEVICE static uint32_t keys(int stage) { return ptx::shared_address(stage_at(stage).keys); }
-  OF_DEVICE static uint32_t values(int stage) { return ptx::shared_address(stage_at(stage).values); }
+  OF_DEVICE static uint32_t values(int stage) {
+    return ptx::shared_address(stage_at(stage).values);
+  }
 
-  OF_DEVICE static uint32_t widen(uint32_t word, int half) { return ptx::widen_e4m3(static_cast<uint16_t>(word >> 16 * half)); }
+  OF_DEVICE static uint32_t widen(uint32_t word, int half) {
+    return ptx::widen_e4m3(static_cast<uint16_t>(word >> 16 * half));
+  }
 
   // Lane n has the slot of key n. Up to eight lanes copy 128 bytes of a row together.
   template <int kColumns>
-  OF_DEVICE void copy_rows(uint32_t target, const Tensor& tensor, int32_t columns, const KeySlot& slot,
-                           uint32_t present) const {
+  OF_DEVICE void copy_rows(uint32_t target, const Tensor& tensor, int32_t columns,
+                           const KeySlot& slot, uint32_t present) const {
     constexpr int kPieces = kColumns * L::kElementBytes / 16;
     constexpr int kLanes = min_of(kPieces, 8);
     const int part = tile::lane() % kLanes;
@@ -112,11 +124,14 @@ class KeyStream {
     OF_UNROLL
     for (int n = 0; n < kSpec.columns * kLanes / 32; ++n) {
       const int row = n * (32 / kLanes) + tile::lane() / kLanes;
-      const auto* source = static_cast<const unsigned char*>(tensor.data) + ptx::shuffle(own_offset, row) + first_byte;
-      const int bytes_left = (present >> row & 1U) != 0 ? columns * L::kElementBytes - first_byte : 0;
+      const auto* source = static_cast<const unsigned char*>(tensor.data) +
+                           ptx::shuffle(own_offset, row) + first_byte;
+      const int bytes_left =
+          (present >> row & 1U) != 0 ? columns * L::kElementBytes - first_byte : 0;
       OF_UNROLL
       for (int byte = 0; byte < 16 * kPieces; byte += 16 * kLanes) {
-        ptx::copy_async(target + row * (16 * kPieces + 16) + 16 * part + byte, source + byte, byte < bytes_left);
+        ptx::copy_async(target + row * (16 * kPieces + 16) + 16 * part + byte, source + byte,
+                        byte < bytes_left);
       }
     }
   }
@@ -130,14 +145,16 @@ class KeyStream {
       OF_UNROLL
       for (int step = 0; step < kSpec.columns / 16; ++step) {
         uint32_t b[4];
-        ptx::load_matrices(b, address + (16 * step + lane / 16 * 8 + lane % 8) * (kBytes + 16) + 32 * piece + lane / 8 % 2 * 16);
+        ptx::load_matrices(b, address + (16 * step + lane / 16 * 8 + lane % 8) * (kBytes + 16) +
+                                  32 * piece + lane / 8 % 2 * 16);
         OF_UNROLL
         for (int half = 0; half < 2; ++half) {
           float* score = scores + 8 * step + 4 * half;
           if constexpr (kNarrow) {
             OF_UNROLL
             for (int n = 0; n < 2; ++n) {
-              ptx::mma<kProductType>(score, queries[2 * piece + n], widen(b[2 * half + n], 0), widen(b[2 * half + n], 1));
+              ptx::mma<kProductType>(score, queries[2 * piece + n], widen(b[2 * half + n], 0),
+                                     widen(b[2 * half + n], 1));
             }
           } else {
             ptx::mma<kProductType>(score, queries[piece], b[2 * half], b[2 * half + 1]);

@@ -67,8 +67,8 @@ OF_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(~0U, predicate)
 OF_DEVICE uint32_t atomic_add(uint32_t* target, uint32_t value) { return atomicAdd(target, value); }
 OF_DEVICE float atomic_add(float* target, float value) { return atomicAdd(target, value); }
 
-// From sm_90, a kernel can be set going before the earlier ones of its stream have ended. It must then
-// wait for them before it touches global memory.
+// From sm_90, a kernel can be set going before the earlier ones of its stream have ended. It must
+// then wait for them before it touches global memory.
 OF_DEVICE void await_earlier_kernels() {
   if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }

@@ -38,7 +38,8 @@ OF_DEVICE void prefetch_box(const TensorMap& map, const BoxOrigin& at) {
 // Copies a box from shared memory, dropping what is out of range. It joins the next bulk group.
 OF_DEVICE void store_box(const TensorMap& map, const BoxOrigin& at, uint32_t source) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(&map),
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
+          "l"(&map),
       "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.outer), "r"(at.wrap), "r"(source)
       : "memory");
 }

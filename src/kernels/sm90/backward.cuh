@@ -2,7 +2,8 @@
 // own rows of dk and dv. Each recomputes the scores that it needs, so no gradient is shared between
 // blocks: there are no atomics and no float32 copies, and the result always repeats.
 //
-// A turn at the tensor cores holds one block's sums and the next block's S and dP, as in the forward.
+// A turn at the tensor cores holds one block's sums and the next block's S and dP, as in the
+// forward.
 #pragma once
 
 #include "kernels/sm90/backward_steps.cuh"
@@ -65,11 +66,12 @@ struct Backward {
     if constexpr (kOverlaps) await_products<0>(dp);
   }
 
-  // Sums a block, and leaves the next one's S and dP in flight. Returns false if there is none; they
-  // are then computed from stale operands, as in the forward.
+  // Sums a block, and leaves the next one's S and dP in flight. Returns false if there is none;
+  // they are then computed from stale operands, as in the forward.
   template <typename NextTile>
-  OF_DEVICE static bool take_turn(Consumer<kSpec>& consumer, NextTile next_tile, const Outlook& outlook, bool fresh,
-                                  Weighed& weighed, Sums& sums, Scores& scores, Scores& dp) {
+  OF_DEVICE static bool take_turn(Consumer<kSpec>& consumer, NextTile next_tile,
+                                  const Outlook& outlook, bool fresh, Weighed& weighed, Sums& sums,
+                                  Scores& scores, Scores& dp) {
     constexpr bool kLate = Consumer<kSpec>::kResidentsComeLate || kSpec.stages < 3;
     bool more = true;
     const auto await_first = [&] {
@@ -92,8 +94,10 @@ struct Backward {
       await_products<1>(sums.second, weighed.p);
       consumer.second.release(second_stage);
     };
-    if constexpr (kSpec.dv) consumer.template issue_sum<1>(sums.second, weighed.p, second_stage, fresh);
-    if constexpr (kWantsDs) consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
+    if constexpr (kSpec.dv)
+      consumer.template issue_sum<1>(sums.second, weighed.p, second_stage, fresh);
+    if constexpr (kWantsDs)
+      consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
     if constexpr (kSpec.dv && kWantsDs) finish_second();
     if (kLate && OF_RARELY(!outlook.ready)) await_first();
     consumer.template issue_scores<0>(scores);
@@ -107,7 +111,6 @@ struct Backward {
     if constexpr (!kWantsDs) finish_second();
     return more;
   }
-
 };
 
 }  // namespace oneflash::sm90

@@ -13,14 +13,15 @@ struct BackwardSteps {
   using Layout = sm90::Layout<kSpec>;
   static constexpr bool kByKeys = kSpec.rows_are_keys();
   static constexpr bool kWantsDs = kSpec.dq || kSpec.dk;
-  static_assert(!(kWantsDs && kSpec.dv) || Layout::kSecondStages > 1, "a turn holds two blocks of dO");
+  static_assert(!(kWantsDs && kSpec.dv) || Layout::kSecondStages > 1,
+                "a turn holds two blocks of dO");
 
   static constexpr bool kOverlaps = kWantsDs && kSpec.overlap;
   using Scores = float[kSpec.columns / 2];
   using Weights = uint32_t[kSpec.columns / 16][4];
 
   struct Sums {
-    float first[kWantsDs ? kSpec.head_dim / 2 : 1];   // dq or dk
+    float first[kWantsDs ? kSpec.head_dim / 2 : 1];    // dq or dk
     float second[kSpec.dv ? kSpec.value_dim / 2 : 1];  // dv
     float measured[2];                                 // see Params::measures_delta
   };
@@ -39,22 +40,29 @@ struct BackwardSteps {
       OF_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int32_t row = tile.item.row + lane_row + 8 * half;
-        terms.references[half] = rows.contains(row) ? tile.lse[row * problem.lse.row_stride] : kInfinity;
-        terms.deltas[half] = rows.contains(row) && has_delta ? tile.delta[row * problem.grad.delta.row_stride] : 0.0F;
+        terms.references[half] =
+            rows.contains(row) ? tile.lse[row * problem.lse.row_stride] : kInfinity;
+        terms.deltas[half] = rows.contains(row) && has_delta
+                                 ? tile.delta[row * problem.grad.delta.row_stride]
+                                 : 0.0F;
       }
     }
 
     OF_DEVICE void begin(const Problem& problem, const WorkItem& item, int lane_row) {
-      reach = attention::RowReach::of<kByKeys>(band_of<kSpec>(problem, item.sequence), item.row + lane_row);
-      if constexpr (kSpec.adds_dq) reach.exclude_rows_from(item.sequence.keys.length, item.row + lane_row);
+      reach = attention::RowReach::of<kByKeys>(band_of<kSpec>(problem, item.sequence),
+                                               item.row + lane_row);
+      if constexpr (kSpec.adds_dq)
+        reach.exclude_rows_from(item.sequence.keys.length, item.row + lane_row);
       if constexpr (!kByKeys) {
         for (float& reference : terms.references) reference = attention::reference_of(reference);
-        huge = ptx::any(attention::is_huge(terms.references[0]) | attention::is_huge(terms.references[1]));
+        huge = ptx::any(attention::is_huge(terms.references[0]) |
+                        attention::is_huge(terms.references[1]));
       }
     }
   };
 
-  using Terms = std::conditional_t<kByKeys, attention::PrefetchedTerms<kSpec.prefetch>, attention::RowTerms>;
+  using Terms =
+      std::conditional_t<kByKeys, attention::PrefetchedTerms<kSpec.prefetch>, attention::RowTerms>;
 
   // What can be settled about a block while its scores are still being computed.
   struct Outlook {
@@ -75,13 +83,14 @@ struct BackwardSteps {
   };
 
   // Unless there is a block, the streams stay where they are and the result is meaningless.
-  OF_DEVICE static Outlook look_ahead(const Problem& problem, Consumer<kSpec>& consumer, const Rows& rows,
-                                      bool exists = true) {
+  OF_DEVICE static Outlook look_ahead(const Problem& problem, Consumer<kSpec>& consumer,
+                                      const Rows& rows, bool exists = true) {
     Outlook outlook{consumer.block()};
     const Block& block = outlook.block;
     outlook.kept = draw_dropout(problem, consumer, block);
     if constexpr (kByKeys) {
-      const auto& terms = ptx::shared_memory<typename Layout::Shared>().terms[consumer.first.stage()];
+      const auto& terms =
+          ptx::shared_memory<typename Layout::Shared>().terms[consumer.first.stage()];
       outlook.terms.stored = {terms.references, terms.deltas};
       outlook.terms.prefetch_references();
     } else {
@@ -93,33 +102,38 @@ struct BackwardSteps {
     const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
     outlook.ready = !ptx::any(block.is_last() | !arrived);
     outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;
-    outlook.ordinary = !ptx::any(outlook.huge | attention::rewrites_scores(problem, problem.scale, kSpec.options) |
-(kSpec.options && block.mask_state != TileMask::kVisible) |
-                                                   rows.reach.cuts_lane(block.column, kSpec.columns));
+    outlook.ordinary =
+        !ptx::any(outlook.huge | attention::rewrites_scores(problem, problem.scale, kSpec.options) |
+                  (kSpec.options && block.mask_state != TileMask::kVisible) |
+                  rows.reach.cuts_lane(block.column, kSpec.columns));
     return outlook;
   }
 
   OF_DEVICE static void weigh(const Params& params, Consumer<kSpec>& consumer, const Rows& rows,
-                              Outlook& outlook, Scores& scores, Scores& dp, Sums& sums, Weighed& weighed) {
+                              Outlook& outlook, Scores& scores, Scores& dp, Sums& sums,
+                              Weighed& weighed) {
     const Problem& problem = params.problem;
     const Block& block = outlook.block;
     const attention::GradientBlock<kByKeys> work{
-place_of(problem, consumer, block),
-        rows.reach, block.mask_state, outlook.huge, kSpec.dq && params.measures_delta, outlook.ordinary};
+        place_of(problem, consumer, block), rows.reach,      block.mask_state, outlook.huge,
+        kSpec.dq && params.measures_delta,  outlook.ordinary};
     const auto finish_scores = [&] {
       if (!kSpec.dv) consumer.second.release(outlook.second_stage);
       consumer.finish_scores(block);
     };
     if constexpr (!kOverlaps) finish_scores();
     if constexpr (kSpec.dk) outlook.terms.prefetch_deltas();
-    attention::weigh_scores<kSpec.options, kWantsDs>(scores, dp, problem, work, outlook.terms, outlook.kept, bias_at<kSpec>(outlook.first_stage));
+    attention::weigh_scores<kSpec.options, kWantsDs>(scores, dp, problem, work, outlook.terms,
+                                                     outlook.kept,
+                                                     bias_at<kSpec>(outlook.first_stage));
     if constexpr (kOverlaps) {
       consumer.first.has_arrived(consumer.zero_after(scores));
       await_products<0>(dp);
       finish_scores();
     }
     attention::weigh_differences<kSpec.options, kWantsDs>(scores, dp, outlook.terms, [&](int i) {
-      if constexpr (kSpec.dv) tile::pack_into_operand<kSpec.dtype>(weighed.p, i, scores[i], scores[i + 1]);
+      if constexpr (kSpec.dv)
+        tile::pack_into_operand<kSpec.dtype>(weighed.p, i, scores[i], scores[i + 1]);
       if constexpr (kWantsDs) tile::pack_into_operand<kSpec.dtype>(weighed.ds, i, dp[i], dp[i + 1]);
     });
     if constexpr (!kWantsDs) consumer.first.release(outlook.first_stage);
@@ -139,18 +153,22 @@ place_of(problem, consumer, block),
     }
   }
 
-  OF_DEVICE static void write_rows(const Params& params, const Consumer<kSpec>& consumer, Sums& sums) {
+  OF_DEVICE static void write_rows(const Params& params, const Consumer<kSpec>& consumer,
+                                   Sums& sums) {
     const Problem& problem = params.problem;
     if constexpr (kSpec.dv) {
       const float factor = kSpec.options ? problem.dropout.keep_scale : 1.0F;
       consumer.template write_result<1>(problem, sums.second, {factor, factor});
     }
-    if constexpr (kWantsDs) consumer.template write_result<0>(problem, sums.first, {problem.scale, problem.scale});
-    if (kSpec.dq && kSpec.options && params.measures_delta) write_delta(problem.grad, consumer, sums.measured);
+    if constexpr (kWantsDs)
+      consumer.template write_result<0>(problem, sums.first, {problem.scale, problem.scale});
+    if (kSpec.dq && kSpec.options && params.measures_delta)
+      write_delta(problem.grad, consumer, sums.measured);
     consumer.hand_over_results();
   }
 
-  OF_DEVICE static void write_delta(const Gradients& grad, const Consumer<kSpec>& consumer, float (&measured)[2]) {
+  OF_DEVICE static void write_delta(const Gradients& grad, const Consumer<kSpec>& consumer,
+                                    float (&measured)[2]) {
     const WorkItem& item = consumer.finished_tile().item;
     const SequenceSpan& span = item.sequence.queries;
     OF_UNROLL
@@ -159,7 +177,8 @@ place_of(problem, consumer, block),
       measured[half] = 0.0F;
       const int32_t row = item.row + consumer.lane_row() + 8 * half;
       if (tile::lane_column() != 0 || !Range{0, span.length}.contains(row)) continue;
-      if (grad.dlse.present()) delta -= *grad.dlse.at<const float>(span.entry, span.start + row, item.head);
+      if (grad.dlse.present())
+        delta -= *grad.dlse.at<const float>(span.entry, span.start + row, item.head);
       *grad.delta.at<float>(span.entry, span.start + row, item.head) = delta;
     }
   }

@@ -6,18 +6,22 @@
 namespace oneflash::sm90 {
 
 template <KernelSpec kSpec>
-OF_DEVICE auto place_of(const Problem& problem, const Consumer<kSpec>& consumer, const Block& block) {
+OF_DEVICE auto place_of(const Problem& problem, const Consumer<kSpec>& consumer,
+                        const Block& block) {
   const WorkItem& item = consumer.tile().item;
-  return attention::ScorePlace<kSpec.rows_are_keys()>{item.batch, block.head, item.row + consumer.lane_row(), block.column,
+  return attention::ScorePlace<kSpec.rows_are_keys()>{item.batch, block.head,
+                                                      item.row + consumer.lane_row(), block.column,
                                                       band_of<kSpec>(problem, item.sequence)};
 }
 
 // Meant for the time in which the block's scores are being computed.
 template <KernelSpec kSpec>
-OF_DEVICE auto draw_dropout(const Problem& problem, const Consumer<kSpec>& consumer, const Block& block) {
+OF_DEVICE auto draw_dropout(const Problem& problem, const Consumer<kSpec>& consumer,
+                            const Block& block) {
   constexpr int kSize = kSpec.columns / 2;
   if (!kSpec.options || !problem.dropout.active()) return attention::FragmentBits<kSize>{};
-  return attention::kept_bits<kSize>(block.dropout, problem.dropout.threshold, place_of(problem, consumer, block));
+  return attention::kept_bits<kSize>(block.dropout, problem.dropout.threshold,
+                                     place_of(problem, consumer, block));
 }
 
 // The bias that the loader has put beside a stage of the first stream.
@@ -28,17 +32,22 @@ struct StreamedBias {
   uint32_t stage;
 
   template <typename Place>
-  OF_DEVICE void add(float (&scores)[kSpec.columns / 2], const Problem& /*problem*/, const Place& /*place*/) const {
-    const uint32_t address = ptx::shared_address(&ptx::shared_memory<typename Layout<kSpec>::Shared>().bias[stage]);
+  OF_DEVICE void add(float (&scores)[kSpec.columns / 2], const Problem& /*problem*/,
+                     const Place& /*place*/) const {
+    const uint32_t address =
+        ptx::shared_address(&ptx::shared_memory<typename Layout<kSpec>::Shared>().bias[stage]);
     const int lane = tile::lane();
     const int warp_row = (ptx::thread_index() - kGroupThreads) / 32 * 16;
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
       uint32_t words[4];
       if constexpr (kSpec.rows_are_keys()) {
-        ptx::load_matrices_transposed(words, address + Tile::offset(16 * step + lane / 16 * 8 + lane % 8, 2 * warp_row + lane / 8 % 2 * 16));
+        ptx::load_matrices_transposed(words,
+                                      address + Tile::offset(16 * step + lane / 16 * 8 + lane % 8,
+                                                             2 * warp_row + lane / 8 % 2 * 16));
       } else {
-        ptx::load_matrices(words, address + Tile::offset(warp_row + lane % 16, 32 * step + lane / 16 * 16));
+        ptx::load_matrices(
+            words, address + Tile::offset(warp_row + lane % 16, 32 * step + lane / 16 * 16));
       }
       OF_UNROLL
       for (int i = 0; i < 8; ++i) {

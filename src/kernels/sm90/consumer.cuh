@@ -60,7 +60,9 @@ class Stream {
   OF_DEVICE bool has_arrived(uint32_t zero = 0) const {
     return ptx::barrier_test(ring().filled[cursor_.stage], cursor_.filled_parity() + zero);
   }
-  OF_DEVICE void await() const { ptx::barrier_wait(ring().filled[cursor_.stage], cursor_.filled_parity()); }
+  OF_DEVICE void await() const {
+    ptx::barrier_wait(ring().filled[cursor_.stage], cursor_.filled_parity());
+  }
   OF_DEVICE void release(uint32_t stage) const {
     ptx::sync_warp();
     if (ptx::elect_one()) ptx::barrier_arrive(ring().drained[stage]);
@@ -89,9 +91,11 @@ template <KernelSpec kSpec>
 class Consumer {
  public:
   using L = Layout<kSpec>;
-  static constexpr bool kReleasesAtOnce = !L::kStagesResults && kSpec.register_operands == L::kResidents;
+  static constexpr bool kReleasesAtOnce =
+      !L::kStagesResults && kSpec.register_operands == L::kResidents;
   // The next tile's resident operands can only start to load when this one's last scores are done.
-  static constexpr bool kResidentsComeLate = !L::kStagesResults && !kReleasesAtOnce && !kSpec.adds_dq;
+  static constexpr bool kResidentsComeLate =
+      !L::kStagesResults && !kReleasesAtOnce && !kSpec.adds_dq;
   static_assert(!kResidentsComeLate || kSpec.register_operands == 0);
 
   OF_DEVICE int group() const { return group_; }
@@ -103,7 +107,9 @@ class Consumer {
 
   // The tile that `next_tile` last found, and the one before it.
   OF_DEVICE const Tile& tile() const { return shared_.tiles[tile_count_ % L::kTiles]; }
-  OF_DEVICE const Tile& finished_tile() const { return shared_.tiles[(tile_count_ - 1) % L::kTiles]; }
+  OF_DEVICE const Tile& finished_tile() const {
+    return shared_.tiles[(tile_count_ - 1) % L::kTiles];
+  }
 
   // The lane's first row, counted from the tile's.
   OF_DEVICE int lane_row() const { return group_ * kGroupRows + warp_row() + tile::lane_row(); }
@@ -146,8 +152,8 @@ class Consumer {
     ptx::named_arrive(group_ + 1 == L::kGroups ? 1 : 2 + group_, 2 * kGroupThreads);
   }
 
-  // A zero that depends on `values`. ptxas moves arithmetic freely across barriers and waits, towards
-  // its first use; an instruction that takes this zero holds it back.
+  // A zero that depends on `values`. ptxas moves arithmetic freely across barriers and waits,
+  // towards its first use; an instruction that takes this zero holds it back.
   template <typename... Values>
   OF_DEVICE uint32_t zero_after(const Values&... values) const {
     return (fold(values) | ...) & opaque_zero();
@@ -161,16 +167,18 @@ class Consumer {
     constexpr int kSteps = O::Resident::kRowSteps;
     // Where a buffer never changes, ptxas would keep every step's descriptor in registers for good.
     const uint32_t resident = resident_address(tile_count_) + O::kOffset + opaque_zero();
-    const uint32_t streamed = stream<kWhich>().address(stream<kWhich>().stage()) + (O::kStages == 1 ? opaque_zero() : 0);
+    const uint32_t streamed =
+        stream<kWhich>().address(stream<kWhich>().stage()) + (O::kStages == 1 ? opaque_zero() : 0);
     ptx::wgmma_fence();
     OF_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const uint64_t b = O::Streamed::along_rows(streamed, step);
       if constexpr (O::kInRegisters) {
-        Product::template run<kSpec.dtype, false>(scores, operand<kWhich>().registers[step], b, step != 0);
+        Product::template run<kSpec.dtype, false>(scores, operand<kWhich>().registers[step], b,
+                                                  step != 0);
       } else {
-        Product::template run<kSpec.dtype, false, false>(scores, O::Resident::along_rows(resident, step), b,
-                                                         step != 0);
+        Product::template run<kSpec.dtype, false, false>(
+            scores, O::Resident::along_rows(resident, step), b, step != 0);
       }
     }
     ptx::wgmma_commit();
@@ -195,7 +203,8 @@ class Consumer {
 
   // Writes the lane's two rows of a result of the finished tile, each times its factor.
   template <int kWhich, int kSize>
-  OF_DEVICE void write_result(const Problem& problem, const float (&sum)[kSize], const float (&factor)[2]) const {
+  OF_DEVICE void write_result(const Problem& problem, const float (&sum)[kSize],
+                              const float (&factor)[2]) const {
     if constexpr (L::kStagesResults) {
       using Result = typename L::template Result<kWhich>;
       const uint32_t address = resident_address(tile_count_ - 1) + L::result_offset(kWhich);
@@ -205,19 +214,22 @@ class Consumer {
         OF_UNROLL
         for (int word = 0; word < 4; ++word) {
           const int i = 8 * step + 2 * word;
-          words[word] = tile::pack_pair<L::kResultType>(sum[i] * factor[word % 2], sum[i + 1] * factor[word % 2]);
+          words[word] = tile::pack_pair<L::kResultType>(sum[i] * factor[word % 2],
+                                                        sum[i + 1] * factor[word % 2]);
         }
         ptx::store_matrices(address + matrix_offset<Result>(step), words);
       }
     } else {
       const WorkItem& item = finished_tile().item;
-      const int64_t stride = result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich).row_stride;
+      const int64_t stride =
+          result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich).row_stride;
       const int32_t columns = kWhich == 0 && !L::kForward ? problem.head_dim : problem.value_dim;
       const Range rows{0, item.rows(kSpec.rows_are_keys()).length};
       OF_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int32_t row = item.row + lane_row() + 8 * half;
-        tile::store_row<L::kResultType>(finished_tile().results[kWhich] + row * stride, rows.contains(row), columns, sum, half, factor[half]);
+        tile::store_row<L::kResultType>(finished_tile().results[kWhich] + row * stride,
+                                        rows.contains(row), columns, sum, half, factor[half]);
       }
     }
   }
@@ -287,7 +299,8 @@ class Consumer {
       const uint32_t address = resident_address(tile_count_) + O::kOffset;
       OF_UNROLL
       for (int step = 0; step < O::Resident::kRowSteps; ++step) {
-        ptx::load_matrices(operand.registers[step], address + matrix_offset<typename O::Resident>(step));
+        ptx::load_matrices(operand.registers[step],
+                           address + matrix_offset<typename O::Resident>(step));
       }
       pin_all(operand.registers);
     }
@@ -295,7 +308,9 @@ class Consumer {
 
   OF_DEVICE void release_residents(uint32_t tile_count) const {
     ptx::sync_warp();
-    if (ptx::elect_one()) ptx::barrier_arrive(shared_.resident_ring[group_].drained[tile_count % kSpec.resident_stages]);
+    if (ptx::elect_one())
+      ptx::barrier_arrive(
+          shared_.resident_ring[group_].drained[tile_count % kSpec.resident_stages]);
   }
 
   typename L::Shared& shared_;

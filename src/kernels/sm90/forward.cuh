@@ -30,13 +30,16 @@ struct Forward {
     attention::RowReach reach;
     float own_scale;
 
-    OF_DEVICE float scale(const Problem& problem) const { return Layout::kNarrow ? own_scale : problem.scale; }
+    OF_DEVICE float scale(const Problem& problem) const {
+      return Layout::kNarrow ? own_scale : problem.scale;
+    }
 
     OF_DEVICE void begin(const Problem& problem, const Tile& tile, int lane_row) {
       const WorkItem& item = tile.item;
       if constexpr (Layout::kNarrow) own_scale = tile.scale;
       softmax.reset();
-      reach = attention::RowReach::of<false>(band_of<kSpec>(problem, item.sequence), item.row + lane_row);
+      reach = attention::RowReach::of<false>(band_of<kSpec>(problem, item.sequence),
+                                             item.row + lane_row);
     }
   };
 
@@ -49,14 +52,17 @@ struct Forward {
     bool ready;    // the next turn's operands have arrived
     attention::FragmentBits<kSpec.columns / 2> kept;
 
-    OF_DEVICE static Outlook take(const Problem& problem, Consumer<kSpec>& consumer, const Rows& rows) {
+    OF_DEVICE static Outlook take(const Problem& problem, Consumer<kSpec>& consumer,
+                                  const Rows& rows) {
       const Block block = consumer.block();
       const uint32_t key_stage = consumer.first.advance();
       const auto kept = draw_dropout(problem, consumer, block);
       const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
-      const bool unusual = rows.softmax.unsettled() | rows.reach.cuts_lane(block.column, kSpec.columns) |
-                           ((block.flags & Block::kSpoiled) != 0) | attention::rewrites_scores(problem, rows.scale(problem), kSpec.options) |
-(kSpec.options && block.mask_state != TileMask::kVisible);
+      const bool unusual = rows.softmax.unsettled() |
+                           rows.reach.cuts_lane(block.column, kSpec.columns) |
+                           ((block.flags & Block::kSpoiled) != 0) |
+                           attention::rewrites_scores(problem, rows.scale(problem), kSpec.options) |
+                           (kSpec.options && block.mask_state != TileMask::kVisible);
       return {block, key_stage, ptx::any(unusual), !ptx::any(block.is_last() | !arrived), kept};
     }
   };
@@ -118,13 +124,16 @@ struct Forward {
     }
   }
 
-  OF_DEVICE static void weigh(const Problem& problem, const Consumer<kSpec>& consumer, const Outlook& outlook,
-                              bool fresh, Rows& rows, Scores& scores, Output& output, Weights& weights) {
+  OF_DEVICE static void weigh(const Problem& problem, const Consumer<kSpec>& consumer,
+                              const Outlook& outlook, bool fresh, Rows& rows, Scores& scores,
+                              Output& output, Weights& weights) {
     const Block& block = outlook.block;
     const auto adjust = [&] {
       const auto place = place_of(problem, consumer, block);
-      const float scale = attention::prepare_scores<kSpec.options>(scores, problem, rows.scale(problem), place, bias_at<kSpec>(outlook.key_stage));
-      attention::hide_unseen<kSpec.options>(scores, rows.reach, problem.tile_mask, block.mask_state, place);
+      const float scale = attention::prepare_scores<kSpec.options>(
+          scores, problem, rows.scale(problem), place, bias_at<kSpec>(outlook.key_stage));
+      attention::hide_unseen<kSpec.options>(scores, rows.reach, problem.tile_mask, block.mask_state,
+                                            place);
       if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
       return scale;
     };
@@ -133,7 +142,9 @@ struct Forward {
         [&](const float(&factor)[2]) {
           if (!fresh) tile::scale_rows(output, factor);
         },
-        [&](int i, float first, float second) { tile::pack_into_operand<Layout::kSumType>(weights, i, first, second); });
+        [&](int i, float first, float second) {
+          tile::pack_into_operand<Layout::kSumType>(weights, i, first, second);
+        });
     if (kSpec.options && problem.dropout.active()) {
       attention::drop_weights(weights, outlook.kept);
     }
@@ -149,8 +160,8 @@ struct Forward {
     float lse[2];
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const attention::RowResult result =
-          attention::finish_row_with_sink(problem, tile.sink, softmax.reference(half), softmax.row_sum(half));
+      const attention::RowResult result = attention::finish_row_with_sink(
+          problem, tile.sink, softmax.reference(half), softmax.row_sum(half));
       factor[half] = Layout::kNarrow ? result.factor * tile.value_descale : result.factor;
       lse[half] = result.lse;
     }

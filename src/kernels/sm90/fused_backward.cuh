@@ -1,6 +1,6 @@
 // The backward pass in one kernel, for long sequences: five products for each block, where the
-// kernels of backward.cuh need seven. It is the dk and dv kernel, which also multiplies each block's
-// dS by its keys and adds that to float32 sums of dq in global memory, in no fixed order.
+// kernels of backward.cuh need seven. It is the dk and dv kernel, which also multiplies each
+// block's dS by its keys and adds that to float32 sums of dq in global memory, in no fixed order.
 //
 // That product sums over both warpgroups' keys, so dS goes through shared memory, and each
 // warpgroup computes half of the result. They do so one turn late, so neither waits for the other.
@@ -61,8 +61,8 @@ struct FusedBackward {
   }
 
   // Leaves the tile's last block `due`.
-  OF_DEVICE static void run_tile(const Params& params, Consumer<kSpec>& consumer, typename Steps::Sums& sums,
-                                 Share& due) {
+  OF_DEVICE static void run_tile(const Params& params, Consumer<kSpec>& consumer,
+                                 typename Steps::Sums& sums, Share& due) {
     const Problem& problem = params.problem;
     typename Steps::Scores scores = {};
     typename Steps::Scores dp = {};
@@ -85,7 +85,8 @@ struct FusedBackward {
       const uint32_t index = ptx::shuffle(
           block.mask_state == TileMask::kHidden
               ? Share::kNone
-              : static_cast<uint32_t>(block.column) / kSpec.columns * problem.heads + block.head, 0);
+              : static_cast<uint32_t>(block.column) / kSpec.columns * problem.heads + block.head,
+          0);
       typename Steps::Weighed weighed;
       Steps::weigh(params, consumer, rows, outlook, scores, dp, sums, weighed);
       if (OF_RARELY(!outlook.ready && !last)) {
@@ -124,9 +125,11 @@ struct FusedBackward {
 
   OF_DEVICE static Shared& shared() { return ptx::shared_memory<Shared>(); }
 
-  OF_DEVICE static void share_ds(const Consumer<kSpec>& consumer, const typename Steps::Weights& ds, uint32_t buffer) {
-    const uint32_t address = ptx::shared_address(&shared().ds[buffer]) + DsTile::offset(consumer.group() * kGroupRows, 0) +
-        Consumer<kSpec>::template matrix_offset<DsTile>(0);
+  OF_DEVICE static void share_ds(const Consumer<kSpec>& consumer, const typename Steps::Weights& ds,
+                                 uint32_t buffer) {
+    const uint32_t address = ptx::shared_address(&shared().ds[buffer]) +
+                             DsTile::offset(consumer.group() * kGroupRows, 0) +
+                             Consumer<kSpec>::template matrix_offset<DsTile>(0);
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
       ptx::store_matrices((address ^ step % 4 * 32) + step / 4 * DsTile::kPanelBytes, ds[step]);
@@ -134,7 +137,8 @@ struct FusedBackward {
   }
 
   // Issues piece = dS^T * K, for this warpgroup's panel of whichever of the two has two.
-  OF_DEVICE static void issue_piece(const Consumer<kSpec>& consumer, Piece& piece, uint32_t buffer) {
+  OF_DEVICE static void issue_piece(const Consumer<kSpec>& consumer, Piece& piece,
+                                    uint32_t buffer) {
     constexpr int kSteps = kGroupRows / 16;
     const uint32_t ds = ptx::shared_address(&shared().ds[buffer]) +
                         consumer.group() * (DsTile::kPanels - 1) * DsTile::kPanelBytes;
@@ -145,7 +149,8 @@ struct FusedBackward {
     for (int step = 0; step < 2 * kSteps; ++step) {
       const uint32_t owner = keys + step / kSteps * sizeof(typename Layout::Resident);
       ptx::Wgmma<64>::run<kSpec.dtype, true, true>(piece, DsTile::down_columns(ds, step),
-                                                   KeyTile::down_columns(owner, step % kSteps), step != 0);
+                                                   KeyTile::down_columns(owner, step % kSteps),
+                                                   step != 0);
     }
     ptx::wgmma_commit();
   }
@@ -158,7 +163,8 @@ struct FusedBackward {
     ptx::sync_warp();
     OF_UNROLL
     for (int i = 0; i < 32; i += 4) {
-      *reinterpret_cast<tile::Floats4*>(shared().staged + DqSums::place(consumer_thread(), i / 4)) = {
+      *reinterpret_cast<tile::Floats4*>(shared().staged +
+                                        DqSums::place(consumer_thread(), i / 4)) = {
           {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]}};
     }
   }
@@ -198,7 +204,8 @@ struct FinishDq {
     float piece[DqSums::kPieceFloats / kGroupThreads];
     OF_UNROLL
     for (int i = 0; i < 32; i += 4) {
-      const auto four = *reinterpret_cast<const tile::Floats4*>(sums + DqSums::place(thread, i / 4));
+      const auto four =
+          *reinterpret_cast<const tile::Floats4*>(sums + DqSums::place(thread, i / 4));
       OF_UNROLL
       for (int n = 0; n < 4; ++n) piece[i + n] = four.value[n];
     }
@@ -207,9 +214,11 @@ struct FinishDq {
     const SequenceSpan& span = item.sequence.queries;
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int32_t row = item.row + shift - column + thread / 32 % 4 * 16 + tile::lane_row() + 8 * half;
-      tile::store_row<kSpec.dtype>(problem.grad.dq.at<uint16_t>(span.entry, span.start + row, item.head, column),
-                                   row < span.length, problem.head_dim - column, piece, half, problem.scale);
+      const int32_t row =
+          item.row + shift - column + thread / 32 % 4 * 16 + tile::lane_row() + 8 * half;
+      tile::store_row<kSpec.dtype>(
+          problem.grad.dq.at<uint16_t>(span.entry, span.start + row, item.head, column),
+          row < span.length, problem.head_dim - column, piece, half, problem.scale);
     }
   }
 };

@@ -45,10 +45,12 @@ struct DqSums {
   static constexpr int kPieceFloats = 64 * 64;
 
   // No two sequences share a block.
-  OF_PORTABLE static constexpr int64_t first_block(const Problem& problem, const WorkItem& item, int block_rows) {
+  OF_PORTABLE static constexpr int64_t first_block(const Problem& problem, const WorkItem& item,
+                                                   int block_rows) {
     const SequenceSpan& span = item.sequence.queries;
-    return problem.queries.packed() ? int64_t{span.start / block_rows} + item.batch
-                                    : int64_t{ceil_div(problem.queries.rows, block_rows)} * item.batch;
+    return problem.queries.packed()
+               ? int64_t{span.start / block_rows} + item.batch
+               : int64_t{ceil_div(problem.queries.rows, block_rows)} * item.batch;
   }
 
   OF_PORTABLE static constexpr int64_t blocks(const Problem& problem, int block_rows) {
@@ -62,7 +64,9 @@ struct DqSums {
   }
 
   // Where values 4n to 4n + 3 of a thread lie, counted from its block and head.
-  OF_PORTABLE static constexpr int place(int thread, int n) { return (thread / 32 * 8 + n) * 128 + thread % 32 * 4; }
+  OF_PORTABLE static constexpr int place(int thread, int n) {
+    return (thread / 32 * 8 + n) * 128 + thread % 32 * 4;
+  }
 };
 
 struct FinishParams {
@@ -75,7 +79,8 @@ template <KernelSpec>
 struct FinishLayout : DefaultLayout {};
 
 // The tensor that a kernel's result goes to.
-OF_PORTABLE constexpr const Tensor& result_tensor(const Problem& problem, bool dq, bool by_keys, int which) {
+OF_PORTABLE constexpr const Tensor& result_tensor(const Problem& problem, bool dq, bool by_keys,
+                                                  int which) {
   if (by_keys) return which == 0 ? problem.grad.dk : problem.grad.dv;
   return dq ? problem.grad.dq : problem.out;
 }
@@ -120,7 +125,8 @@ struct Layout : DefaultLayout {
   static_assert(kGroups == 2 || kGroups == 3);
 
   static constexpr int kResidents = kSpec.dq || kSpec.dk ? 2 : 1;
-  static constexpr int kSecondStages = kSpec.second_stages != 0 ? kSpec.second_stages : kSpec.stages;
+  static constexpr int kSecondStages =
+      kSpec.second_stages != 0 ? kSpec.second_stages : kSpec.stages;
   // With a spare buffer, results leave by TMA through that of their tile's resident operands.
   static constexpr bool kStagesResults = kSpec.resident_stages > 1;
   static constexpr int kTiles = 8;  // more than the scheduler can be ahead of the consumers
@@ -137,13 +143,19 @@ struct Layout : DefaultLayout {
   using StreamedSecond = tile::SwizzledTile<kSpec.columns, kSpec.value_dim * 2>;
 
   // Result 0 is out, dq or dk, and result 1 is dv.
-  static constexpr bool has_result(int which) { return which == 0 ? kForward || kResidents == 2 : kSpec.dv; }
+  static constexpr bool has_result(int which) {
+    return which == 0 ? kForward || kResidents == 2 : kSpec.dv;
+  }
   template <int kWhich>
-  using Result = tile::SwizzledTile<kGroupRows, 2 * (kWhich == 0 && !kForward ? kSpec.head_dim : kSpec.value_dim)>;
-  static constexpr int result_offset(int which) { return which * (kResidents - 1) * ResidentFirst::kBytes; }
+  using Result = tile::SwizzledTile<kGroupRows, 2 * (kWhich == 0 && !kForward ? kSpec.head_dim
+                                                                              : kSpec.value_dim)>;
+  static constexpr int result_offset(int which) {
+    return which * (kResidents - 1) * ResidentFirst::kBytes;
+  }
 
   // One warpgroup's rows of the resident operands, the first before the second.
-  static constexpr int kResidentBytes = ResidentFirst::kBytes + (kResidents - 1) * ResidentSecond::kBytes;
+  static constexpr int kResidentBytes =
+      ResidentFirst::kBytes + (kResidents - 1) * ResidentSecond::kBytes;
   struct alignas(1024) Resident {
     unsigned char bytes[max_of(kResidentBytes, kStagesResults ? Result<0>::kBytes : 0)];
   };
@@ -161,13 +173,15 @@ struct Layout : DefaultLayout {
     float staged[2 * DqSums::kPieceFloats];
   };
   // A block's bias, queries by keys. It travels with `first`.
-  using BiasTile = std::conditional_t<kSpec.rows_are_keys(), tile::SwizzledTile<kSpec.columns, kSpec.rows * 2>,
-                                      tile::SwizzledTile<kSpec.rows, kSpec.columns * 2>>;
+  using BiasTile =
+      std::conditional_t<kSpec.rows_are_keys(), tile::SwizzledTile<kSpec.columns, kSpec.rows * 2>,
+                         tile::SwizzledTile<kSpec.rows, kSpec.columns * 2>>;
   struct BiasBuffers {
     BiasTile bias[kSpec.stages];
   };
   struct NoBuffers {};
-  using Extras = std::conditional_t<kSpec.adds_dq, DsBuffers, std::conditional_t<kSpec.streams_bias, BiasBuffers, NoBuffers>>;
+  using Extras = std::conditional_t<kSpec.adds_dq, DsBuffers,
+                                    std::conditional_t<kSpec.streams_bias, BiasBuffers, NoBuffers>>;
 
   // Barrier                       arrives                    waits
   // tile_announced                scheduler                  loader
@@ -180,7 +194,7 @@ struct Layout : DefaultLayout {
     Resident resident[kSpec.resident_stages][kGroups];
     StreamedFirst first[kSpec.stages];
     StreamedSecond second[kSecondStages];
-    Terms terms[kSpec.stages];   // these two travel with `first`
+    Terms terms[kSpec.stages];  // these two travel with `first`
     Block blocks[kSpec.stages];
     Tile tiles[kTiles];
     tile::RingBarriers<kSpec.resident_stages> resident_ring[kGroups];

@@ -44,7 +44,8 @@ class Loader {
                   sees_any ? walk.mask_state : TileMask::kHidden, 0};
       more = sees_any && walk.advance(problem.tile_mask, tile.item);
       if (!more) block.flags |= Block::kLast;
-      if (!asked && (!more || (walk.head == walk.last_head && walk.block < walk.blocks.begin + kLookahead))) {
+      if (!asked &&
+          (!more || (walk.head == walk.last_head && walk.block < walk.blocks.begin + kLookahead))) {
         asked = true;
         ptx::sync_warp();  // every lane has seen this tile's announcement
         if (ptx::elect_one()) ptx::barrier_arrive(shared_.tile_wanted);
@@ -89,7 +90,8 @@ class Loader {
     Box box{elected, span.entry, span.start, length, block.column, 0};
     if (L::kForward && problem.cache.paged()) box = page_box(tile, block, length);
 
-    if (kSpec.options && problem.dropout.active()) block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
+    if (kSpec.options && problem.dropout.active())
+      block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
 
     // Read before the wait, which then hides the latency.
     float lse[kTermsPerLane];
@@ -97,7 +99,8 @@ class Loader {
     if constexpr (kByKeys) {
       const int32_t query = block.column + tile::lane();
       const float* lses = problem.lse.at<const float>(span.entry, span.start + query, head);
-      const float* deltas = problem.grad.delta.at<const float>(span.entry, span.start + query, head);
+      const float* deltas =
+          problem.grad.delta.at<const float>(span.entry, span.start + query, head);
       OF_UNROLL
       for (int n = 0; n < kTermsPerLane; ++n) {
         const bool exists = query + 32 * n < length;
@@ -122,32 +125,35 @@ class Loader {
     }
     if (elected) shared_.blocks[first_.stage] = block;
     uint64_t& filled = shared_.first_ring.filled[first_.stage];
-    fill<L::kElementBytes>(shared_.first[first_.stage], filled, params_.streamed[0], box, head, elected,
-                           kSpec.streams_bias ? L::BiasTile::kBytes : 0);
+    fill<L::kElementBytes>(shared_.first[first_.stage], filled, params_.streamed[0], box, head,
+                           elected, kSpec.streams_bias ? L::BiasTile::kBytes : 0);
     if constexpr (kSpec.streams_bias) {
-      const BoxOrigin at{kByKeys ? tile.item.row : block.column, kByKeys ? block.column : tile.item.row, block.head, tile.item.batch, 0};
+      const BoxOrigin at{kByKeys ? tile.item.row : block.column,
+                         kByKeys ? block.column : tile.item.row, block.head, tile.item.batch, 0};
       if (elected) {
-        load_panels<typename L::BiasTile, 2>(ptx::shared_address(&shared_.bias[first_.stage]), params_.bias.map, at, filled, ptx::Eviction::kNormal);
+        load_panels<typename L::BiasTile, 2>(ptx::shared_address(&shared_.bias[first_.stage]),
+                                             params_.bias.map, at, filled, ptx::Eviction::kNormal);
       }
     }
     first_.advance();
 
     ptx::barrier_wait(shared_.second_ring.drained[second_.stage], second_.drained_parity());
     fill<2>(shared_.second[second_.stage], shared_.second_ring.filled[second_.stage],
-         params_.streamed[1], box, head, elected);
+            params_.streamed[1], box, head, elected);
     second_.advance();
   }
 
   template <int kElementBytes, typename Target>
   OF_DEVICE static void fill(Target& target, uint64_t& filled, const MappedTensor& tensor,
-                             const Box& box, int32_t head, bool elected, uint32_t further_bytes = 0) {
+                             const Box& box, int32_t head, bool elected,
+                             uint32_t further_bytes = 0) {
     ptx::sync_warp();  // the arrival publishes what every lane has written
     if (elected) ptx::barrier_arrive_expecting(filled, Target::kBytes + further_bytes);
     if (!box.exists) return;
     BoxOrigin at = tensor.origin(box.entry, box.start, box.length, head);
     at.row += box.row;
     load_panels<Target, kElementBytes>(ptx::shared_address(&target) + box.offset, tensor.map, at,
-                                          filled, ptx::Eviction::kNormal);
+                                       filled, ptx::Eviction::kNormal);
   }
 
   const Params& params_;

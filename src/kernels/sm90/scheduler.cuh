@@ -56,7 +56,8 @@ class Scheduler {
 
  private:
   OF_DEVICE static uint32_t claim_next(const Schedule& schedule, uint32_t index) {
-    if (schedule.counter != nullptr && tile::lane() == 0) index = ptx::atomic_add(schedule.counter, 1U);
+    if (schedule.counter != nullptr && tile::lane() == 0)
+      index = ptx::atomic_add(schedule.counter, 1U);
     return ptx::grid_size() + ptx::shuffle(index, 0);
   }
 
@@ -73,7 +74,8 @@ class Scheduler {
     if (!kByKeys) tile.lse = problem.lse.at<float>(span.entry, span.start, item.head);
     if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
     if (kSpec.adds_dq) {
-      tile.dq_sums = params.dq_sums + DqSums::offset(problem, DqSums::first_block(problem, item, kSpec.columns), 0);
+      tile.dq_sums = params.dq_sums +
+                     DqSums::offset(problem, DqSums::first_block(problem, item, kSpec.columns), 0);
     }
     if constexpr (L::kNarrow) {
       const int32_t kv_head = item.head / problem.group;
@@ -113,7 +115,8 @@ class Scheduler {
   }
 
   // Frees a warpgroup's buffer for the `count`th tile, storing the results that it holds.
-  OF_DEVICE static void reclaim(const Params& params, typename L::Shared& shared, uint32_t count, int group) {
+  OF_DEVICE static void reclaim(const Params& params, typename L::Shared& shared, uint32_t count,
+                                int group) {
     if (count < kSpec.resident_stages) return;
     const auto cursor = tile::RingCursor<kSpec.resident_stages>::at(count);
     ptx::barrier_wait(shared.resident_ring[group].drained[cursor.stage], cursor.drained_parity());
@@ -127,13 +130,15 @@ class Scheduler {
   }
 
   template <int kWhich>
-  OF_DEVICE static void store_result(const Params& params, const WorkItem& item, int group, uint32_t address) {
+  OF_DEVICE static void store_result(const Params& params, const WorkItem& item, int group,
+                                     uint32_t address) {
     using Result = typename L::template Result<kWhich>;
     BoxOrigin at = origin(params.results[kWhich], item, group);
     OF_UNROLL
     for (int panel = 0; panel < (L::has_result(kWhich) ? Result::kPanels : 0); ++panel) {
       at.column = panel * tile::kPanelWidth / 2;
-      ptx::store_box(params.results[kWhich].map, at, address + L::result_offset(kWhich) + panel * Result::kPanelBytes);
+      ptx::store_box(params.results[kWhich].map, at,
+                     address + L::result_offset(kWhich) + panel * Result::kPanelBytes);
     }
   }
 

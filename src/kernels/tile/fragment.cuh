@@ -55,8 +55,8 @@ OF_DEVICE void transpose_pair(uint32_t& low, uint32_t& high, int distance) {
 // Writes one half of a fragment, times `factor`, to the first `columns` (a multiple of 8) of `row`.
 // The lanes of a quad trade values first, so that each stores whole sectors.
 template <DType kType, int kSize>
-OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns, const float (&fragment)[kSize],
-                         int half, float factor) {
+OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns,
+                         const float (&fragment)[kSize], int half, float factor) {
   const auto pair = [&](int group) {
     const int i = 4 * group + 2 * half;
     return pack_pair<kType>(fragment[i] * factor, fragment[i + 1] * factor);

@@ -12,7 +12,9 @@ struct RingCursor {
   uint32_t lap = 0;  // 0 or 1
 
   // The place of the `count`th use.
-  OF_PORTABLE static constexpr RingCursor at(uint32_t count) { return {count % kStages, count / kStages % 2}; }
+  OF_PORTABLE static constexpr RingCursor at(uint32_t count) {
+    return {count % kStages, count / kStages % 2};
+  }
 
   OF_PORTABLE constexpr void advance() {
     const bool wraps = stage + 1 == kStages;

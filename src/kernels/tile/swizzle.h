@@ -42,7 +42,8 @@ struct alignas(1024) SwizzledTile {
                                                    uint32_t leading_bytes) {
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
     constexpr uint64_t kEightRowStride = uint64_t{8 * kPanelWidth / 16} << 32;
-    return kSwizzle128 | kEightRowStride | (address / 16 + (start / 16 + (leading_bytes / 16 << 16)));
+    return kSwizzle128 | kEightRowStride |
+           (address / 16 + (start / 16 + (leading_bytes / 16 << 16)));
   }
 };
 

@@ -45,7 +45,9 @@ struct InFlight final : Unit {
 
 }  // namespace
 
-void write_later(std::function<void()> write) { in_flight.writes[here.thread].add({std::move(write)}); }
+void write_later(std::function<void()> write) {
+  in_flight.writes[here.thread].add({std::move(write)});
+}
 void copy_wait(int pending) { in_flight.copies[here.thread].wait(pending); }
 void bulk_wait_read(int pending) { in_flight.writes[here.thread].wait(pending); }
 

@@ -64,7 +64,8 @@ struct BoxCopy {
         std::memcpy(bytes + offset, source, size);
       });
       for (uint32_t offset = 0; offset < row_bytes(); offset += kChunk) {
-        std::memcpy(write_shared_async(chunk_address(row, offset), kChunk, kChunk), bytes + offset, kChunk);
+        std::memcpy(write_shared_async(chunk_address(row, offset), kChunk, kChunk), bytes + offset,
+                    kChunk);
       }
     }
   }
@@ -73,7 +74,8 @@ struct BoxCopy {
     for (uint32_t row = 0; row < rows(); ++row) {
       std::byte bytes[256 * sizeof(uint64_t)];
       for (uint32_t offset = 0; offset < row_bytes(); offset += kChunk) {
-        std::memcpy(bytes + offset, read_shared(chunk_address(row, offset), kChunk, kChunk), kChunk);
+        std::memcpy(bytes + offset, read_shared(chunk_address(row, offset), kChunk, kChunk),
+                    kChunk);
       }
       visit_row(row, [&](void* target, size_t offset, size_t size) {
         check_global(target, size, Access::kWrite, 1);
