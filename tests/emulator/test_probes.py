@@ -99,6 +99,13 @@ def test_math(driver):
     same(got[:, 9:10].contiguous().view(torch.bfloat16), pairs.bfloat16())
 
 
+def test_every_e4m3_value_widens_exactly(driver):
+    codes = torch.arange(256, dtype=torch.uint8)
+    pairs = torch.stack([codes, codes.flip(0), codes, codes], 1)
+    got = table(driver.run("widen_e4m3", 256, pairs), torch.float16, 256, 2)
+    same(got, pairs[:, :2].view(torch.float8_e4m3fn).float())
+
+
 def test_async_copy_and_load_matrices(driver):
     rows = torch.randint(1, 2**15, (32, 8), dtype=torch.int16)
     got = table(driver.run("load_matrices", 32, rows), torch.int16, 32, 2, 4, 2)
@@ -168,6 +175,27 @@ def test_ragged_box_wraps_to_its_sequence(driver):
     expected = torch.zeros(16, 64)
     expected[:length] = source[start : start + length, 1]
     same(load_box(driver, source, tensor_map, origin, 16, 128), expected)
+
+
+def test_ragged_box_is_stored_within_its_sequence(driver):
+    need(driver, 90)
+    box = torch.randint(1, 2**15, (16, 64), dtype=torch.int16)
+    memory = torch.zeros(16 * 128, dtype=torch.uint8)
+    memory[swizzled(torch.arange(len(memory)), 128)] = box.view(torch.uint8).flatten()
+    start, length, claimed = 7, 11, 2**30
+    extents, strides = (56, claimed, 2, 2**31, 2**31), (256, 128, 256, 2**34 - 256)
+    tensor_map = driver.tensor_map(extents, strides, (64, 16, 1, 1, 1), 3, driver.HALF)
+    settings = (0, claimed - length, 1, start + length, claimed, len(memory))
+    output = driver.run("store_box", 32, memory, settings=settings, tensor_map=tensor_map)
+    expected = torch.zeros(40, 2, 64)
+    expected[start : start + length, 1, :56] = box[:length, :56]
+    same(table(output, torch.int16, 40, 2, 64), expected)
+
+
+def test_barrier_test_follows_the_phase(driver):
+    need(driver, 90)
+    got = table(driver.run("test_barrier", 32, torch.zeros(1)), torch.int32, 5, 2)
+    assert got.tolist() == [[0, 1], [0, 1], [1, 0], [1, 0], [0, 1]]
 
 
 def test_barriers_registers_and_bulk_add(driver):

@@ -87,6 +87,16 @@ struct Math : Probe<256> {
   }
 };
 
+struct WidenE4m3 : Probe<256> {
+  OF_DEVICE static void run(const Params& params) {
+    ptx::await_earlier_kernels();
+    ptx::admit_next_kernel();
+    const uint32_t results[] = {
+        ptx::widen_e4m3(static_cast<uint16_t>(params.in[ptx::thread_index()]))};
+    report(params, results);
+  }
+};
+
 // Rows of 16 bytes come in reversed, with every fifth left out.
 struct LoadMatrices : Probe<32> {
   OF_DEVICE static void run(const Params& params) {
@@ -155,6 +165,36 @@ struct LoadBox : Probe<32> {
     ptx::barrier_wait(barrier, 0);
     for (int i = ptx::thread_index(); i < setting[5] / 4; i += 32)
       params.out[i] = shared().words[i];
+  }
+};
+
+// The input is shared memory's contents. Settings: the box's origin and its bytes.
+struct StoreBox : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    const int32_t* setting = params.setting;
+    for (int i = ptx::thread_index(); i < setting[5] / 4; i += 32) shared().words[i] = params.in[i];
+    ptx::fence_async_shared();
+    ptx::sync_block();
+    if (ptx::thread_index() != 0) return;
+    ptx::store_box(params.map, {setting[0], setting[1], setting[2], setting[3], setting[4]},
+                   address(0));
+    ptx::bulk_commit();
+    ptx::bulk_wait_read<0>();
+  }
+};
+
+// Tests both parities of a barrier for two arrivals, after none to four of them.
+struct TestBarrier : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    if (ptx::thread_index() != 0) return;
+    uint64_t& barrier = shared().barriers[0];
+    ptx::barrier_init(barrier, 2);
+    for (int arrivals = 0; arrivals < 5; ++arrivals) {
+      for (int parity = 0; parity < 2; ++parity) {
+        params.out[2 * arrivals + parity] = ptx::barrier_test(barrier, parity) ? 1 : 0;
+      }
+      ptx::barrier_arrive(barrier);
+    }
   }
 };
 
@@ -247,6 +287,7 @@ struct Wgmma : Probe<128> {
 
 OF_PROBE(lanes, Lanes)
 OF_PROBE(math, Math)
+OF_PROBE(widen_e4m3, WidenE4m3)
 #if OF_PROBED_ARCHITECTURE >= 75
 OF_PROBE(load_matrices, LoadMatrices)
 OF_PROBE(mma_float16, Mma<DType::kF16>)
@@ -258,6 +299,8 @@ OF_PROBE(mma_float32, Mma<DType::kF32>)
 #if OF_PROBED_ARCHITECTURE >= 90
 OF_PROBE(hopper_lanes, HopperLanes)
 OF_PROBE(load_box, LoadBox)
+OF_PROBE(store_box, StoreBox)
+OF_PROBE(test_barrier, TestBarrier)
 OF_PROBE(pipeline, Pipeline)
 OF_PROBE(wgmma_plain, Wgmma<DType::kBF16, false, false, false>)
 OF_PROBE(wgmma_transposed, Wgmma<DType::kF16, false, true, true>)

@@ -1,0 +1,64 @@
+// Swizzles and descriptors, against the layouts that the hardware defines; and the ring's parities.
+#include <gtest/gtest.h>
+
+#include <set>
+
+#include "kernels/tile/ring.h"
+#include "kernels/tile/swizzle.h"
+
+namespace oneflash::tile {
+namespace {
+
+TEST(Swizzle, IsTheXorOfAddressBitsWithinEachPanel) {
+  using Tile = SwizzledTile<80, 256>;
+  for (int row = 0; row < 80; ++row) {
+    for (int byte = 0; byte < 256; ++byte) {
+      const uint32_t plain = byte / 128 * 80 * 128 + row * 128 + byte % 128;
+      ASSERT_EQ(Tile::offset(row, byte), plain ^ (plain >> 3 & 0x70));
+    }
+  }
+}
+
+TEST(Swizzle, SpreadsEightRowsOfAColumnOverAllBanks) {
+  std::set<uint32_t> banks;
+  for (int row = 8; row < 16; ++row) banks.insert(SwizzledTile<64, 128>::offset(row, 48) % 128);
+  EXPECT_EQ(banks.size(), 8);
+}
+
+TEST(Swizzle, PadsTheLastPanel) {
+  using Tile = SwizzledTile<64, 160>;
+  EXPECT_EQ(sizeof(Tile), 64 * 256);
+  EXPECT_EQ(Tile::kRowSteps, 5);
+}
+
+TEST(Descriptor, StepsAlongRowsThenToTheNextPanel) {
+  constexpr uint32_t kAddress = 0x8400;
+  int step = 0;
+  for (const uint32_t start : {0, 32, 64, 96, 16384, 16416, 16448, 16480}) {
+    EXPECT_EQ((SwizzledTile<128, 256>::along_rows(kAddress, step++)),
+              0x4000004000010000U + (kAddress + start) / 16);
+  }
+}
+
+TEST(Descriptor, StepsDownColumnsWithThePanelAsItsLeadingStride) {
+  for (int step = 0; step < 8; ++step) {
+    EXPECT_EQ((SwizzledTile<128, 256>::down_columns(0, step)),
+              0x4000004004000000U + 2048 * step / 16);
+    EXPECT_EQ((SwizzledTile<176, 256>::down_columns(0, step)),
+              0x4000004005800000U + 2048 * step / 16);
+  }
+}
+
+TEST(Ring, ParityFlipsEachLap) {
+  RingCursor<3> cursor;
+  for (uint32_t use = 0; use < 13; ++use, cursor.advance()) {
+    EXPECT_EQ(cursor.stage, use % 3);
+    EXPECT_EQ(cursor.filled_parity(), use / 3 % 2);
+    EXPECT_NE(cursor.drained_parity(), cursor.filled_parity());
+    EXPECT_EQ(RingCursor<3>::at(use).stage, cursor.stage);
+    EXPECT_EQ(RingCursor<3>::at(use).lap, cursor.lap);
+  }
+}
+
+}  // namespace
+}  // namespace oneflash::tile
