@@ -11,11 +11,11 @@ set(_system_windows Windows)
 set(_system_macos Darwin)
 set(CMAKE_SYSTEM_NAME ${_system_${CMAKE_MATCH_2}})
 
-set(CMAKE_C_COMPILER ${ZIG} cc -target ${ZIG_TARGET})
-set(CMAKE_CXX_COMPILER ${ZIG} c++ -target ${ZIG_TARGET})
-set(CMAKE_ASM_COMPILER ${ZIG} cc -target ${ZIG_TARGET})
+# zig compiles its C++ runtime anew for each choice of optimisation and debug information. These flags
+# are part of the compiler so that CMake's own probes share one copy with the build. Without -s, the
+# result would also hold the build's paths.
+set(_flags -target ${ZIG_TARGET} -O3 -s)
+set(CMAKE_C_COMPILER ${ZIG} cc ${_flags})
+set(CMAKE_CXX_COMPILER ${ZIG} c++ ${_flags})
+set(CMAKE_ASM_COMPILER ${ZIG} cc ${_flags})
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
-
-# zig adds debug information unless told not to, and that holds the build's paths.
-set(CMAKE_CXX_FLAGS_INIT -g0)
-set(CMAKE_SHARED_LINKER_FLAGS_INIT -s)
