@@ -29,6 +29,10 @@ target_link_libraries(oneflash_settings INTERFACE Threads::Threads ${CMAKE_DL_LI
 
 add_library(oneflash SHARED)
 target_link_libraries(oneflash PRIVATE oneflash_settings)
+if(ZIG_TARGET)  # its standard headers take five times as long to read as a typical file of ours
+  target_precompile_headers(oneflash PRIVATE
+    <algorithm> <array> <cmath> <functional> <memory> <mutex> <span> <string> <thread> <vector>)
+endif()
 
 add_subdirectory(src/api)
 add_subdirectory(src/cpu)

@@ -20,7 +20,7 @@ RUN = PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" ONEFLASH_LIBRAR
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING "-DONEFLASH_CUDA_ARCHITECTURES=$(ARCHITECTURES)"
 COMPILE := cmake --build $(BUILD) --parallel $(shell getconf _NPROCESSORS_ONLN)
 
-.PHONY: demo test test-emulated lint library wheels fatbins release reproduce compat clean
+.PHONY: demo test test-emulated lint library wheels fatbins release reproduce test-foreign compat clean
 
 demo: library $(if $(shell command -v nvidia-smi),$(call needs,bench))
 	$(RUN) examples/demo.py
@@ -71,6 +71,9 @@ release: $(TOOLS)/venv/ready
 
 reproduce: $(TOOLS)/venv/ready
 	$(RELEASE) reproduce $${FATBINS:+--fatbins "$$FATBINS"}
+
+test-foreign: $(TOOLS)/venv/ready
+	$(RELEASE) suite $${SYSTEM:+--system "$$SYSTEM"}
 
 compat: $(TOOLS)/venv/ready
 	$(RELEASE) compat $$CELLS; status=$$?; $(RELEASE) table; exit $$status

@@ -19,3 +19,6 @@ set(CMAKE_C_COMPILER ${ZIG} cc ${_flags})
 set(CMAKE_CXX_COMPILER ${ZIG} c++ ${_flags})
 set(CMAKE_ASM_COMPILER ${ZIG} cc ${_flags})
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF)
+
+# zig may answer from its cache, with a precompiled header that is older than the build folder.
+set(CMAKE_CXX_FLAGS_INIT "-Xclang -fno-pch-timestamp")

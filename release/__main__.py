@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     gpu = verbs.add_parser("fatbins", help="compile the GPU code into WORK/gpu")
     whole = verbs.add_parser("build", help="build, verify and test a release")
     again = verbs.add_parser("reproduce", help="build it again, and compare the bytes")
+    suite = verbs.add_parser("suite", help="run the numerical tests under Wine and qemu")
     verbs.add_parser("publish", help="upload it to GitHub")
     pages = verbs.add_parser("site", help="write the site of several releases")
     cells = verbs.add_parser("compat", help="test the wheel with other Pythons and torches")
@@ -38,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
         verb.add_argument("--fatbins", type=_path, help="use the GPU code in this folder")
     for verb in (whole, pages):
         verb.add_argument("--url", default=_LOCAL_URL, help="where the site will be served")
+    suite.add_argument("--system", choices=("Windows", "Arm"), help="default: both")
     pages.add_argument("folder", type=_path, help="where to write it")
     pages.add_argument("releases", type=_path, nargs="*", help="folders made by build")
     pages.add_argument("--github", action="store_true", help="list the repository's releases")
@@ -63,6 +65,8 @@ def main(words: list[str]) -> None:
         build.release(dist, work, arguments.fatbins, arguments.kernels, arguments.url)
     elif verb == "reproduce":
         build.reproduce(dist, work, arguments.fatbins)
+    elif verb == "suite":
+        build.try_installed(dist, f"test_suite and {arguments.system or 'test_suite'}")
     elif verb == "publish":
         publish.publish(dist)
     elif verb == "site":

@@ -12,6 +12,7 @@ import tarfile
 import zipfile
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from release import tools
 from release.fatbins import Fatbins
@@ -99,6 +100,10 @@ def write_manifest(source: Source, fatbins: Fatbins, dist: Path) -> None:
     }
     (dist / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
     write_checksums(dist)
+
+
+def read_manifest(dist: Path) -> Any:
+    return json.loads((dist / MANIFEST).read_text())
 
 
 def write_checksums(dist: Path) -> None:

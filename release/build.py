@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 from release import artifacts, catalogue, fatbins, site, source, tools, verify
 from release.folders import replacing
 from release.platforms import PLATFORMS
-from release.process import ROOT, ReleaseError, run, step
+from release.process import ROOT, ReleaseError, step
 
 
 def _build_files(commit: source.Source, gpu_code: fatbins.Fatbins, work: Path, dist: Path) -> Path:
@@ -27,10 +29,14 @@ def _build_files(commit: source.Source, gpu_code: fatbins.Fatbins, work: Path, d
     return tree
 
 
-def _try_installed(dist: Path) -> None:
+def try_installed(dist: Path, selection: str) -> None:
+    """Runs those of the tests marked `release` that pytest's -k would choose."""
     tests = ROOT / "tests/release"
-    options = ("--confcutdir", tests, "-m", "release", "-q")  # the suite's conftest needs torch
-    run(sys.executable, "-m", "pytest", *options, tests, env={"ONEFLASH_DIST": str(dist)}, cwd=ROOT)
+    alone = ("--confcutdir", str(tests))  # the suite's conftest needs torch
+    chosen = ("-m", "release", "-k", selection, "-n", "auto", "--maxprocesses", "3", "-q")
+    command = [sys.executable, "-m", "pytest", *alone, *chosen, str(tests)]
+    if subprocess.run(command, env={**os.environ, "ONEFLASH_DIST": str(dist)}, cwd=ROOT).returncode:
+        raise ReleaseError(f"the files in {dist} failed their tests")
 
 
 def release(dist: Path, work: Path, given: Path | None, kernel_filter: str, url: str) -> None:
@@ -39,8 +45,7 @@ def release(dist: Path, work: Path, given: Path | None, kernel_filter: str, url:
     commit = source.identify(ROOT)
     tools.require_system_programs()
     with step("Tools"):
-        tools.zig()
-        for tool in (tools.CUDA, tools.WINDOWS_PYTHON, tools.ARM_PYTHON):
+        for tool in tools.ALL:
             tool.prefix()
     with step("GPU code"):
         gpu_code = (
@@ -54,7 +59,7 @@ def release(dist: Path, work: Path, given: Path | None, kernel_filter: str, url:
         with step("Site"):
             site.write([catalogue.from_folder(staged)], url, staged / "site")
         with step("Installing and running, natively, under Wine and under qemu"):
-            _try_installed(staged)
+            try_installed(staged, "not test_suite")
     for path in artifacts.checked_files(dist):
         print(f"{path.stat().st_size / 1e6:6.1f} MB  {path}")
     if gpu_code.kernel_filter:
@@ -67,7 +72,8 @@ def reproduce(dist: Path, work: Path, given: Path | None) -> None:
     commit, again = source.identify(ROOT), work / "again"
     shutil.rmtree(again, ignore_errors=True)
     (again / "dist").mkdir(parents=True)
-    gpu_code = fatbins.read(given) if given else fatbins.compile_into(again / "gpu", "")
+    kernel_filter = artifacts.read_manifest(dist)["kernel_filter"]
+    gpu_code = fatbins.read(given) if given else fatbins.compile_into(again / "gpu", kernel_filter)
     _build_files(commit, gpu_code, again / "host", again / "dist")
     second = {path.name: artifacts.sha256(path) for path in (again / "dist").iterdir()}
     if differing := sorted({name for name, _ in first.items() ^ second.items()}):

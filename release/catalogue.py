@@ -48,7 +48,7 @@ def from_folder(dist: Path) -> Release:
         File(path.name, path.stat().st_size, artifacts.sha256(path), path)
         for path in artifacts.checked_files(dist)
     ]
-    manifest = json.loads((dist / artifacts.MANIFEST).read_text())
+    manifest = artifacts.read_manifest(dist)
     return Release(Version(manifest["version"]), manifest["date"], manifest["notes"], files)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 
 from packaging.version import Version
@@ -13,7 +12,7 @@ from release.process import ReleaseError, run
 
 def publish(dist: Path) -> None:
     files = artifacts.checked_files(dist)
-    manifest = json.loads((dist / artifacts.MANIFEST).read_text())
+    manifest = artifacts.read_manifest(dist)
     if manifest["kernel_filter"]:
         raise ReleaseError(
             f"{dist} is a trial build, with only the kernels that match "

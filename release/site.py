@@ -15,6 +15,7 @@ from release.platforms import ARCHITECTURES, PLATFORMS
 from release.process import ROOT, ReleaseError
 
 TEMPLATES = Path(__file__).with_name("templates")
+CHART = ROOT / "docs/performance.svg"
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def _size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{max(count / 1e3, 0.1):.1f} kB"
 
 
-def write(releases: list[Release], url: str, folder: Path, docs: Path = ROOT / "docs") -> None:
+def write(releases: list[Release], url: str, folder: Path, chart: Path = CHART) -> None:
     """`url` is where `folder` will be served."""
     root = clean_url("the site's URL", url).rstrip("/") + "/"
     # The newest release that is no nightly build leads, as it does for pip.
@@ -87,9 +88,10 @@ def write(releases: list[Release], url: str, folder: Path, docs: Path = ROOT / "
         render(f"simple/{project}/index.html", "links.html", name=project, links=own, root="../../")
     render("wheels/index.html", "links.html", name="oneflash", links=packages.values(), root="../")
 
-    charts = sorted(docs.rglob("*.svg"))
-    for asset in (*charts, TEMPLATES / "site.css", TEMPLATES / "site.js"):
-        shutil.copyfile(asset, folder / asset.name)
+    for asset in ("site.css", "site.js"):
+        shutil.copyfile(TEMPLATES / asset, folder / asset)
+    if chart.exists():
+        shutil.copyfile(chart, folder / chart.name)
     wheels = [
         (platform, link)
         for platform in PLATFORMS
@@ -104,5 +106,5 @@ def write(releases: list[Release], url: str, folder: Path, docs: Path = ROOT / "
         wheels=wheels,
         platforms=PLATFORMS,
         architectures=ARCHITECTURES,
-        charts=charts,
+        chart=chart.name if chart.exists() else None,
     )

@@ -5,9 +5,11 @@ They go under ONEFLASH_TOOLS, or else .tools. ONEFLASH_TOOL_<NAME> points to an 
 
 from __future__ import annotations
 
+import hashlib
 import os
 import shutil
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,7 +68,10 @@ ZIG = Tool("zig", "bin/zig", (f"zig={ZIG_VERSION}",))
 _PYTHON = (f"python={PYTHON_VERSION}", "pip")
 WINDOWS_PYTHON = Tool("windows_python", "python.exe", _PYTHON, "win-64")
 ARM_PYTHON = Tool("arm_python", f"bin/python{PYTHON_VERSION}", _PYTHON, "linux-aarch64")
+# PyPI's torch for Linux would bring 4 GB of CUDA libraries.
+TORCH_PYTHON = Tool("torch_python", "bin/python", (*_PYTHON, "pytorch=2.10.0=cpu_*"))
 ACTIONLINT = Tool("actionlint", "bin/actionlint", ("actionlint=1.7",))
+ALL = (CUDA, ZIG, WINDOWS_PYTHON, ARM_PYTHON, TORCH_PYTHON, ACTIONLINT)
 
 
 def zig() -> Path:
@@ -93,21 +98,13 @@ def require_system_programs() -> None:
         raise ReleaseError(f"missing: {', '.join(missing)}. Run release/system-packages.sh as root")
 
 
-def python_package(requirement: str, platform: str, python: str = PYTHON_VERSION) -> Path:
-    """A folder that holds the package and its dependencies, for a platform as uv names it."""
-    target = folder() / "packages" / f"{requirement}-{python}-{platform}"
+def python_packages(requirements: Sequence[str], platform: str, python: str) -> Path:
+    """A folder that holds the packages and their dependencies, for a platform as uv names it."""
+    digest = hashlib.sha256(" ".join(requirements).encode()).hexdigest()[:8]
+    target = folder() / "packages" / f"{platform}-{python}-{digest}"
     if not target.exists():
+        install = (sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable)
         with replacing(target) as staged:
             where = ("--target", staged, "--python-platform", platform, "--python-version", python)
-            run(
-                sys.executable,
-                "-m",
-                "uv",
-                "pip",
-                "install",
-                "--python",
-                sys.executable,
-                *where,
-                requirement,
-            )
+            run(*install, *where, *requirements)
     return target

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import csv
 import hashlib
-import json
 import re
 import sys
 import zipfile
@@ -134,7 +133,7 @@ def verify_fatbins(fatbins: Fatbins) -> None:
 
 
 def verify_files(dist: Path, tree: Path, fatbins: Fatbins) -> None:
-    version = json.loads((dist / artifacts.MANIFEST).read_text())["version"]
+    version = artifacts.read_manifest(dist)["version"]
     faults = []
     for platform in PLATFORMS:
         path = dist / artifacts.wheel_name(version, platform)

@@ -3,7 +3,9 @@
 import sys
 from pathlib import PureWindowsPath
 
-from release import tools
+import pytest
+
+from release import artifacts, tools
 from release.platforms import ARM, LINUX, WINDOWS
 from release.process import run
 
@@ -15,20 +17,22 @@ class Linux:
     driver = "libcuda.so.1"
     library_path = "LD_LIBRARY_PATH"
     launcher = ()
+    packages_for = ("x86_64-manylinux_2_28", "{}.{}".format(*sys.version_info))
 
     def __init__(self, folder):
         """pip installs under `folder`, so that the interpreter stays as it was."""
         self.folder = folder
         self.environment = {"PYTHONUSERBASE": self.path(folder), "PYTHONDONTWRITEBYTECODE": ""}
         self.prepare()
+        self.use(NUMPY)
 
     def prepare(self):
         run(sys.executable, "-m", "venv", self.folder)
         self.interpreter, self.install_options = self.folder / "bin/python", ()
-        self.use_numpy("x86_64-manylinux2014", "{}.{}".format(*sys.version_info))
 
-    def use_numpy(self, *target):
-        self.environment["PYTHONPATH"] = self.path(tools.python_package(NUMPY, *target))
+    def use(self, *requirements):
+        folder = tools.python_packages(requirements, *self.packages_for)
+        self.environment["PYTHONPATH"] = self.path(folder)
 
     def path(self, path):
         return str(path)
@@ -45,7 +49,8 @@ class Linux:
     def python(self, *words, **options):
         return self.run(self.interpreter, *words, **options)
 
-    def install(self, wheel):
+    def install(self, dist):
+        wheel = dist / artifacts.wheel_name(artifacts.read_manifest(dist)["version"], self.platform)
         options = ("--isolated", "--no-index", "--no-deps", "--no-compile", *self.install_options)
         self.python("-m", "pip", "install", *options, self.path(wheel))
 
@@ -53,10 +58,10 @@ class Linux:
 class Arm(Linux):
     platform = ARM
     launcher = ("qemu-aarch64", "-cpu", "cortex-a53", "-L", "/usr/aarch64-linux-gnu")
+    packages_for = ("aarch64-manylinux_2_28", tools.PYTHON_VERSION)
 
     def prepare(self):
         self.interpreter, self.install_options = tools.ARM_PYTHON.path(), ("--user",)
-        self.use_numpy("aarch64-manylinux2014")
 
 
 class Windows(Linux):
@@ -64,10 +69,10 @@ class Windows(Linux):
     driver = "nvcuda.dll"
     library_path = "WINEPATH"
     launcher = ("wine",)
+    packages_for = ("x86_64-pc-windows-msvc", tools.PYTHON_VERSION)
 
     def prepare(self):
         self.interpreter, self.install_options = tools.WINDOWS_PYTHON.path(), ("--user",)
-        self.use_numpy("x86_64-pc-windows-msvc")
         self.environment.update(
             WINEPREFIX=str(tools.folder() / "wine"),
             WINEDEBUG="-all",
@@ -82,3 +87,11 @@ class Windows(Linux):
 
     def search_path(self, folder):
         return f"{self.path(folder)};{self.environment['WINEPATH']}"
+
+
+def each(*kinds):
+    """pytest's parameters. A system's tests stay in one worker, which then sets it up just once."""
+    return [
+        pytest.param(kind, id=kind.__name__, marks=pytest.mark.xdist_group(kind.__name__))
+        for kind in kinds
+    ]

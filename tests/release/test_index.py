@@ -40,7 +40,8 @@ class User:
         self.url = serve(self.site)
         site.write([catalogue.from_folder(dist)], self.url, self.site)
         self.python = self.prefix / "bin/python"
-        run(uv.find_uv_bin(), "venv", "--no-project", "--python", sys.executable, self.prefix)
+        base = tools.TORCH_PYTHON.path()
+        run(uv.find_uv_bin(), "venv", "--no-project", "--python", base, self.prefix)
         run(uv.find_uv_bin(), "pip", "install", "--python", self.python, "numpy", "einops")
 
     def line(self, ending):
@@ -80,8 +81,7 @@ def test_install_run_and_uninstall(user, route):
     else:
         line = user.line(route.split()[1])
     user.type(f"{line} flash_attn_3")
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    torch = tools.python_package("torch==2.11.0", "x86_64-manylinux_2_28", python)
+    torch = tools.TORCH_PYTHON.prefix() / f"lib/python{tools.PYTHON_VERSION}/site-packages"
     run(user.python, "-c", ALIASES_RUN, env={"PYTHONPATH": str(torch)}, cwd=user.prefix)
     remove = "uv pip uninstall" if route.startswith("uv") else "pip uninstall --yes"
     user.type(f"{remove} oneflash flash-attn flash_attn_3")

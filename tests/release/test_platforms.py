@@ -18,13 +18,13 @@ HERE = Path(__file__).parent
 
 @pytest.fixture(scope="module")
 def manifest(dist):
-    return json.loads((dist / artifacts.MANIFEST).read_text())
+    return artifacts.read_manifest(dist)
 
 
-@pytest.fixture(scope="module", params=["Linux", "Windows", "Arm"])
-def system(request, tmp_path_factory, dist, manifest):
-    system = getattr(systems, request.param)(tmp_path_factory.mktemp(request.param))
-    system.install(dist / artifacts.wheel_name(manifest["version"], system.platform))
+@pytest.fixture(scope="module", params=systems.each(systems.Linux, systems.Windows, systems.Arm))
+def system(request, tmp_path_factory, dist):
+    system = request.param(tmp_path_factory.mktemp("system"))
+    system.install(dist)
     return system
 
 

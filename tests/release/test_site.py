@@ -68,9 +68,9 @@ def test_markup_stays_text(tmp_path, make_dist):
     assert not set(page.commands[0]) & set("$`'<>&")
 
 
-def test_the_docs_charts_are_shown(tmp_path):
+def test_the_speed_chart_is_shown(tmp_path):
     (tmp_path / "speed.svg").write_text("<svg/>")
-    site.write([], URL, tmp_path / "site", docs=tmp_path)
+    site.write([], URL, tmp_path / "site", chart=tmp_path / "speed.svg")
     assert "speed.svg" in Page(tmp_path / "site/index.html").links
     assert (tmp_path / "site/speed.svg").read_text() == "<svg/>"
 
