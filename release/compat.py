@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +14,7 @@ from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
+from release import tools
 from release.platforms import ARM, LINUX, PLATFORMS, WINDOWS, Platform
 from release.process import ROOT, ReleaseError, run, step
 
@@ -20,7 +22,10 @@ LEAST_PYTHON_MINOR = 9
 LEAST_TORCH = Version("2.4")
 RUNNERS = {LINUX: "ubuntu-24.04", ARM: "ubuntu-24.04-arm", WINDOWS: "windows-2022"}
 # What meets Python or torch. The kernels' own tests gain nothing from another version of either.
-TESTS = ("tests/test_dense.py", "tests/test_torch.py", "tests/dropin/test_functions.py")
+TESTS = (
+    *(f"tests/test_{subject}.py" for subject in ("dense", "torch", "sdpa")),
+    *(f"tests/dropin/test_{subject}.py" for subject in ("functions", "names")),
+)
 TEST_PACKAGES = ("pytest", "pytest-timeout", "pytest-xdist", "setuptools")
 
 Cell = tuple[str, str]  # a Python and a torch, each as major.minor
@@ -92,16 +97,24 @@ def wheel_for_this_machine(dist: Path) -> tuple[Path, Platform]:
     raise ReleaseError(f"{dist} has no release wheel for this machine: run `make release` first")
 
 
-def _test_cell(wheel: Path, cell: Cell, work: Path) -> str:
+def _python_for_uv(version: str, platform: Platform) -> str:
+    """From conda-forge, like the release's other tools. Without micromamba, uv fetches one."""
+    if platform is LINUX and shutil.which("micromamba"):
+        return str(tools.Tool(f"python{version}", "bin/python", (f"python={version}",)).path())
+    return version
+
+
+def _test_cell(wheel: Path, platform: Platform, cell: Cell, work: Path) -> str:
     """Returns pytest's summary."""
     uv = (sys.executable, "-m", "uv")
     with tempfile.TemporaryDirectory(dir=work) as folder:
-        run(*uv, "venv", "--no-project", "--python", cell[0], folder)
+        run(*uv, "venv", "--no-project", "--python", _python_for_uv(cell[0], platform), folder)
         python = Path(folder, "Scripts/python.exe" if os.name == "nt" else "bin/python")
         run(*uv, "pip", "install", "--python", python, wheel, f"torch=={cell[1]}.*", *TEST_PACKAGES)
-        # Inductor needs a C++ compiler, which a user of the wheel does not.
-        options = ("-q", "--target=cpu", "--sample=0", "-k", "not inductor")
         checkout_hidden = {"PYTHONPATH": "", "ONEFLASH_LIBRARY": ""}
+        run(python, "-m", "oneflash", "doctor", cwd=ROOT, env=checkout_hidden)
+        # Inductor needs a C++ compiler, which a user of the wheel does not.
+        options = ("-q", "--sample=0", "-m", "not large", "-k", "not inductor")
         report = run(python, "-m", "pytest", *options, *TESTS, cwd=ROOT, env=checkout_hidden)
         return report.strip().splitlines()[-1]
 
@@ -115,7 +128,7 @@ def test(dist: Path, cells: list[Cell], results: Path) -> None:
         passed = True
         with step(f"Python {python}, torch {torch}"):
             try:
-                print(f"  {_test_cell(wheel, (python, torch), results.resolve())}")
+                print(f"  {_test_cell(wheel, platform, (python, torch), results.resolve())}")
             except ReleaseError as error:
                 print(error)
                 passed = False
