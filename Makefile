@@ -52,7 +52,7 @@ lint: $(call needs,test) $(call needs,lint) $(call needs,build)
 	"$(PYTHON)" -m mypy
 	git ls-files '*.h' '*.c' '*.cpp' '*.cuh' '*.cu' ':!tests/abi' | xargs clang-format --dry-run --Werror
 	$(CONFIGURE)
-	run-clang-tidy -quiet -p $(BUILD) '$(CURDIR)/src/.*\.cpp$$'
+	"$(PYTHON)" .ci/tidy.py $(BUILD)
 
 # For this machine. The alias wheels suit any.
 wheels: $(call needs,build)

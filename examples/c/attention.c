@@ -19,7 +19,10 @@ static oneflash_tensor view(Activations data) {
 
 int main(void) {
   /* Zero queries weigh every visible key alike, so row i of the result is the mean of 0 to i. */
-  static Activations q, k, v, out;
+  static Activations q;
+  static Activations k;
+  static Activations v;
+  static Activations out;
   for (int row = 0; row < kRows; ++row) {
     for (int head = 0; head < kHeads; ++head) {
       for (int feature = 0; feature < kDim; ++feature) v[row][head][feature] = (float)row;

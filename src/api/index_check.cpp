@@ -7,7 +7,7 @@ namespace oneflash::api {
 namespace {
 
 template <typename... Parts>
-[[noreturn]] void refuse(const Parts&... parts) {
+[[noreturn]] void refuse_index(const Parts&... parts) {
   fail(ONEFLASH_INVALID_INDEX, parts...);
 }
 
@@ -16,8 +16,8 @@ void check_entry(const char* name, const IndexArray& array, int32_t index, int64
   if (!array.present()) return;
   const int64_t value = array(index);
   if (value < least || value > most) {
-    refuse(name, "[", index, "] is ", value, "; it must be from ", least, " to ", most, ", ",
-           reason);
+    refuse_index(name, "[", index, "] is ", value, "; it must be from ", least, " to ", most, ", ",
+                 reason);
   }
 }
 
@@ -31,8 +31,9 @@ void check_offsets(const char* name, const IndexArray& offsets, int32_t batch, i
 
 void check_length(const char* rows, int32_t index, int64_t length, int32_t longest) {
   if (length <= longest) return;
-  refuse("sequence ", index, " has ", length, " ", rows, "; the most is ", longest,
-         longest == kMaxSequence ? "" : ", which is as far as bias, mask or mask_tiles reaches");
+  refuse_index(
+      "sequence ", index, " has ", length, " ", rows, "; the most is ", longest,
+      longest == kMaxSequence ? "" : ", which is as far as bias, mask or mask_tiles reaches");
 }
 
 // The rows that a sequence owns, given offsets that have passed their check.
@@ -61,10 +62,11 @@ void check_keys(const Problem& problem, int32_t index) {
   const int64_t added = problem.append.present() ? room_of(problem.append.layout, index) : 0;
   check_length("new keys", index, added, kMaxSequence);
   if (filled < 0 || filled > room - added) {
-    refuse(keys.used.present() ? "seqused_k (cache_seqlens)" : "cu_seqlens_k", " gives sequence ",
-           index, " a length of ", filled, added > 0 ? concat(", and k_new adds ", added) : "",
-           "; it must be from 0 to ", room, ", the rows that ",
-           cache.paged() ? "block_table" : "k (without a block_table)", " has for it");
+    refuse_index(keys.used.present() ? "seqused_k (cache_seqlens)" : "cu_seqlens_k",
+                 " gives sequence ", index, " a length of ", filled,
+                 added > 0 ? concat(", and k_new adds ", added) : "", "; it must be from 0 to ",
+                 room, ", the rows that ",
+                 cache.paged() ? "block_table" : "k (without a block_table)", " has for it");
   }
   check_entry("cache_leftpad", cache.leftpad, index, 0, filled, "the sequence's length");
   const int64_t padding = cache.leftpad.present() ? cache.leftpad(index) : 0;
@@ -77,8 +79,9 @@ void check_pages(const Problem& problem, const SequenceSpan& keys) {
   for (int32_t column = keys.start / problem.keys.rows; column <= last; ++column) {
     const int64_t page = problem.cache.block_table(keys.entry, column);
     if (page < 0 || page >= problem.keys.entries) {
-      refuse("block_table[", keys.entry, ", ", column, "] is ", page, "; it is in use, so it must ",
-             "be one of the cache's ", problem.keys.entries, " pages");
+      refuse_index("block_table[", keys.entry, ", ", column, "] is ", page,
+                   "; it is in use, so it must ", "be one of the cache's ", problem.keys.entries,
+                   " pages");
     }
   }
 }
@@ -96,9 +99,9 @@ void check_indices(const Problem& problem) {
     check_keys(problem, index);
     const Sequence sequence = locate(problem, index);
     if (!sequence.valid()) {  // all that is left to be wrong is a rotary position
-      refuse("rotary_cos and rotary_sin have ", append.rotary_rows, " positions; they must cover ",
-             "the new rows of sequence ", index, ", which start at position ",
-             rotary_position(problem, index));
+      refuse_index("rotary_cos and rotary_sin have ", append.rotary_rows,
+                   " positions; they must cover ", "the new rows of sequence ", index,
+                   ", which start at position ", rotary_position(problem, index));
     }
     check_pages(problem, sequence.keys);
   }

@@ -84,8 +84,9 @@ OF_PORTABLE SequenceSpan locate_keys(const Problem& problem, int32_t index) {
     const int32_t entries = cache.paged() ? cache.table_rows : layout.entries;
     span.entry = detail::clamp_index(cache.batch_index(index), 0, entries - 1, span.valid);
   }
-  if (layout.used.present())
+  if (layout.used.present()) {
     end = detail::clamp_index(layout.used(index), 0, span.room, span.valid);
+  }
   int32_t padding = 0;
   if (cache.leftpad.present()) {
     const auto filled = static_cast<int32_t>(min_of<int64_t>(end, span.room));

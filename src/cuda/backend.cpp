@@ -58,8 +58,9 @@ const Backend& choose_backend(const Device& device, const Problem& problem, onef
   best_backend(device);
   std::string reasons;
   for (size_t i = 0; i < kBackends.size(); ++i) {
-    if (refusals[i] != nullptr)
+    if (refusals[i] != nullptr) {
       reasons += concat("; not ", kBackends[i]->name, ", because ", refusals[i]);
+    }
   }
   fail(ONEFLASH_UNSUPPORTED,
        forced == ONEFLASH_BACKEND_AUTO ? "no back end can" : "the forced back end cannot",

@@ -33,8 +33,9 @@ BiasGradient::BiasGradient(Launcher& launcher, Problem& problem)
 }
 
 void BiasGradient::finish() const {
-  if (written_.dtype != wanted_.dtype)
+  if (written_.dtype != wanted_.dtype) {
     copy_tensor(launcher_, written_, wanted_, extents_, extents_.columns);
+  }
 }
 
 }  // namespace oneflash::cuda

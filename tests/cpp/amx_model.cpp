@@ -27,8 +27,9 @@ struct AmxModel {
 
   template <int kTile>
   static void store(float* destination, int64_t pitch) {
-    for (int row = 0; row < 16; ++row)
+    for (int row = 0; row < 16; ++row) {
       std::memcpy(destination + row * pitch, tiles[kTile][row], 64);
+    }
   }
 
   template <int kSum, int kLeft, int kRight>

@@ -171,7 +171,7 @@ class OnEachInstructionSet : public ::testing::TestWithParam<std::string> {
 };
 
 #define ON_EACH_INSTRUCTION_SET(Suite)                                          \
-  using Suite = OnEachInstructionSet;                                           \
+  using Suite = OnEachInstructionSet; /* NOLINT(*-macro-parentheses): a name */ \
   INSTANTIATE_TEST_SUITE_P(Cpu, Suite, ::testing::ValuesIn(instruction_sets()), \
                            [](const auto& each) { return each.param; })
 

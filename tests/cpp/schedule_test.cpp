@@ -39,8 +39,9 @@ auto coverage(const Problem& problem, const Schedule& schedule) {
     EXPECT_TRUE(item.has_work(schedule.rows_are_keys));
     const int32_t end =
         min_of(item.row + schedule.tile_rows, item.rows(schedule.rows_are_keys).length);
-    for (int32_t row = max_of(item.row, 0); row < end; ++row)
+    for (int32_t row = max_of(item.row, 0); row < end; ++row) {
       ++visits[{item.batch, item.head, row}];
+    }
   }
   return visits;
 }

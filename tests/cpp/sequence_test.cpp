@@ -60,7 +60,8 @@ TEST(Sequence, StaysInBoundsAndAgreesWithTheIndexCheck) {
     std::deque<std::vector<int64_t>> arrays;
     const auto maybe = [&](std::vector<int64_t> values, int64_t columns = 1) {
       for (int64_t& value : values) {
-        if (engine() % 12 == 0) value = engine() % 2 == 0 ? kWild[engine() % 8] : engine() % 7;
+        if (engine() % 12 != 0) continue;
+        value = engine() % 2 == 0 ? kWild[engine() % 8] : static_cast<int64_t>(engine() % 7);
       }
       return engine() % 2 == 0 ? view(arrays.emplace_back(values), columns) : IndexArray{};
     };

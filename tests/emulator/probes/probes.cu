@@ -39,8 +39,9 @@ struct Probe {
   OF_DEVICE static void report(const Params& params, const T (&values)[kCount]) {
     const uint32_t thread = ptx::block_index() * kThreadCount + ptx::thread_index();
     OF_UNROLL
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i < kCount; ++i) {
       reinterpret_cast<T*>(params.out)[thread * kCount + i] = values[i];
+    }
   }
 };
 
@@ -163,8 +164,9 @@ struct LoadBox : Probe<32> {
     }
     ptx::sync_block();
     ptx::barrier_wait(barrier, 0);
-    for (int i = ptx::thread_index(); i < setting[5] / 4; i += 32)
+    for (int i = ptx::thread_index(); i < setting[5] / 4; i += 32) {
       params.out[i] = shared().words[i];
+    }
   }
 };
 
