@@ -96,7 +96,7 @@ OF_PORTABLE WorkItem work_item(const Problem& problem, const Schedule& schedule,
   } else {
     heads *= problem.batch;
   }
-  const uint32_t tiles = ceil_div<uint32_t>(rows, schedule.tile_rows);
+  const auto tiles = ceil_div<uint32_t>(rows, schedule.tile_rows);
   const uint32_t streams = static_cast<uint32_t>(schedule.section_rows) / max_of(streamed, 1);
   const uint32_t section_heads =
       clamp_to<uint32_t>(streams, 1, heads / schedule.sharing) * schedule.sharing;

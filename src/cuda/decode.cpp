@@ -39,8 +39,9 @@ const Kernel* choose_kernel(const Device& device, const Problem& problem) {
     if (spec.dtype == problem.k.dtype && spec.latent == problem.qv.present() &&
         spec.head_dim >= problem.head_dim && spec.value_dim >= problem.value_dim) {
       if (best == nullptr) best = kernel;
-      if (spec.variant == variant && spec.variant != 0 && spec.head_dim == best->spec.head_dim)
+      if (spec.variant == variant && spec.variant != 0 && spec.head_dim == best->spec.head_dim) {
         return kernel;
+      }
     }
   }
   return best;

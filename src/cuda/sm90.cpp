@@ -27,8 +27,9 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
   if (problem.q.dtype != problem.k.dtype) return "it takes no mixed types";
   if (problem.q.dtype == DType::kE4M3) {
     // It would widen the whole of the cache's V, whatever part is in use.
-    if (problem.cache.paged() || problem.cache.batch_index.present())
+    if (problem.cache.paged() || problem.cache.batch_index.present()) {
       return "it takes FP8 only without block_table and cache_batch_idx";
+    }
   } else if (problem.q_descale.present() || problem.k_descale.present() ||
              problem.v_descale.present()) {
     return "it takes descales only with FP8";
@@ -66,16 +67,9 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
   return nullptr;
 }
 
-// `params` has its problem and flags set.
-void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
+void map_tensors(const KernelSpec& spec, sm90::Params& params) {
   const Problem& problem = params.problem;
-  const KernelSpec& spec = kernel.spec;
   const bool by_keys = spec.rows_are_keys();
-  const int multiprocessors = launcher.device().multiprocessors();
-  params.schedule =
-      schedule_tiles(launcher, problem, {spec.rows, by_keys, multiprocessors, sm90_row_step(spec)});
-  if (launcher.rehearsal() || params.schedule.most_items() == 0) return;
-
   params.page_box_rows =
       problem.cache.paged() ? std::gcd(problem.keys.rows, spec.columns) : spec.columns;
   void* spare = by_keys ? problem.k.data : problem.q.data;
@@ -107,6 +101,17 @@ void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
     params.bias =
         map_tensor(problem.bias, extents, false, by_keys ? spec.columns : spec.rows, spare);
   }
+}
+
+// `params` has its problem and flags set.
+void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
+  const KernelSpec& spec = kernel.spec;
+  const int multiprocessors = launcher.device().multiprocessors();
+  params.schedule =
+      schedule_tiles(launcher, params.problem,
+                     {spec.rows, spec.rows_are_keys(), multiprocessors, sm90_row_step(spec)});
+  if (launcher.rehearsal() || params.schedule.most_items() == 0) return;
+  map_tensors(spec, params);
   launcher.launch(kernel, min_of<int64_t>(params.schedule.most_items(), multiprocessors), params);
 }
 

@@ -98,8 +98,9 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
   if constexpr (kOptions && kWantsDs) {
     if (problem.dropout.active()) kept.fill_others(dp, 0.0F);
     OF_UNROLL
-    for (int i = 0; i < kSize; ++i)
+    for (int i = 0; i < kSize; ++i) {
       dp[i] = ptx::fma(dp[i], problem.dropout.keep_scale, -terms.delta(i));
+    }
   }
 
   float scale = problem.scale * kLog2E;

@@ -53,9 +53,10 @@ struct Widen {
         for (int n = 0; n < kInFlight; ++n) {
           tile::Words4 wide{};
           OF_UNROLL
-          for (int i = 0; i < 4; ++i)
+          for (int i = 0; i < 4; ++i) {
             wide.word[i] =
                 ptx::widen_e4m3(static_cast<uint16_t>(narrow[n].word[i / 2] >> i % 2 * 16));
+          }
           if (first + n * kLanes < extents.columns / 8) target[first + n * kLanes] = wide;
         }
       }

@@ -83,8 +83,9 @@ struct SinkGradient {
       const VectorPlace place = VectorPlace::of(token, layout.rows, 1);
       const float delta = *problem.grad.delta.at<const float>(place.entry, place.row, head);
       const float lse = *problem.lse.at<const float>(place.entry, place.row, head);
-      if (delta != 0.0F && ptx::abs(lse) != kInfinity)
+      if (delta != 0.0F && ptx::abs(lse) != kInfinity) {
         sum -= ptx::exp2((sink - lse) * kLog2E) * delta;
+      }
     }
     sum = sum_lanes(sum);
     if (tile::lane() == 0) shared.partial[ptx::thread_index() / 32] = sum;

@@ -118,8 +118,9 @@ struct Attend {
     float top = 0x1p-60F;
     OF_UNROLL
     for (int n = 0; n < kSize; ++n) top = ptx::max(top, ptx::abs(values[n]));
-    for (int distance = 16; distance > 0; distance /= 2)
+    for (int distance = 16; distance > 0; distance /= 2) {
       top = ptx::max(top, ptx::shuffle_xor(top, distance));
+    }
     return ptx::float_of(ptx::bits_of(top) & 0x7F800000U) * 0x1p-14F;
   }
 
@@ -152,9 +153,10 @@ struct Attend {
     for (int n = 0; n < kFours * L::kSlices; ++n) {
       const tile::Floats4 part = parts[n % kFours * L::kThreads + first + 32 * (n / kFours)];
       OF_UNROLL
-      for (int i = 0; i < 4; ++i)
+      for (int i = 0; i < 4; ++i) {
         scores[n % kFours * 4 + i] =
             part.value[i] + (n < kFours ? 0.0F : scores[n % kFours * 4 + i]);
+      }
     }
   }
 
@@ -192,8 +194,9 @@ struct Attend {
     OF_DEVICE void adjust(Scores& scores, const Problem& problem, int32_t first_key) const {
       constexpr int kSize = kSpec.columns / 2;
       OF_UNROLL
-      for (int i = 0; i < kSize; ++i)
+      for (int i = 0; i < kSize; ++i) {
         scores[i] = ptx::multiply(scores[i], scales[tile::half_of(i)]);
+      }
       if (problem.softcap != 0.0F) {
         const attention::Softcap softcap(1.0F, problem.softcap);
         OF_UNROLL
@@ -208,8 +211,9 @@ struct Attend {
               ptx::fma(ptx::abs(static_cast<float>(distance)), slopes[tile::half_of(i)], scores[i]);
         }
       }
-      if (reach.cuts(first_key, kSpec.columns))
+      if (reach.cuts(first_key, kSpec.columns)) {
         reach.bits<kSize>(first_key).fill_others(scores, -kInfinity);
+      }
     }
   };
 
@@ -218,8 +222,9 @@ struct Attend {
     const Problem& problem = params.problem;
     Stream stream(problem, piece, rows.kv_head);
     OF_NO_UNROLL
-    for (int stage = 0; stage < kSpec.stages; ++stage)
+    for (int stage = 0; stage < kSpec.stages; ++stage) {
       stream.fetch(piece.blocks.begin + stage, stage);
+    }
     stage_queries(params, piece, rows);
     ptx::sync_block();
     typename Stream::Queries queries;

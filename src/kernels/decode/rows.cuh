@@ -33,8 +33,9 @@ struct PackedRows {
   OF_DEVICE float finish(int row, float reference, float weight, bool writes_lse) const {
     const attention::RowResult result =
         attention::finish_row(problem, head(row), reference, weight);
-    if (writes_lse && problem.lse.present())
+    if (writes_lse && problem.lse.present()) {
       tile::store_element(problem.lse, offset(problem.lse, row), result.lse);
+    }
     return result.factor * tile::descale_of(problem.v_descale, batch, kv_head);
   }
 

@@ -107,8 +107,9 @@ class Share {
     const int32_t each = ceil_div(batch, L::kThreads);
     const Range mine{min_of(thread * each, batch), min_of((thread + 1) * each, batch)};
     int64_t cost = 0;
-    for (int32_t index = mine.begin; index < mine.end; ++index)
+    for (int32_t index = mine.begin; index < mine.end; ++index) {
       cost += Work::of(params, index).cost();
+    }
     int64_t through = cost;
     OF_UNROLL
     for (int distance = 1; distance < 32; distance *= 2) {

@@ -69,8 +69,9 @@ class KeyStream {
     OF_UNROLL
     for (int i = 0; i < kSpec.columns / 2; ++i) scores[i] = 0.0F;
     add_scores<L::kKeyColumns>(scores, queries, keys(stage));
-    if constexpr (kSpec.latent)
+    if constexpr (kSpec.latent) {
       add_scores<L::kValueColumns>(scores, queries + kKeySteps, values(stage));
+    }
   }
 
   OF_DEVICE static void add_values(Sums& sums, const Weights& weights, int stage) {

@@ -94,10 +94,12 @@ struct Backward {
       await_products<1>(sums.second, weighed.p);
       consumer.second.release(second_stage);
     };
-    if constexpr (kSpec.dv)
+    if constexpr (kSpec.dv) {
       consumer.template issue_sum<1>(sums.second, weighed.p, second_stage, fresh);
-    if constexpr (kWantsDs)
+    }
+    if constexpr (kWantsDs) {
       consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
+    }
     if constexpr (kSpec.dv && kWantsDs) finish_second();
     if (kLate && OF_RARELY(!outlook.ready)) await_first();
     consumer.template issue_scores<0>(scores);

@@ -51,8 +51,9 @@ struct BackwardSteps {
     OF_DEVICE void begin(const Problem& problem, const WorkItem& item, int lane_row) {
       reach = attention::RowReach::of<kByKeys>(band_of<kSpec>(problem, item.sequence),
                                                item.row + lane_row);
-      if constexpr (kSpec.adds_dq)
+      if constexpr (kSpec.adds_dq) {
         reach.exclude_rows_from(item.sequence.keys.length, item.row + lane_row);
+      }
       if constexpr (!kByKeys) {
         for (float& reference : terms.references) reference = attention::reference_of(reference);
         huge = ptx::any(attention::is_huge(terms.references[0]) |
@@ -132,8 +133,9 @@ struct BackwardSteps {
       finish_scores();
     }
     attention::weigh_differences<kSpec.options, kWantsDs>(scores, dp, outlook.terms, [&](int i) {
-      if constexpr (kSpec.dv)
+      if constexpr (kSpec.dv) {
         tile::pack_into_operand<kSpec.dtype>(weighed.p, i, scores[i], scores[i + 1]);
+      }
       if constexpr (kWantsDs) tile::pack_into_operand<kSpec.dtype>(weighed.ds, i, dp[i], dp[i + 1]);
     });
     if constexpr (!kWantsDs) consumer.first.release(outlook.first_stage);
@@ -160,10 +162,12 @@ struct BackwardSteps {
       const float factor = kSpec.options ? problem.dropout.keep_scale : 1.0F;
       consumer.template write_result<1>(problem, sums.second, {factor, factor});
     }
-    if constexpr (kWantsDs)
+    if constexpr (kWantsDs) {
       consumer.template write_result<0>(problem, sums.first, {problem.scale, problem.scale});
-    if (kSpec.dq && kSpec.options && params.measures_delta)
+    }
+    if (kSpec.dq && kSpec.options && params.measures_delta) {
       write_delta(problem.grad, consumer, sums.measured);
+    }
     consumer.hand_over_results();
   }
 
@@ -177,8 +181,9 @@ struct BackwardSteps {
       measured[half] = 0.0F;
       const int32_t row = item.row + consumer.lane_row() + 8 * half;
       if (tile::lane_column() != 0 || !Range{0, span.length}.contains(row)) continue;
-      if (grad.dlse.present())
+      if (grad.dlse.present()) {
         delta -= *grad.dlse.at<const float>(span.entry, span.start + row, item.head);
+      }
       *grad.delta.at<float>(span.entry, span.start + row, item.head) = delta;
     }
   }

@@ -271,7 +271,7 @@ class Consumer {
     if constexpr (std::is_array_v<T>) {
       uint32_t bits = 0;
       OF_UNROLL
-      for (size_t i = 0; i < std::extent_v<T>; ++i) bits |= fold(value[i]);
+      for (std::size_t i = 0; i < std::extent_v<T>; ++i) bits |= fold(value[i]);
       return bits;
     } else if constexpr (std::is_same_v<T, float>) {
       return ptx::bits_of(value);
@@ -308,9 +308,10 @@ class Consumer {
 
   OF_DEVICE void release_residents(uint32_t tile_count) const {
     ptx::sync_warp();
-    if (ptx::elect_one())
+    if (ptx::elect_one()) {
       ptx::barrier_arrive(
           shared_.resident_ring[group_].drained[tile_count % kSpec.resident_stages]);
+    }
   }
 
   typename L::Shared& shared_;

@@ -90,8 +90,9 @@ class Loader {
     Box box{elected, span.entry, span.start, length, block.column, 0};
     if (L::kForward && problem.cache.paged()) box = page_box(tile, block, length);
 
-    if (kSpec.options && problem.dropout.active())
+    if (kSpec.options && problem.dropout.active()) {
       block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
+    }
 
     // Read before the wait, which then hides the latency.
     float lse[kTermsPerLane];

@@ -56,8 +56,9 @@ class Scheduler {
 
  private:
   OF_DEVICE static uint32_t claim_next(const Schedule& schedule, uint32_t index) {
-    if (schedule.counter != nullptr && tile::lane() == 0)
+    if (schedule.counter != nullptr && tile::lane() == 0) {
       index = ptx::atomic_add(schedule.counter, 1U);
+    }
     return ptx::grid_size() + ptx::shuffle(index, 0);
   }
 

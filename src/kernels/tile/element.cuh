@@ -27,8 +27,9 @@ OF_DEVICE uint32_t pack_pair(float first, float second) {
 template <DType kType>
 OF_DEVICE float unpack_pair(uint32_t pair, int half) {
   static_assert(kType == DType::kF16 || kType == DType::kBF16);
-  if constexpr (kType == DType::kF16)
+  if constexpr (kType == DType::kF16) {
     return ptx::unpack_f16(static_cast<uint16_t>(pair >> 16 * half));
+  }
   return ptx::float_of(half == 0 ? pair << 16 : pair & 0xFFFF0000U);
 }
 
@@ -52,8 +53,9 @@ OF_DEVICE uint8_t round_to_e4m3(float value) {
 // For a type known only at run time. `offset` counts elements.
 OF_DEVICE float load_element(const Tensor& tensor, int64_t offset) {
   if (tensor.dtype == DType::kF32) return static_cast<const float*>(tensor.data)[offset];
-  if (tensor.dtype == DType::kE4M3)
+  if (tensor.dtype == DType::kE4M3) {
     return unpack_e4m3(static_cast<const uint8_t*>(tensor.data)[offset]);
+  }
   const uint16_t bits = static_cast<const uint16_t*>(tensor.data)[offset];
   return tensor.dtype == DType::kF16 ? ptx::unpack_f16(bits) : unpack_pair<DType::kBF16>(bits, 0);
 }
