@@ -177,6 +177,27 @@ def test_unused_table_entries_are_not_followed(target, rest):
     check_cache(target.randn(1, 1, 4, 64), k_cache, v_cache, target.ints([17]), block_table=table)
 
 
+@cases("queries", [1, 140])
+@cases("page", [None, 1, 16])
+def test_a_length_of_minus_one_before_one_new_key_is_padding(target, monkeypatch, page, queries):
+    (*caches, lengths), options = make_cache(target, [40, 0], 64, page, room=1)
+    q, new = target.randn(2, queries, 4, 128), new_keys(target, 2, 1, 2, 128)
+    alone = [cache.clone() for cache in caches]
+    first = {name: x[:1] for name, x in {**new, **options}.items()}
+    check_cache(q[:1], *(x if page else x[:1] for x in alone), lengths[:1], **first)
+    exact = reference.cache_attention(q[:1], *alone, lengths[:1], **first)
+    lengths[1] = -1
+    if page:
+        options["block_table"][1] = -1
+    for checked in "01":
+        monkeypatch.setenv("ONEFLASH_CHECK", checked)
+        out, lse = oneflash.cache_attention(q, *caches, lengths, return_lse=True, **new, **options)
+        assert_output(out[:1], lse[:1], exact)
+        assert not out[1].any()
+        assert (lse[1] == -math.inf).all()
+        torch.testing.assert_close(caches, alone, atol=0, rtol=0, equal_nan=True)
+
+
 def test_lengths_and_tables_in_any_form(target):
     (k_cache, v_cache, lengths), options = make_cache(target, [40, 40], 64, 16)
     q, table = target.randn(2, 1, 4, 128), options["block_table"]

@@ -61,14 +61,15 @@ void check_keys(const Problem& problem, int32_t index) {
   if (keys.used.present()) filled = keys.used(index);
   const int64_t added = problem.append.present() ? room_of(problem.append.layout, index) : 0;
   check_length("new keys", index, added, kMaxSequence);
-  if (filled < 0 || filled > room - added) {
+  if (filled < least_cache_length(problem.append) || filled > room - added) {
     refuse_index(keys.used.present() ? "seqused_k (cache_seqlens)" : "cu_seqlens_k",
                  " gives sequence ", index, " a length of ", filled,
                  added > 0 ? concat(", and k_new adds ", added) : "", "; it must be from 0 to ",
                  room, ", the rows that ",
                  cache.paged() ? "block_table" : "k (without a block_table)", " has for it");
   }
-  check_entry("cache_leftpad", cache.leftpad, index, 0, filled, "the sequence's length");
+  check_entry("cache_leftpad", cache.leftpad, index, 0, max_of<int64_t>(filled, 0),
+              "the sequence's length");
   const int64_t padding = cache.leftpad.present() ? cache.leftpad(index) : 0;
   check_length("keys", index, filled + added - padding, keys.longest);
 }

@@ -60,6 +60,12 @@ OF_PORTABLE int32_t sequence_at(const RowLayout& layout, int32_t batch, int32_t 
   return low;
 }
 
+// A cache length of -1 before one new key marks a batch's padding, as transformers does: that
+// sequence has no keys, and its new one must not be written.
+OF_PORTABLE int32_t least_cache_length(const Append& append) {
+  return append.layout.rows == 1 && !append.layout.packed() ? -1 : 0;
+}
+
 // The keys that a sequence attends to. Appended ones are counted, and are the last.
 OF_PORTABLE SequenceSpan locate_keys(const Problem& problem, int32_t index) {
   const RowLayout& layout = problem.keys;
@@ -85,11 +91,12 @@ OF_PORTABLE SequenceSpan locate_keys(const Problem& problem, int32_t index) {
     span.entry = detail::clamp_index(cache.batch_index(index), 0, entries - 1, span.valid);
   }
   if (layout.used.present()) {
-    end = detail::clamp_index(layout.used(index), 0, span.room, span.valid);
+    end = detail::clamp_index(layout.used(index), least_cache_length(problem.append), span.room,
+                              span.valid);
   }
   int32_t padding = 0;
   if (cache.leftpad.present()) {
-    const auto filled = static_cast<int32_t>(min_of<int64_t>(end, span.room));
+    const auto filled = static_cast<int32_t>(clamp_to<int64_t>(end, 0, span.room));
     padding = detail::clamp_index(cache.leftpad(index), 0, filled, span.valid);
   }
   if (problem.append.present()) {

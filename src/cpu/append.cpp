@@ -7,6 +7,7 @@ namespace oneflash::cpu {
 namespace {
 
 void append_to_unit(const Problem& problem, const Kernels& kernels, const Unit& unit) {
+  if (unit.band.keys == 0) return;  // see least_cache_length
   const Append& append = problem.append;
   const SequenceSpan added = locate_rows(append.layout, problem.batch, unit.batch);
   FloatRow row;
