@@ -11,22 +11,11 @@
 #endif
 
 #define ANSWER(place, value) (*(place) = (value), 0)
-#define LOG(...)                                    \
-  do {                                              \
-    FILE* log = fopen(getenv("STAND_IN_LOG"), "a"); \
-    fprintf(log, __VA_ARGS__);                      \
-    fclose(log);                                    \
-  } while (0)
 
 enum { kInvalidImage = 200, kInvalidContext = 201 };
 
 static int primary_context;
 static void* current_context;
-
-static int launch(const char* function, unsigned blocks, unsigned threads, void* stream) {
-  LOG("%s %u %u %zu\n", function, blocks, threads, (size_t)stream);
-  return current_context == &primary_context ? 0 : kInvalidContext;
-}
 
 EXPORT cuDriverGetVersion(int* version) { return ANSWER(version, atoi(getenv("STAND_IN_CUDA"))); }
 EXPORT cuDeviceGetCount(int* count) { return ANSWER(count, 1); }
@@ -54,12 +43,6 @@ EXPORT cuModuleGetFunction(const char** function, void* module, const char* name
   return ANSWER(function, name);
 }
 
-EXPORT cuLaunchKernel(const char* function, unsigned blocks, unsigned grid_y, unsigned grid_z,
-                      unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                      void* stream, void** parameters, void** extra) {
-  return launch(function, blocks, threads, stream);
-}
-
 typedef struct {
   unsigned grid[3], block[3], shared_bytes;
   void* stream;
@@ -67,5 +50,9 @@ typedef struct {
 
 EXPORT cuLaunchKernelEx(const LaunchConfigStart* config, const char* function, void** parameters,
                         void** extra) {
-  return launch(function, config->grid[0], config->block[0], config->stream);
+  FILE* log = fopen(getenv("STAND_IN_LOG"), "a");
+  fprintf(log, "%s %u %u %zu\n", function, config->grid[0], config->block[0],
+          (size_t)config->stream);
+  fclose(log);
+  return current_context == &primary_context ? 0 : kInvalidContext;
 }
