@@ -1,6 +1,5 @@
 """Runs every test that takes `target` on each back end present; --target picks among them."""
 
-import collections
 import os
 import random
 
@@ -9,7 +8,6 @@ import targets
 import torch
 
 import oneflash
-from oneflash import _abi
 from oneflash._torch.arrays import TORCH
 
 oneflash.activate("fa2", "fa3")  # before any test imports transformers
@@ -133,19 +131,4 @@ def target(request, monkeypatch, guards):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Counts the passes that the library completes, to prove that a caller did not fall back."""
-    counts = collections.Counter()
-
-    def count(name):
-        function = getattr(_abi.library, "oneflash_" + name)
-
-        def counted(call):
-            status = function(call)
-            counts[name] += status == 0
-            return status
-
-        monkeypatch.setattr(_abi.library, "oneflash_" + name, counted)
-
-    count("forward")
-    count("backward")
-    return counts
+    return targets.count_calls(monkeypatch)

@@ -1,5 +1,6 @@
 """The back ends that the suite runs on. To add one, add a Target to `present`."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -115,6 +116,25 @@ class Guards:
         lowest = [torch.cat(both).min() for _, both in buffers]
         for (description, _), byte in zip(buffers, lowest):
             assert byte == 255, f"a write strayed outside a buffer of {description}"
+
+
+def count_calls(monkeypatch):
+    """Counts the passes that the library completes, to prove that a caller did not fall back."""
+    counts = collections.Counter()
+
+    def count(name):
+        function = getattr(_abi.library, "oneflash_" + name)
+
+        def counted(call):
+            status = function(call)
+            counts[name] += status == 0
+            return status
+
+        monkeypatch.setattr(_abi.library, "oneflash_" + name, counted)
+
+    count("forward")
+    count("backward")
+    return counts
 
 
 def _gpu_backends():

@@ -144,6 +144,7 @@ def test_fa2_private_calls(target, packed, layer):
         )
         assert out is given
         before = (cu, cu, None, 120, 120) if packed else (None,)
+        lse = lse[None] if packed else lse  # as xformers passes it
         *_, delta = getattr(raw, kind + "bwd")(
             dout, q, k, v, out, lse, *gradients, *before, *settings, False, None, rng_state
         )

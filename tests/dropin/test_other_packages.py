@@ -1,5 +1,6 @@
 """diffusers, xformers and ring-flash-attention, unchanged. Each is tested if it is installed."""
 
+import functools
 import importlib
 import importlib.util
 import itertools
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from checks import BF16, FP16, assert_gradient, assert_output, cases
 from programs import run_ranks
+from targets import count_calls
 
 import oneflash
 from oneflash import distributed
@@ -41,11 +43,16 @@ def compare(function, inputs, **options):
         assert_gradient("d" + name, *pair, out.dtype)
 
 
+@functools.cache
+def allow_on_the_cpu(operator):
+    """These packages wrap their calls to flash-attn in operators that they define for CUDA only."""
+    operator.register_kernel("cpu", operator._init_fn)
+
+
 @cases("backend", ["flash", "flash_varlen", "_flash_3", "_flash_varlen_3"])
 def test_diffusers(target, calls, backend):
     dispatch = pytest.importorskip("diffusers.models.attention_dispatch")
-    if backend == "_flash_3" and target.device == "cpu":
-        pytest.skip("diffusers wraps this one in an operator for CUDA only")
+    allow_on_the_cpu(dispatch._wrapped_flash_attn_3)
     inputs = target.qkv(2, 150, 77, 4, 4, 64)
 
     def attend(*inputs):
@@ -87,18 +94,22 @@ def test_xformers_accepts_both_interfaces():
     assert fmha.flash3._C_flashattention3 is torch.ops.flash_attn_3
 
 
-@pytest.mark.cuda
 @cases("packed", [False, True])
 @cases("module", ["flash", "flash3"])
-def test_xformers_attention(target, calls, module, packed):
+def test_xformers_attention(target, calls, monkeypatch, module, packed):
     fmha = xformers_attention()
     operators = getattr(fmha, module).FwOp, getattr(fmha, module).BwOp
+    if target.device == "cpu":
+        names = ("_flash_fwd", "_flash_bwd") if module == "flash" else ("mha_fwd", "mha_bwd")
+        for name, operator in zip(names, operators):
+            allow_on_the_cpu(getattr(getattr(fmha, module), name))
+            monkeypatch.setattr(operator, "not_supported_reasons", lambda _: [])
+    inputs = target.qkv(1, 150, 150, 4, 4, 64)
     bias, options = fmha.attn_bias.LowerTriangularMask(), dict(causal=True)
     if packed:
-        bias = fmha.attn_bias.BlockDiagonalMask.from_seqlens([50, 100])
+        bias = fmha.attn_bias.BlockDiagonalMask.from_seqlens([50, 100], device=inputs[0].device)
         first = torch.arange(150, device=target.device) < 50
         options = dict(mask=first[:, None] == first)
-    inputs = target.qkv(1, 150, 150, 4, 4, 64)
     compare(lambda *x: fmha.memory_efficient_attention(*x, bias, op=operators), inputs, **options)
     assert calls == dict(forward=1, backward=1)
 
@@ -155,8 +166,10 @@ def ring_equals_one_full_call(device):
 
 def ring_on_oneflash(device):
     oneflash.activate("fa2")
-    ring_equals_one_full_call(device)
-    assert oneflash._activate.is_alias(sys.modules["flash_attn"].__file__)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        calls = count_calls(monkeypatch)
+        ring_equals_one_full_call(device)
+    assert calls["forward"] == calls["backward"] >= 4
 
 
 def test_ring_flash_attention(target, tmp_path):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from oneflash import _abi, _attention, _calls
+from oneflash._arrays import rank_of
 from oneflash._calls import Arrays
 from oneflash._options import Options, make_options
 from oneflash._torch import dispatch, operators
@@ -107,6 +108,8 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """Returns dq, dk, dv and delta. Those of the first three that are `given` are overwritten."""
     options, arrays = call
+    if "cu_seqlens_q" in arrays and rank_of(lse) == 3:  # xformers leaves a batch axis of 1 on it
+        lse = lse.squeeze(0)
     wanted = {**dict(zip(("dq", "dk", "dv"), given)), "delta": None}
     arrays = {**arrays, "out": out, "lse": lse, "dout": dout}
     return tuple(operators.backward(options, arrays, wanted).values())
