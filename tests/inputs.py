@@ -4,25 +4,30 @@ import math
 
 import reference
 import torch
-from checks import BF16, FP32
+from checks import BF16, FP16, FP32
+
+
+def blank(*shape, dtype=FP16):
+    """Zeros that take no memory, whatever their shape."""
+    return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def view_of(target, form, x):
     """x's values, laid out another way among NaN."""
     *lead, rows, heads, dim = x.shape
 
-    def blank(*shape):
+    def nans(*shape):
         return target.randn(*shape, dtype=x.dtype).fill_(torch.nan)
 
     makers = {
-        "fused": lambda: blank(*lead, rows, 3, heads, dim).select(-3, 1),
-        "transposed": lambda: blank(*lead, heads, rows, dim).transpose(-2, -3),
-        "rows outermost": lambda: blank(rows, *lead, heads, dim).movedim(0, -3),
-        "every other": lambda: blank(*lead, rows, heads, 2 * dim)[..., ::2],
-        "features outermost": lambda: blank(dim, *lead, rows, heads).movedim(0, -1),
-        "misaligned": lambda: blank(x.numel() + 1)[1:].view(x.shape),
-        "odd row stride": lambda: blank(*lead, rows, heads, dim + 1)[..., :dim],
-        "padded features": lambda: blank(*lead, rows, heads, dim + 8)[..., :dim],
+        "fused": lambda: nans(*lead, rows, 3, heads, dim).select(-3, 1),
+        "transposed": lambda: nans(*lead, heads, rows, dim).transpose(-2, -3),
+        "rows outermost": lambda: nans(rows, *lead, heads, dim).movedim(0, -3),
+        "every other": lambda: nans(*lead, rows, heads, 2 * dim)[..., ::2],
+        "features outermost": lambda: nans(dim, *lead, rows, heads).movedim(0, -1),
+        "misaligned": lambda: nans(x.numel() + 1)[1:].view(x.shape),
+        "odd row stride": lambda: nans(*lead, rows, heads, dim + 1)[..., :dim],
+        "padded features": lambda: nans(*lead, rows, heads, dim + 8)[..., :dim],
     }
     return makers[form]().copy_(x)
 

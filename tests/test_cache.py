@@ -159,13 +159,18 @@ def test_a_large_batch(target, page):
 
 
 @cases("filler", [math.nan, math.inf])
-def test_unused_slots_do_not_change_a_bit(target, filler):
-    (k_cache, v_cache, lengths), _ = make_cache(target, [1, 3], 3, kv_heads=1, dim=64, dtype=FP16)
+@cases("place", ["after the keys", "page tail", "left padding"])
+def test_unused_slots_do_not_change_a_bit(target, place, filler):
+    page = 2 if place == "page tail" else None
+    (k_cache, v_cache, lengths), options = make_cache(target, [1, 3], 3, page, 1, 64, FP16)
+    if place == "left padding":
+        options["cache_leftpad"] = target.ints([0, 2])
+        k_cache[1, :2] = v_cache[1, :2] = torch.nan
     q = target.randn(2, 1, 1, 64, dtype=FP16)
 
     def attend(value):
         caches = (cache.masked_fill(cache.isnan(), value) for cache in (k_cache, v_cache))
-        return oneflash.cache_attention(q, *caches, lengths)
+        return oneflash.cache_attention(q, *caches, lengths, **options)
 
     assert_same_bits("out", attend(filler), attend(0))
 
@@ -207,6 +212,15 @@ def test_lengths_and_tables_in_any_form(target):
         for table in tables:
             found = oneflash.cache_attention(q, k_cache, v_cache, other, block_table=table)
             assert_same_bits("out", found, expected)
+
+
+@cases("name", ["cache_batch_idx", "cache_leftpad", "seqused_q"])
+def test_other_indices_in_any_form(target, name):
+    inputs = *target.qkv(3, 2, 40, 4, 2, 64), target.ints([9, 40, 25])
+    values = target.ints([2, 0, 1])
+    expected, _ = check_cache(*inputs, **{name: values})
+    for other in (values.long(), values.repeat_interleave(2)[::2]):
+        assert_same_bits("out", oneflash.cache_attention(*inputs, **{name: other}), expected)
 
 
 def test_a_strided_cache_is_updated_in_place(target):

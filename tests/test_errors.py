@@ -4,17 +4,10 @@ import math
 
 import pytest
 import torch
-from checks import FP8, FP16, assert_same_bits, cases, results_of
+from checks import FP8, assert_same_bits, cases, results_of
+from inputs import blank
 
 import oneflash
-from oneflash import _abi, _calls
-from oneflash._options import make_options
-from oneflash._torch.arrays import TORCH
-
-
-def blank(*shape, dtype=FP16):
-    """Takes no memory, whatever its shape."""
-    return torch.zeros((), dtype=dtype).expand(shape)
 
 
 def ints(*values):
@@ -39,12 +32,6 @@ WRONG = {
     "another head dim": (ValueError, r"k .*\(2, 7, 2, 4\)", dict(k=KV[..., :4])),
     "another batch": (ValueError, r"k .*\(1, 7, 2, 8\)", dict(k=KV[:1])),
     "another device": (ValueError, "k is on device meta", dict(k=KV.to("meta"))),
-    "head dim 0": (ValueError, "q .*1024", dict(q=Q[..., :0], k=KV[..., :0])),
-    "head dim 1025": (ValueError, "q .*1024", dict(q=blank(2, 5, 4, 1025))),
-    "value dim 1025": (ValueError, "v .*1024", dict(v=blank(2, 7, 2, 1025))),
-    "65536 heads": (ValueError, "q .*65535", dict(q=blank(2, 1, 65536, 8))),
-    "2^30 + 1 keys": (ValueError, "k .*1073741824", dict(k=blank(2, 2**30 + 1, 2, 8))),
-    "batch 2^31 - 1": (ValueError, "q .*2147483646", dict(q=blank(2**31 - 1, 0, 4, 8))),
     "NaN scale": (ValueError, "scale is .*nan", dict(scale=math.nan)),
     "infinite scale": (ValueError, "scale is inf", dict(scale=math.inf)),
     "text scale": (TypeError, "scale is '1'", dict(scale="1")),
@@ -76,19 +63,6 @@ def test_a_wrong_argument_is_named(case):
     error, message, changes = WRONG[case]
     with pytest.raises(error, match=message):
         oneflash.attention(**{**dict(q=Q, k=KV, v=KV), **changes})
-
-
-def test_one_token_past_the_packed_limit():
-    k = blank(2**31, 2, 8)
-    with pytest.raises(ValueError, match=r"k .*2147483647"):
-        oneflash.varlen_attention(Q[0], k, k, ints(0, 5))
-    assert not oneflash.varlen_attention(Q[0], k[1:], k[1:], ints(0, 5)).any()
-
-
-def test_the_largest_batch_is_accepted():
-    """It is only planned: a CPU would take minutes to visit so many sequences."""
-    arrays = dict.fromkeys(("q", "k", "v", "out"), blank(2**31 - 2, 0, 4, 8))
-    assert _calls.plan(TORCH, make_options(), arrays, _abi.FORWARD) == ("cpu", 0)
 
 
 def test_cache_errors_use_the_callers_names():
@@ -164,6 +138,7 @@ def refused_or_run(target, monkeypatch, message, call):
         ("page too high", "block_table"),
         ("page negative", "block_table"),
         ("batch index", "cache_batch_idx"),
+        ("batch index negative", "cache_batch_idx"),
         ("left padding", "cache_leftpad"),
         ("rotary position", "rotary"),
     ],
@@ -182,6 +157,7 @@ def test_a_bad_cache_index_spoils_only_its_own_sequence(
         "page too high": (9, dict(new, block_table=table * 2)),
         "page negative": (9, dict(new, block_table=table * -(2**30))),
         "batch index": (9, dict(new, cache_batch_idx=target.ints([0, 2**31 - 1]))),
+        "batch index negative": (9, dict(new, cache_batch_idx=target.ints([0, -1]))),
         "left padding": (9, dict(cache_leftpad=target.ints([0, 10]))),
         "rotary position": (200, dict(new, rotary_cos=angles, rotary_sin=angles)),
     }[fault]

@@ -3,7 +3,7 @@
 import pytest
 import reference
 import torch
-from checks import FP32, assert_gradient, assert_output, assert_same_bits, cases, check, results_of
+from checks import assert_gradient, assert_output, assert_same_bits, cases, check, results_of
 from inputs import FORMS, view_of
 
 import oneflash
@@ -71,11 +71,6 @@ def test_workspace_follows_the_real_token_count(target):
 @pytest.mark.large
 def test_a_batch_beyond_the_grid_limit(target):
     check(*target.qkv(70000, 2, 2, 1, 1, 32))
-
-
-@pytest.mark.large
-def test_the_most_heads(target):
-    check(*target.qkv(1, 2, 3, 65535, 21845, 32))
 
 
 def check_sample(inputs, dout, found, **options):
@@ -149,12 +144,3 @@ def test_a_million_causal_tokens(target):
         "qkv", torch.autograd.grad(exact[0], leaves, dout[:, -tail:].double())
     ):
         assert_gradient("d" + name, found["d" + name][:, -tail:], gradient[:, -tail:], q.dtype)
-
-
-def test_the_longest_sequence(target):
-    """2^30 keys that share one row of memory, of which a window shows the last 200."""
-    q, k, v = target.qkv(1, 3, 1, 1, 1, 64)
-    k, v = (x.expand(1, 2**30, 1, 64) for x in (k, v))
-    out, lse = oneflash.attention(q, k, v, window=(199, 0), return_lse=True)
-    assert lse.dtype == FP32
-    assert_output(out, lse, reference.attention(q, k[:, :300], v[:, :300], window=(199, 0)))

@@ -194,6 +194,9 @@ def test_opcheck(target):
     gradients = [torch.zeros_like(x) for x in (q, k, v)]
     arguments = (out.clone(), q, k, v, out, lse, *gradients, *settings, False)
     torch.library.opcheck(theirs._flash_attn_backward, arguments)
+    torch.library.opcheck(torch.ops.flash_attn_3._flash_attn_forward, (q, k, v))
+    buffers = dict(zip(("dq", "dk", "dv"), gradients))
+    torch.library.opcheck(torch.ops.flash_attn_3._flash_attn_backward, arguments[:6], buffers)
     new = dict(k_new=k[:, :1].clone(), v_new=v[:, :1].clone(), seqused_k=target.ints([3, 9]))
     torch.library.opcheck(
         ours.append_and_forward, operators.flatten(options, dict(new, q=q, k=k, v=v))
