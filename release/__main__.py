@@ -13,6 +13,8 @@ from release.folders import replacing
 from release.process import ReleaseError
 
 _LOCAL_URL = "http://localhost:8000"
+# A developer's shell may set these, and the tests would then try something other than the wheel.
+_OVERRIDES = ("PYTHONPATH", "ONEFLASH_LIBRARY", "ONEFLASH_BACKEND", "ONEFLASH_CUDA_DRIVER")
 
 
 def _path(text: str) -> Path:
@@ -82,6 +84,8 @@ def main(words: list[str]) -> None:
 if __name__ == "__main__":
     # The pinned cmake and ninja lie beside this Python.
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for variable in _OVERRIDES:
+        os.environ.pop(variable, None)
     try:
         main(sys.argv[1:])
     except ReleaseError as error:

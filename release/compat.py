@@ -111,11 +111,10 @@ def _test_cell(wheel: Path, platform: Platform, cell: Cell, work: Path) -> str:
         run(*uv, "venv", "--no-project", "--python", _python_for_uv(cell[0], platform), folder)
         python = Path(folder, "Scripts/python.exe" if os.name == "nt" else "bin/python")
         run(*uv, "pip", "install", "--python", python, wheel, f"torch=={cell[1]}.*", *TEST_PACKAGES)
-        checkout_hidden = {"PYTHONPATH": "", "ONEFLASH_LIBRARY": ""}
-        run(python, "-m", "oneflash", "doctor", cwd=ROOT, env=checkout_hidden)
+        run(python, "-m", "oneflash", "doctor", cwd=ROOT)
         # Inductor needs a C++ compiler, which a user of the wheel does not.
         options = ("-q", "--sample=0", "-m", "not large", "-k", "not inductor")
-        report = run(python, "-m", "pytest", *options, *TESTS, cwd=ROOT, env=checkout_hidden)
+        report = run(python, "-m", "pytest", *options, *TESTS, cwd=ROOT)
         return report.strip().splitlines()[-1]
 
 
