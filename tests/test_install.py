@@ -3,6 +3,7 @@
 The environments borrow torch and transformers from the one that runs the tests.
 """
 
+import importlib.util
 import os
 import sys
 import zipfile
@@ -83,7 +84,9 @@ class Environment:
 
 @pytest.fixture(params=["pip", "uv"])
 def environment(request, tmp_path, wheels):
-    pytest.importorskip(request.param)
+    # Importing pip would break setuptools, and so torch's compiler, in the rest of this process.
+    if importlib.util.find_spec(request.param) is None:
+        pytest.skip(f"{request.param} is not installed")
     environment = Environment(tmp_path, request.param, wheels)
     # uv does not look through a .pth file for what is installed, so it gets empty stand-ins.
     if request.param == "uv":
