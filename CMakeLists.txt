@@ -4,6 +4,7 @@ set(ONEFLASH_VERSION_SUFFIX "")  # a nightly release writes its date and commit 
 
 option(ONEFLASH_BUILD_TESTS "Build the C++ unit tests" OFF)
 option(ONEFLASH_BUILD_EMULATOR "Build the test-only stand-in for the CUDA driver" OFF)
+option(ONEFLASH_BUILD_FUZZER "Build the fuzzer of the C ABI, which needs clang" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -45,4 +46,7 @@ if(ONEFLASH_BUILD_TESTS)
 endif()
 if(ONEFLASH_BUILD_EMULATOR)
   add_subdirectory(tests/emulator)
+endif()
+if(ONEFLASH_BUILD_FUZZER)
+  add_subdirectory(tests/fuzz)
 endif()

@@ -6,6 +6,8 @@ ARCHITECTURES ?= native
 BUILD ?= build
 PYTEST_FLAGS ?= -n auto --maxprocesses 6
 EMULATED_FLAGS ?= --sample 0
+FUZZ_SECONDS ?= 120
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 MAKEFLAGS += --no-print-directory
 
@@ -18,9 +20,10 @@ endif
 LIBRARY := $(abspath $(BUILD))/liboneflash.$(if $(filter Darwin,$(shell uname)),dylib,so)
 RUN = PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" ONEFLASH_LIBRARY="$(LIBRARY)" "$(PYTHON)"
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING "-DONEFLASH_CUDA_ARCHITECTURES=$(ARCHITECTURES)"
-COMPILE := cmake --build $(BUILD) --parallel $(shell getconf _NPROCESSORS_ONLN)
+COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: demo test test-emulated lint library wheels fatbins release reproduce test-foreign compat clean
+.PHONY: demo test test-emulated lint sanitize sanitize-address sanitize-thread fuzz library wheels
+.PHONY: fatbins release reproduce test-foreign compat clean
 
 demo: library $(if $(shell command -v nvidia-smi),$(call needs,bench))
 	$(RUN) examples/demo.py
@@ -52,7 +55,27 @@ lint: $(call needs,test) $(call needs,lint) $(call needs,build)
 	"$(PYTHON)" -m mypy
 	git ls-files '*.h' '*.c' '*.cpp' '*.cuh' '*.cu' ':!tests/abi' | xargs clang-format --dry-run --Werror
 	$(CONFIGURE)
-	"$(PYTHON)" .ci/tidy.py $(BUILD)
+	JOBS=$(JOBS) "$(PYTHON)" .ci/tidy.py $(BUILD)
+
+# Builds target $(2) with clang and one set of sanitizers, $(1), in a folder of that set's own.
+address_options := "-DCMAKE_CXX_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all" \
+  -DONEFLASH_BUILD_FUZZER=ON
+thread_options := -DCMAKE_CXX_FLAGS=-fsanitize=thread
+sanitized = CC=clang CXX=clang++ cmake -S . -B $(BUILD)-$(1) --log-level=WARNING $($(1)_options) \
+  "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -g1" -DONEFLASH_CUDA_ARCHITECTURES=none -DONEFLASH_BUILD_TESTS=ON \
+  && cmake --build $(BUILD)-$(1) --parallel $(JOBS) --target $(2)
+
+sanitize: sanitize-address sanitize-thread
+
+sanitize-address sanitize-thread: sanitize-%: $(call needs,build)
+	$(call sanitized,$*,oneflash_tests)
+	$(BUILD)-$*/tests/cpp/oneflash_tests --gtest_brief=1
+
+fuzz: $(call needs,build)
+	$(call sanitized,address,oneflash_fuzz)
+	cd $(BUILD)-address/tests/fuzz && mkdir -p corpus && \
+	  ./oneflash_fuzz corpus -max_total_time=$(FUZZ_SECONDS) -max_len=512 -len_control=0 \
+	    -entropic_scale_per_exec_time=1 -timeout=60
 
 # For this machine. The alias wheels suit any.
 wheels: $(call needs,build)
@@ -84,7 +107,7 @@ $(TOOLS)/venv/ready: release/requirements.txt
 	touch $@
 
 clean:
-	rm -rf $(BUILD) build-release dist dist.new dist.old .venv
+	rm -rf $(BUILD) $(BUILD)-address $(BUILD)-thread build-release dist dist.new dist.old .venv
 
 # Installs one dependency group of pyproject.toml.
 .venv/has-%: pyproject.toml | .venv/bin/pip

@@ -9,6 +9,8 @@ namespace {
 constexpr std::array kDTypeNames{"absent",      "float32", "float16", "bfloat16",
                                  "float8_e4m3", "int32",   "int64",   "bool"};
 constexpr auto kDTypeCount = static_cast<int32_t>(kDTypeNames.size());
+// Zero strides let a tensor have more elements than it spans. A padded copy's size must fit int64.
+constexpr double kMaxElements = 0x1p56;
 
 std::string join(const std::vector<std::string>& items, const char* separator) {
   std::string text;
@@ -79,6 +81,9 @@ void check_memory(const char* name, const oneflash_tensor& argument, Access acce
   };
   if (span > static_cast<double>(kMaxSpan)) {
     refuse(layout(), ", which span ", span, " elements; the limit is 2^40");
+  }
+  if (elements > kMaxElements) {
+    refuse(layout(), ", which is ", elements, " elements; the limit is 2^56");
   }
   if (access == Access::kWrite && (repeats || elements > span)) {
     refuse(layout(), "; it is written to, so its elements must not overlap");

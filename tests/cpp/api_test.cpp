@@ -175,6 +175,16 @@ TEST_F(Api, TakesEachLimitAndRefusesOneMore) {
   EXPECT_THROW(normalised(), Error);
 }
 
+TEST_F(Api, RefusesRepeatedElementsWhoseCopyCouldNotBeSized) {
+  call_.cache_batch_idx = arrays_.ints({0, 0});
+  call_.k = {call_.k.data, ONEFLASH_FLOAT32, 4, {1 << 21, 1 << 30, 2, 16}, {}};
+  call_.v = call_.k;
+  call_.v.shape[3] = 8;
+  EXPECT_NO_THROW(normalised());
+  call_.k.shape[0] += 1;
+  expect_invalid("elements; the limit is 2^56");
+}
+
 TEST_F(Api, AForcedBackEndMustSuitTheDevice) {
   call_.backend = ONEFLASH_BACKEND_MMA;
   expect_refusal(ONEFLASH_UNSUPPORTED, "backend is 'mma', but the tensors are on the CPU");

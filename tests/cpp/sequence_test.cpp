@@ -48,38 +48,44 @@ TEST(Sequence, PagedKeysCountPaddingAndAppendedRows) {
   }
 }
 
+constexpr int32_t kBatch = 2;
+constexpr int32_t kRows = 6;
+
+// Some of the index arrays, now and then with a wild value. `arrays` owns them.
+Problem random_problem(std::mt19937& engine, std::deque<std::vector<int64_t>>& arrays) {
+  constexpr int64_t kWild[] = {-1, 7, 13, INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN, 1LL << 32};
+  const auto maybe = [&](std::vector<int64_t> values, int64_t columns = 1) {
+    for (int64_t& value : values) {
+      if (engine() % 12 != 0) continue;
+      value = engine() % 2 == 0 ? kWild[engine() % 8] : static_cast<int64_t>(engine() % 7);
+    }
+    return engine() % 2 == 0 ? view(arrays.emplace_back(values), columns) : IndexArray{};
+  };
+  Problem problem{.batch = kBatch};
+  problem.queries = {maybe({0, 3, 6}), maybe({2, 3}), kRows, kBatch, kRows};
+  problem.keys = {maybe({0, 3, 6}), maybe({2, 1}), kRows, kBatch, kRows};
+  problem.cache = {maybe({0, 1, 1, 0}, 2), {}, maybe({1, 0}), kBatch, 2};
+  if (problem.cache.paged() || !problem.keys.packed()) problem.cache.batch_index = maybe({1, 0});
+  if (problem.cache.paged()) problem.keys.longest = 2 * kRows;
+  if (problem.keys.used.present() && engine() % 2 == 0) {
+    problem.append = {.k = {.dtype = DType::kF32},
+                      .layout = {maybe({0, 1, 1}), {}, 1, kBatch, 1},
+                      .positions = maybe({0, 1}),
+                      .rotary_dim = 2,
+                      .rotary_rows = 5};
+  }
+  return problem;
+}
+
 // Whatever the arrays hold, every row found is inside its tensor. And the raising check refuses
 // exactly the calls in which something is marked invalid.
 TEST(Sequence, StaysInBoundsAndAgreesWithTheIndexCheck) {
-  constexpr int32_t kBatch = 2;
-  constexpr int32_t kRows = 6;
-  constexpr int64_t kWild[] = {-1, 7, 13, INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN, 1LL << 32};
   std::mt19937 engine(1);
   int refused = 0;
   for (int round = 0; round < 20000; ++round) {
     std::deque<std::vector<int64_t>> arrays;
-    const auto maybe = [&](std::vector<int64_t> values, int64_t columns = 1) {
-      for (int64_t& value : values) {
-        if (engine() % 12 != 0) continue;
-        value = engine() % 2 == 0 ? kWild[engine() % 8] : static_cast<int64_t>(engine() % 7);
-      }
-      return engine() % 2 == 0 ? view(arrays.emplace_back(values), columns) : IndexArray{};
-    };
-    Problem problem{.batch = kBatch};
-    problem.queries = {maybe({0, 3, 6}), maybe({2, 3}), kRows, kBatch, kRows};
-    problem.keys = {maybe({0, 3, 6}), maybe({2, 1}), kRows, kBatch, kRows};
-    problem.cache = {maybe({0, 1, 1, 0}, 2), {}, maybe({1, 0}), kBatch, 2};
+    const Problem problem = random_problem(engine, arrays);
     const bool flat = problem.keys.packed() && !problem.cache.paged();
-    if (!flat) problem.cache.batch_index = maybe({1, 0});
-    if (problem.cache.paged()) problem.keys.longest = 2 * kRows;
-    if (problem.keys.used.present() && engine() % 2 == 0) {
-      problem.append = {.k = {.dtype = DType::kF32},
-                        .layout = {maybe({0, 1, 1}), {}, 1, kBatch, 1},
-                        .positions = maybe({0, 1}),
-                        .rotary_dim = 2,
-                        .rotary_rows = 5};
-    }
-
     bool valid = true;
     for (int32_t index = 0; index < kBatch; ++index) {
       const Sequence sequence = locate(problem, index);
