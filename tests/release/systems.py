@@ -79,6 +79,7 @@ class Windows(Linux):
             WINEPATH=self.path(self.interpreter.parent / "Library/bin"),
             # Wine 8's own wbemprox crashes Python, and its ucrtbase lacks functions for NumPy.
             WINEDLLOVERRIDES="mscoree,mshtml,wbemprox,winedbg.exe=;ucrtbase=n,b",
+            KMP_AFFINITY="disabled",  # torch's OpenMP would ask for NUMA nodes, which Wine lacks
         )
         self.run("winecfg", "-v", "win10")
 
