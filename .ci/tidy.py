@@ -33,7 +33,14 @@ EXEMPT = "tests/abi/"
 
 C = ["-xc", "-std=c11", "-Iinclude"]
 # oneflash.h is C, and is checked as such.
-CXX = ["-xc++", "-std=c++20", "-isysteminclude", "-Isrc", "-DONEFLASH_BUILDING", '-DONEFLASH_VERSION=""']
+CXX = [
+    "-xc++",
+    "-std=c++20",
+    "-isysteminclude",
+    "-Isrc",
+    "-DONEFLASH_BUILDING",
+    '-DONEFLASH_VERSION=""',
+]
 EMULATED = [
     "-Itests/emulator",  # first, so that its kernels/ptx takes the place of the real one
     *CXX,

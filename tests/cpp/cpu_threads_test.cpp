@@ -49,6 +49,30 @@ TEST(ThreadPool, LeavesTheCallersArithmeticAlone) {
   EXPECT_GT(smallest_normal / 2, 0);
 }
 
+// One key head, so that the threads share its splits, its sums of dk and dv, and the bias's.
+TEST(Threads, AgreeWithOneThreadOnWorkThatTheyShare) {
+  const Setting setting("ONEFLASH_NUM_THREADS", "4");
+  for (const Shape& shape : {Shape{1, 300, 300, 4, 1, 64, 64}, Shape{1, 2, 6000, 8, 1, 64, 64}}) {
+    const auto results_on = [&](int32_t threads) {
+      Arrays arrays;
+      oneflash_attention call = dense_call(arrays, shape);
+      call.device.index = threads;
+      call.bias = arrays.random(ONEFLASH_FLOAT32, {1, 1, 1, shape.keys});
+      call.dbias = arrays.blank(ONEFLASH_FLOAT32, {1, 1, 1, shape.keys});
+      EXPECT_EQ(oneflash_forward(&call), ONEFLASH_OK);
+      EXPECT_EQ(oneflash_backward(&call), ONEFLASH_OK);
+      std::vector<float> all;
+      for (const oneflash_tensor& tensor : {call.out, call.dq, call.dk, call.dv, call.dbias}) {
+        const auto* values = static_cast<const float*>(tensor.data);
+        all.insert(all.end(), values, values + tensor.stride[0]);
+      }
+      return all;
+    };
+    const auto close = [](float a, float b) { return std::fabs(a - b) < 1e-3F; };
+    EXPECT_TRUE(std::ranges::equal(results_on(4), results_on(1), close));
+  }
+}
+
 TEST(ThreadCount, IsTheLeastOfTheSettingTheCallersLimitAndWhatTheWorkRepays) {
   const Setting setting("ONEFLASH_NUM_THREADS", "6");
   EXPECT_EQ(cpu::threads_for(1e12, 0), 6);
