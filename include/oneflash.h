@@ -70,7 +70,9 @@ typedef enum oneflash_flags {
    * taking it from the rounded `out`. An offset common to the keys then cancels out of dq. */
   ONEFLASH_CENTER_KEYS = 1 << 5,
   ONEFLASH_EMPTY_LSE_POSITIVE = 1 << 6, /* a row that sees no key gets lse +inf, not -inf */
-  ONEFLASH_ROTARY_INTERLEAVED = 1 << 7  /* rotate pairs (2m, 2m + 1), not (m, m + rotary_dim / 2) */
+  ONEFLASH_ROTARY_INTERLEAVED = 1 << 7, /* rotate pairs (2m, 2m + 1), not (m, m + rotary_dim / 2) */
+  /* A hint for speed alone: the mask shows the average row of tiles fewer than 12 of them. */
+  ONEFLASH_SPARSE_MASK = 1 << 8
 } oneflash_flags;
 
 /* A view of memory on the call's device. Strides count elements, and may be zero or negative in

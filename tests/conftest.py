@@ -94,7 +94,8 @@ def pytest_runtest_call(item):
         return (yield)
     except oneflash.UnsupportedError as error:
         target = _target_of(item)
-        if target and target.may_refuse and not item.get_closest_marker("required"):
+        refused = "the forced back end cannot" in str(error)
+        if target and target.may_refuse and refused and not item.get_closest_marker("required"):
             pytest.skip(str(error))
         raise
 

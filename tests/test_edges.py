@@ -109,9 +109,10 @@ def test_center_keys_removes_a_common_offset_from_dq(target):
 
 
 @pytest.mark.large
-def test_fp8_error_does_not_grow_with_length(target):
+@cases("dim", [128, 256])
+def test_fp8_error_does_not_grow_with_length(target, dim):
     def error(keys):
-        q, k, v = target.qkv(1, 130, keys, 1, 1, 128, dtype=FP32)
+        q, k, v = target.qkv(1, 130, keys, 1, 1, dim, dtype=FP32)
         q, k, v = q.to(FP8), k.to(FP8), (v + 1).to(FP8)
         return (oneflash.attention(q, k, v) - reference.attention(q, k, v)[0]).abs().mean()
 

@@ -133,6 +133,11 @@ def test_a_packed_dout_that_spans_4e9_elements(target):
 def test_a_million_causal_tokens(target):
     tokens, tail = 1 << 20, 32
     q, k, v = target.qkv(1, tokens, tokens, 1, 1, 64)
+    if (
+        _calls.plan(TORCH, make_options(), dict(q=q, k=k, v=v, out=q.clone()), _abi.FORWARD)[0]
+        == "simt"
+    ):
+        pytest.skip("it takes minutes without tensor cores")
     dout = torch.randn_like(q)
     found = results_of(q, k, v, dout=dout, causal=True)
     assert all(x.isfinite().all() for x in found.values())

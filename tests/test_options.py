@@ -50,6 +50,14 @@ def test_each_option_with_several_tiles_for_every_block(target, name):
     check(*inputs, causal=True, **option(target, name, 5, 900, 900, 12))
 
 
+@pytest.mark.large
+@CAUSAL
+@cases("name", ["dropout", "mask"])
+def test_options_on_long_sequences(target, name, causal):
+    inputs = target.qkv(1, 1700, 1900, 4, 2, 128)
+    check(*inputs, causal=causal, **option(target, name, 1, 1700, 1900))
+
+
 @cases("dtype", [BF16, FP16])
 def test_sinks_may_be_16_bit_and_are_all_that_an_empty_row_sees(target, dtype):
     sinks = target.randn(2, dtype=dtype)
@@ -170,6 +178,21 @@ def descales(target, batch, kv_heads, names="qkv"):
 def test_fp8(target, dim, causal):
     inputs = target.qkv(2, 200, 450, 4, 2, dim, dtype=FP8)
     check(*inputs, causal=causal, backward=False, **descales(target, 2, 2))
+
+
+@cases("dim", [48, 128, 256])
+def test_fp8_long_rows_with_a_rising_maximum(target, dim):
+    q, k, v = target.qkv(1, 70, 2300, 1, 1, dim, dtype=FP32)
+    k[:, :900] *= 2
+    k[:, 1500:1600] *= 1.5
+    check(q.to(FP8), k.to(FP8), v.to(FP8), backward=False)
+
+
+@cases("dim", [64, 208])
+def test_fp8_sequences_that_see_nothing(target, dim):
+    inputs = target.qkv(None, 400, 300, 2, 1, dim, dtype=FP8)
+    offsets = target.offsets([70, 300, 30]), target.offsets([0, 20, 280])
+    check(*inputs, *offsets, causal=True, backward=False)
 
 
 def test_fp8_packed_without_descales(target):

@@ -11,6 +11,7 @@ from oneflash._arrays import Array, is_torch, kind_of
 from oneflash._options import integer
 
 HIDDEN, VISIBLE, FIRST_PARTIAL = 0, 1, 2
+_SPARSE_TILES = 12  # see ONEFLASH_SPARSE_MASK
 _WORDS = MASK_TILE // 32
 _CHUNK_SCORES = 1 << 24  # how many entries of a mask exist at once while it is being made
 
@@ -86,7 +87,10 @@ class _Builder:
         # One blank pattern stands in for none, so that the array always has an address.
         stored = b"".join(self.patterns) or bytes(MASK_TILE * _WORDS * 4)
         bits = self.numpy.frombuffer(stored, "<i4").reshape(-1, MASK_TILE, _WORDS).copy()
-        return BlockMask(_beside(like, self.tiles), _beside(like, bits), self.shape)
+        mask = BlockMask(_beside(like, self.tiles), _beside(like, bits), self.shape)
+        shown = self.numpy.count_nonzero(self.tiles)
+        mask._is_sparse = bool(shown < _SPARSE_TILES * math.prod(self.tiles.shape[:3]))
+        return mask
 
 
 def _require_bool(name: str, array: Array) -> None:
@@ -107,6 +111,7 @@ class BlockMask:
         """`tiles` and `bits` are mask_tiles and mask_bits of the C interface."""
         self.tiles = tiles
         self.bits = bits
+        self._is_sparse = False
         self.shape = tuple(shape)
 
     @classmethod
@@ -184,7 +189,9 @@ class BlockMask:
         import torch
 
         tiles, bits = (torch.as_tensor(x, device=device) for x in (self.tiles, self.bits))
-        return BlockMask(tiles, bits, self.shape)
+        moved = BlockMask(tiles, bits, self.shape)
+        moved._is_sparse = self._is_sparse
+        return moved
 
     def to_dense(self) -> Array:
         """The bool array (batch, heads, queries, keys) that this stands for."""

@@ -11,7 +11,7 @@ from oneflash import _abi
 Window = Optional[Sequence[Optional[int]]]
 
 _LARGEST_COUNT = 2**31 - 1  # beyond every limit, so larger values mean the same
-_LEAST_DROPOUT = 2.0**-17  # the kernels compare 16 random bits, so less than this drops nothing
+_LEAST_DROPOUT = 2.0**-16  # the kernels compare 15 random bits, so less than this drops nothing
 
 
 class Options(NamedTuple):

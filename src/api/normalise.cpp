@@ -10,7 +10,7 @@ namespace oneflash::api {
 namespace {
 
 constexpr int64_t kMaxBatch = INT32_MAX - 1;
-constexpr uint32_t kAttentionFlags = (ONEFLASH_ROTARY_INTERLEAVED << 1) - 1;
+constexpr uint32_t kAttentionFlags = (ONEFLASH_SPARSE_MASK << 1) - 1;
 
 constexpr Axis kBatch{"batch", &Tensor::batch_stride, 0, kMaxBatch};
 constexpr Axis kOffsets{"batch + 1", &Tensor::batch_stride, 1, kMaxBatch + 1};
@@ -54,7 +54,7 @@ Dropout take_dropout(double share, const oneflash_tensor& rng_state) {
   const Axis pair{"seed and offset", &Tensor::batch_stride, 2, 2};
   const Tensor state = take("rng_state", rng_state, {DType::kI64}, {pair});
   if (threshold == 0) return {};
-  return {as_indices(state), threshold, 65536.0F / static_cast<float>(65536 - threshold)};
+  return {as_indices(state), threshold, 32768.0F / static_cast<float>(32768 - threshold)};
 }
 
 // The leading axes of a family of tensors, such as q, out and their gradients.
@@ -304,6 +304,7 @@ class AttentionReader {
   }
 
   void read_masks() {
+    problem_.tile_mask.is_sparse = has(ONEFLASH_SPARSE_MASK);
     if (given(call_.bias)) problem_.bias = take_over_scores("bias", call_.bias, DType::kF32, 1);
     if (given(call_.mask)) problem_.mask = take_over_scores("mask", call_.mask, DType::kBool, 1);
     require("mask_bits", call_.mask_bits, "mask_tiles", call_.mask_tiles);

@@ -1,7 +1,7 @@
 // The dropout mask: a function of (seed, offset, batch, head, query, key) alone, so that every back
 // end, pass and tile shape draws the same one.
 //
-// One Philox-2x32 block gives 16 bits to each of the queries {i, i + 8} x keys {j, j + 8}. Those
+// One Philox-2x32 block gives 15 bits to each of the queries {i, i + 8} x keys {j, j + 8}. Those
 // four scores share a thread in a tensor-core fragment, whether it holds S or its transpose.
 #pragma once
 
@@ -9,17 +9,25 @@
 
 namespace oneflash {
 
-// A probability is dropped when its 16 random bits are below this.
+// A probability is dropped when its 15 random bits are below this.
 constexpr uint32_t dropout_threshold(double share) {
-  return min_of(static_cast<uint32_t>(share * 65536.0 + 0.5), 65535U);  // NOLINT(*-roundings)
+  return min_of(static_cast<uint32_t>(share * 32768.0 + 0.5), 32767U);  // NOLINT(*-roundings)
 }
 
 struct DropoutBlock {
+  // The spare bit of each 16 lets one addition make two comparisons.
+  static constexpr uint32_t kUsedBits = 0x7FFF7FFFU;
+
   uint32_t word[2];
 
   // Both arguments are 0 or 1.
   OF_PORTABLE constexpr bool keeps(int query_half, int key_half, uint32_t threshold) const {
     return (key_half == 0 ? word[query_half] << 16 : word[query_half]) >= threshold << 16;
+  }
+
+  // The same for both key halves, as the top bit of each 16.
+  OF_PORTABLE constexpr uint32_t kept_signs(int query_half, uint32_t threshold) const {
+    return word[query_half] + (0x8000U - threshold) * 0x10001U;
   }
 };
 
@@ -48,10 +56,11 @@ struct DropoutStream {
     auto right = static_cast<uint32_t>(key_index);
     for (int round = 0; round < kRounds; ++round) {
       const uint64_t product = uint64_t{left} * kMultiplier;
-      left = static_cast<uint32_t>(product >> 32) ^ (key + round * kKeyStep) ^ right;
+      left = static_cast<uint32_t>(product >> 32) ^ right;
+      if (round + 1 < kRounds) left ^= key + round * kKeyStep;  // the last would mix nothing
       right = static_cast<uint32_t>(product);
     }
-    return {{left, right}};
+    return {{left & DropoutBlock::kUsedBits, right & DropoutBlock::kUsedBits}};
   }
 
   OF_PORTABLE constexpr bool keeps(int32_t query, int32_t key_index, uint32_t threshold) const {

@@ -94,6 +94,7 @@ struct TileMask {
   Tensor tiles;          // int32; rows are query tiles and columns key tiles
   const uint32_t* bits;  // (count, kMaskTile, kMaskTile / 32)
   int32_t count;         // a tile that refers outside `bits` is hidden
+  bool is_sparse;        // see ONEFLASH_SPARSE_MASK
 };
 
 struct Dropout {

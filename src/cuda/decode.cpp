@@ -81,9 +81,10 @@ const char* refusal(const Device& device, const Problem& original, oneflash_pass
 bool appends_itself(const Problem& problem) {
   const RowLayout& added = problem.append.layout;
   const RowLayout& queries = problem.queries;
-  return problem.append.present() && !added.packed() && !queries.packed() &&
-         !queries.used.present() && added.rows <= queries.rows && queries.rows > 0 &&
-         !problem.window.top_left && problem.head_dim <= 256 && problem.q.dtype != DType::kE4M3;
+  return problem.append.present() && !added.packed() && !added.used.present() &&
+         !queries.packed() && !queries.used.present() && added.rows <= queries.rows &&
+         queries.rows > 0 && !problem.window.top_left && problem.head_dim <= 256 &&
+         problem.q.dtype != DType::kE4M3;
 }
 
 void forward(Launcher& launcher, const Problem& original) {
@@ -102,8 +103,15 @@ void forward(Launcher& launcher, const Problem& original) {
   params.row_tiles = static_cast<int32_t>(
       ceil_div<int64_t>(mixed ? problem.group : typical_rows(problem), decode::kRows));
   params.appends = appends;
-  const int per_multiprocessor = min_of(kernel.spec.blocks > 1 ? kernel.spec.blocks : 2,
-                                        launcher.device().shared_bytes() / kernel.shared_bytes);
+  params.is_usual = decode::is_usual(problem);
+  const auto is_operand = [&](const Tensor& tensor, int32_t columns) {
+    return !tensor.present() || (tensor.dtype == problem.k.dtype && is_aligned(tensor, columns));
+  };
+  params.copies_queries = is_operand(problem.q, problem.head_dim) &&
+                          is_operand(problem.qv, problem.value_dim) &&
+                          !(appends && problem.append.rotary_dim != 0);
+  const int per_multiprocessor =
+      min_of(kernel.spec.blocks, launcher.device().shared_bytes() / kernel.shared_bytes);
   const int32_t resident_teams =
       per_multiprocessor * launcher.device().multiprocessors() / params.team_size();
   params.splits = problem.num_splits != 1 && resident_teams > 1 &&

@@ -16,9 +16,9 @@ bool has_index_arrays(const Problem& problem) {
 }
 
 // Each L2 half keeps its own copy of what both read, and the outputs pass through as well.
-int32_t rows_that_fit_l2(const Device& device, const Problem& problem, bool rows_are_keys) {
-  const int64_t row_bytes = int64_t{problem.head_dim + problem.value_dim} *
-                            bytes_of(problem.k.dtype) * (rows_are_keys ? problem.group : 1);
+int32_t rows_that_fit_l2(const Device& device, const Problem& problem) {
+  const int64_t row_bytes =
+      int64_t{problem.head_dim + problem.value_dim} * bytes_of(problem.k.dtype);
   return static_cast<int32_t>(device.l2_bytes() / 3 / row_bytes);
 }
 
@@ -26,8 +26,10 @@ void set_outputs(common::PrepareParams& params) {
   const Problem& problem = params.problem;
   const Gradients& grad = problem.grad;
   if (params.schedule.rows_are_keys) {
-    params.outputs[0] = {grad.dk, problem.head_dim, 0.0F};
-    params.outputs[1] = {grad.dv, problem.value_dim, 0.0F};
+    // The float32 sums of GroupParts have rows of whole 16s.
+    const int32_t multiple = grad.dk.dtype != problem.k.dtype ? 16 : 1;
+    params.outputs[0] = {grad.dk, round_up(problem.head_dim, multiple), 0.0F};
+    params.outputs[1] = {grad.dv, round_up(problem.value_dim, multiple), 0.0F};
   } else if (grad.dout.present()) {
     params.outputs[0] = {grad.dq, problem.head_dim, 0.0F};
     params.outputs[1] = {grad.delta, 1, 0.0F};
@@ -41,9 +43,9 @@ void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedul
   const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
   common::PrepareParams params{problem, schedule};
   set_outputs(params);
-  const int64_t tokens = int64_t{layout.entries} * layout.rows;
-  launcher.launch(launcher.only_kernel("prepare"), 1 + launcher.strided_grid(tokens, kThreads),
-                  params);
+  const int64_t tokens = has_index_arrays(problem) ? int64_t{layout.entries} * layout.rows : 0;
+  launcher.launch_early(launcher.only_kernel("prepare"),
+                        1 + launcher.strided_grid(tokens, kThreads), params);
 }
 
 }  // namespace
@@ -68,8 +70,22 @@ bool is_aligned(const Tensor& tensor, int32_t columns) {
 
 void copy_tensor(Launcher& launcher, const Tensor& source, const Tensor& destination,
                  const Extents& extents, int32_t source_columns) {
-  launcher.launch(launcher.only_kernel("copy"), launcher.strided_grid(extents.vectors(), kWarps),
-                  common::CopyParams{source, destination, extents, source_columns});
+  const common::CopyParams params{source, destination, extents, source_columns};
+  const bool converts = source.dtype == DType::kE4M3
+                            ? destination.dtype == DType::kF16
+                            : source.dtype == DType::kF32 && bytes_of(destination.dtype) == 2;
+  // With 16 bytes a piece, a stride of float32 could be half of the kernel's eight elements.
+  const int64_t strides =
+      source.batch_stride | source.row_stride | source.head_stride | source_columns;
+  if (converts && source_columns == extents.columns && strides % 8 == 0 &&
+      is_aligned(source, source_columns) && is_aligned(destination, source_columns)) {
+    constexpr int kVectorsPerBlock = kThreads / common::CopyParams::kConvertingLanes;
+    launcher.launch_early(launcher.only_kernel("convert"),
+                          launcher.strided_grid(extents.vectors(), kVectorsPerBlock), params);
+  } else {
+    launcher.launch(launcher.only_kernel("copy"), launcher.strided_grid(extents.vectors(), kWarps),
+                    params);
+  }
 }
 
 Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOrder& order) {
@@ -91,17 +107,14 @@ Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOr
   Schedule schedule{order.tile_rows,
                     heads,
                     by_keys ? 1 : problem.group,
-                    uneven ? rows_that_fit_l2(launcher.device(), problem, by_keys) : 0,
+                    uneven ? rows_that_fit_l2(launcher.device(), problem) : 0,
                     by_keys,
                     order.row_step != 0 ? order.row_step : order.tile_rows,
                     static_cast<uint32_t>(slots)};
   if (uneven && order.persistent_blocks != 0 && schedule.most_items() > order.persistent_blocks) {
     schedule.counter = launcher.allocate<uint32_t>(1);
   }
-  if (!indexed) {
-    if (schedule.counter != nullptr) launcher.zero_words(schedule.counter, 1);
-    return schedule;
-  }
+  if (!indexed && schedule.counter == nullptr) return schedule;
   if (layout.packed()) {
     schedule.slots_in_use = launcher.allocate<uint32_t>(1);
     schedule.table = launcher.allocate<TileSlot>(slots);
@@ -173,7 +186,7 @@ Problem with_delta(Launcher& launcher, const Problem& problem) {
   const bool vectorised = bytes_of(problem.out.dtype) == 2 &&
                           is_aligned(problem.out, extents.columns) &&
                           is_aligned(grad.dout, extents.columns);
-  launcher.launch(
+  launcher.launch_early(
       launcher.only_kernel("delta"), launcher.strided_grid(extents.vectors(), kThreads / 4),
       common::DeltaParams{problem.out, grad.dout, grad.dlse, grad.delta, extents, vectorised});
   return result;

@@ -3,6 +3,7 @@
 
 #include "cuda/backends.h"
 #include "cuda/bias_gradient.h"
+#include "cuda/group_parts.h"
 #include "cuda/sm90_choice.h"
 #include "cuda/staging.h"
 #include "cuda/tensor_maps.h"
@@ -12,6 +13,8 @@ namespace oneflash::cuda {
 namespace {
 
 constexpr int kLeastBoxRows = 8;  // the swizzle's period
+constexpr int32_t kMostPaddedSequences = 256;
+constexpr int32_t kLeastKeysToPad = 64;
 
 bool queries_are_ragged(const Problem& problem) {
   return problem.queries.packed() || problem.queries.used.present();
@@ -26,9 +29,15 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
   const bool forward = pass == ONEFLASH_FORWARD;
   if (problem.q.dtype != problem.k.dtype) return "it takes no mixed types";
   if (problem.q.dtype == DType::kE4M3) {
-    // It would widen the whole of the cache's V, whatever part is in use.
+    // It would copy the whole of the cache's V, whatever part is in use.
     if (problem.cache.paged() || problem.cache.batch_index.present()) {
       return "it takes FP8 only without block_table and cache_batch_idx";
+    }
+    const int64_t keys = int64_t{problem.keys.entries} * problem.keys.rows;
+    if (max_of(problem.head_dim, problem.value_dim) > 128 && problem.batch > kMostPaddedSequences &&
+        keys / problem.batch < kLeastKeysToPad) {
+      return "with wide FP8 heads it pads each sequence to a block, and these are too many and too "
+             "short";
     }
   } else if (problem.q_descale.present() || problem.k_descale.present() ||
              problem.v_descale.present()) {
@@ -67,33 +76,65 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
   return nullptr;
 }
 
+// A kernel and its schedule.
+struct Step {
+  const Kernel* kernel;
+  Schedule schedule;
+};
+
+Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel) {
+  const KernelSpec& spec = kernel.spec;
+  const TileOrder order{spec.rows, spec.rows_are_keys(), launcher.device().multiprocessors(),
+                        sm90_row_step(spec)};
+  return {&kernel, schedule_tiles(launcher, problem, order)};
+}
+
+Step plan(Launcher& launcher, const Problem& problem, Sm90Job job) {
+  return plan(launcher, problem, *choose_sm90_kernel(launcher.device(), problem, job));
+}
+
+// For tensors on the side of the keys, or of the queries.
+struct Side {
+  const RowLayout& layout;
+  int32_t heads;
+  bool ragged;
+  const Tensor* operands[2];
+};
+
 void map_tensors(const KernelSpec& spec, sm90::Params& params) {
   const Problem& problem = params.problem;
   const bool by_keys = spec.rows_are_keys();
+  const bool forward = !spec.dq && !by_keys;
+  const Side queries{problem.queries,
+                     problem.heads,
+                     queries_are_ragged(problem),
+                     {&problem.q, &problem.grad.dout}};
+  const Side keys{problem.keys,
+                  problem.kv_heads / params.group_parts,
+                  keys_are_ragged(problem),
+                  {&problem.k, &problem.v}};
+  const Side& rows = by_keys ? keys : queries;
+  const Side& streamed = by_keys ? queries : keys;
+  void* spare = rows.operands[0]->data;
+  const auto map = [&](const Side& side, const Tensor& tensor, int32_t columns, int box_rows) {
+    return map_tensor(tensor, extents_of(side.layout, side.heads, columns), side.ragged, box_rows,
+                      spare);
+  };
+
   params.page_box_rows =
       problem.cache.paged() ? std::gcd(problem.keys.rows, spec.columns) : spec.columns;
-  void* spare = by_keys ? problem.k.data : problem.q.data;
-  const auto map = [&](const Tensor& tensor, bool key_side, int32_t columns, int box_rows) {
-    return key_side ? map_tensor(tensor, extents_of(problem.keys, problem.kv_heads, columns),
-                                 keys_are_ragged(problem), box_rows, spare)
-                    : map_tensor(tensor, extents_of(problem.queries, problem.heads, columns),
-                                 queries_are_ragged(problem), box_rows, spare);
-  };
-  const bool forward = !spec.dq && !by_keys;
-  for (int which = 0; which < 2; ++which) {
-    const int32_t columns = which == 0 ? problem.head_dim : problem.value_dim;
-    const Tensor& query_operand = which == 0 ? problem.q : problem.grad.dout;
-    const Tensor& key_operand = which == 0 ? problem.k : problem.v;
+  const int32_t widths[2] = {problem.head_dim, problem.value_dim};
+  for (int which = 0; which < (spec.carry_blocks != 0 ? 1 : 2); ++which) {
     params.streamed[which] =
-        map(by_keys ? query_operand : key_operand, !by_keys, columns, params.page_box_rows);
-    if (which == 0 || !forward) {
-      params.resident[which] =
-          map(by_keys ? key_operand : query_operand, by_keys, columns, sm90::kGroupRows);
-    }
-    if (spec.resident_stages > 1 && (which == 0 || by_keys)) {
-      params.results[which] = map(sm90::result_tensor(problem, spec.dq, by_keys, which), by_keys,
-                                  forward ? problem.value_dim : columns, sm90::kGroupRows);
-    }
+        map(streamed, *streamed.operands[which], widths[which], params.page_box_rows);
+  }
+  for (int which = 0; which < (forward ? 1 : 2); ++which) {
+    params.resident[which] = map(rows, *rows.operands[which], widths[which], sm90::kGroupRows);
+  }
+  const bool stages_results = spec.resident_stages > 1 && params.group_parts == 1;
+  for (int which = 0; stages_results && which < (by_keys ? 2 : 1); ++which) {
+    params.results[which] = map(rows, sm90::result_tensor(problem, spec.dq, by_keys, which),
+                                widths[forward ? 1 : which], sm90::kGroupRows);
   }
   if (spec.streams_bias) {
     const Extents extents{problem.batch, problem.queries.longest, problem.heads,
@@ -104,80 +145,110 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
 }
 
 // `params` has its problem and flags set.
-void launch(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
-  const KernelSpec& spec = kernel.spec;
-  const int multiprocessors = launcher.device().multiprocessors();
-  params.schedule =
-      schedule_tiles(launcher, params.problem,
-                     {spec.rows, spec.rows_are_keys(), multiprocessors, sm90_row_step(spec)});
-  if (launcher.rehearsal() || params.schedule.most_items() == 0) return;
-  map_tensors(spec, params);
-  launcher.launch(kernel, min_of<int64_t>(params.schedule.most_items(), multiprocessors), params);
+void launch(Launcher& launcher, const Step& step, sm90::Params& params) {
+  const auto blocks =
+      min_of<int64_t>(step.schedule.most_items(), launcher.device().multiprocessors());
+  if (launcher.rehearsal() || blocks == 0) return;
+  params.schedule = step.schedule;
+  map_tensors(step.kernel->spec, params);
+  launcher.launch_early(*step.kernel, blocks, params);
 }
 
-// See sm90::Layout::kSumType.
+// With a bias that the copy engine cannot read, or a boolean mask, put into the kernels' own form.
+Problem with_score_terms_ready(Launcher& launcher, const Problem& problem) {
+  Problem ready = with_mask_in_tiles(launcher, problem);
+  if (streams_bias(problem) && !is_aligned(problem.bias, 8)) {
+    Extents extents = score_extents(problem, problem.bias);
+    extents.columns = round_up(problem.keys.longest, 8);
+    ready.bias = allocate_tensor(launcher, problem.bias.dtype, extents);
+    copy_tensor(launcher, problem.bias, ready.bias, extents, problem.keys.longest);
+  }
+  return ready;
+}
+
 Tensor widened_values(Launcher& launcher, const Problem& problem) {
-  constexpr int kVectorsPerBlock = DefaultLayout::kThreads / 4;
   const Extents extents = extents_of(problem.keys, problem.kv_heads, problem.value_dim);
   const Tensor wide = allocate_tensor(launcher, DType::kF16, extents);
-  launcher.launch(launcher.only_kernel("widen"),
-                  launcher.strided_grid(extents.vectors(), kVectorsPerBlock),
-                  common::CopyParams{problem.v, wide, extents, extents.columns});
+  copy_tensor(launcher, problem.v, wide, extents, extents.columns);
   return wide;
+}
+
+// See sm90::TransposeValues.
+MappedTensor transposed_values(Launcher& launcher, const Problem& problem, const KernelSpec& spec) {
+  const auto blocks =
+      static_cast<int32_t>(sm90::blocks_of_batch(problem.keys, problem.batch, spec.columns));
+  const Extents extents{blocks, problem.value_dim, problem.kv_heads, tile::kPanelWidth};
+  Tensor transposed = allocate_tensor(launcher, DType::kE4M3, extents);
+  transposed.row_stride = extents.columns;  // each head's block in one piece
+  transposed.head_stride = extents.rows * transposed.row_stride;
+  const Schedule schedule = schedule_tiles(launcher, problem, {spec.columns, true, 0});
+  launcher.launch_early(launcher.only_kernel("sm90_transpose_values"), schedule.most_items(),
+                        sm90::TransposeParams{problem, schedule, transposed});
+  if (launcher.rehearsal() || problem.queries.longest == 0 || problem.batch == 0) return {};
+  return map_tensor(transposed, extents, false, spec.value_dim, problem.q.data);
 }
 
 void forward(Launcher& launcher, const Problem& problem) {
   Staging staging(launcher, problem);
-  sm90::Params params{.problem = with_mask_in_tiles(launcher, staging.problem())};
-  if (problem.v.dtype == DType::kE4M3) params.problem.v = widened_values(launcher, params.problem);
-  launch(launcher, *choose_sm90_kernel(launcher.device(), params.problem, Sm90Job::kForward),
-         params);
+  sm90::Params params{.problem = with_score_terms_ready(launcher, staging.problem())};
+  const Step step = plan(launcher, params.problem, Sm90Job::kForward);
+  if (step.kernel->spec.carry_blocks != 0) {
+    params.streamed[1] = transposed_values(launcher, params.problem, step.kernel->spec);
+  } else if (problem.v.dtype == DType::kE4M3) {
+    params.problem.v = widened_values(launcher, params.problem);
+  }
+  launch(launcher, step, params);
   staging.finish();
 }
 
-void launch_separately(Launcher& launcher, sm90::Params& params) {
-  const BiasGradient dbias(launcher, params.problem);
-  params.dbias_is_shared = BiasGradient::is_shared(params.problem);
-  const auto kernel_for = [&](Sm90Job job) -> const Kernel& {
-    return *choose_sm90_kernel(launcher.device(), params.problem, job);
-  };
-  if (params.problem.center_keys) {
-    params.measures_delta = true;
-    launch(launcher, kernel_for(Sm90Job::kDq), params);
-    params.measures_delta = false;
+void launch_separately(Launcher& launcher, const Problem& problem, int32_t group_parts) {
+  const GroupParts parts(launcher, problem, group_parts);
+  sm90::Params by_queries{.problem = problem, .dbias_is_shared = BiasGradient::is_shared(problem)};
+  sm90::Params by_keys{.problem = parts.problem(), .group_parts = group_parts};
+  const BiasGradient dbias(launcher, by_queries.problem);
+  if (problem.center_keys) {
+    by_queries.measures_delta = true;
+    launch(launcher, plan(launcher, problem, Sm90Job::kDq), by_queries);
+    by_queries.measures_delta = false;
   }
-  launch(launcher, kernel_for(Sm90Job::kDq), params);
-  const Kernel& dk_kernel = kernel_for(Sm90Job::kDk);
-  launch(launcher, dk_kernel, params);
-  if (!dk_kernel.spec.dv) launch(launcher, kernel_for(Sm90Job::kDv), params);
+  // With all of them planned first, each kernel can fill the gaps that the one before it leaves.
+  const Step dq = plan(launcher, problem, Sm90Job::kDq);
+  const Step dk = plan(launcher, by_keys.problem, Sm90Job::kDk);
+  const Step dv = dk.kernel->spec.dv ? Step{} : plan(launcher, by_keys.problem, Sm90Job::kDv);
+  launch(launcher, dq, by_queries);
+  by_keys.runs_beside = dq.schedule.most_items() != 0;
+  launch(launcher, dk, by_keys);
+  launch(launcher, dv, by_keys);
+  parts.finish();
   dbias.finish();
 }
 
-void launch_fused(Launcher& launcher, const Kernel& kernel, sm90::Params& params) {
-  const Problem& problem = params.problem;
+void launch_fused(Launcher& launcher, const Kernel& kernel, const Problem& problem) {
+  sm90::Params params{.problem = problem};
   const int block_rows = kernel.spec.columns;
-  const int64_t floats =
-      sm90::DqSums::offset(problem, sm90::DqSums::blocks(problem, block_rows), 0);
+  const int64_t floats = sm90::DqSums::offset(
+      problem, sm90::blocks_of_batch(problem.queries, problem.batch, block_rows), 0);
   params.dq_sums = launcher.allocate<float>(floats);
   launcher.zero_words(params.dq_sums, floats);
-  launch(launcher, kernel, params);
+  launch(launcher, plan(launcher, problem, kernel), params);
   const Schedule blocks = schedule_tiles(launcher, problem, {block_rows, false, 0});
-  launcher.launch(launcher.only_kernel("sm90_finish_dq", problem.q.dtype), blocks.most_items(),
-                  sm90::FinishParams{problem, blocks, params.dq_sums});
+  launcher.launch_early(launcher.only_kernel("sm90_finish_dq", problem.q.dtype),
+                        blocks.most_items(), sm90::FinishParams{problem, blocks, params.dq_sums});
 }
 
-Tensor backward(Launcher& launcher, const Problem& problem) {
-  Staging staging(launcher, problem);
-  sm90::Params params{.problem =
-                          with_delta(launcher, with_mask_in_tiles(launcher, staging.problem()))};
-  if (const Kernel* fused =
-          choose_sm90_kernel(launcher.device(), params.problem, Sm90Job::kAllGradients)) {
-    launch_fused(launcher, *fused, params);
+Tensor backward(Launcher& launcher, const Problem& given) {
+  const Device& device = launcher.device();
+  Staging staging(launcher, given);
+  const Problem problem = with_delta(launcher, with_score_terms_ready(launcher, staging.problem()));
+  const int32_t group_parts = choose_group_parts(device, problem);
+  const Kernel* fused = choose_sm90_kernel(device, problem, Sm90Job::kAllGradients);
+  if (fused != nullptr && group_parts == 1) {
+    launch_fused(launcher, *fused, problem);
   } else {
-    launch_separately(launcher, params);
+    launch_separately(launcher, problem, group_parts);
   }
   staging.finish();
-  return params.problem.grad.delta;
+  return problem.grad.delta;
 }
 
 }  // namespace

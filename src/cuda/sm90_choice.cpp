@@ -12,8 +12,10 @@ namespace {
 // Measured on an H100: what starting and finishing a tile adds, for each of its rows.
 constexpr double kTileCyclesPerRow = 24;
 // The fused backward saves two products for each key that a query sees, and pays for clearing and
-// converting the query's float32 sums. This many keys are where it starts to win on an H100.
-constexpr double kFusedLeastKeys = 768;
+// converting the query's float32 sums. This many keys are where it starts to win on an H100. With
+// dropout it also saves drawing the mask twice.
+constexpr double kFusedLeastKeys = 1400;
+constexpr double kFusedLeastKeysWithDropout = 512;
 
 bool does(const KernelSpec& spec, Sm90Job job) {
   return (job != Sm90Job::kDq || spec.dq) && (job != Sm90Job::kDk || spec.dk) &&
@@ -69,12 +71,57 @@ bool fusing_pays(const Problem& problem) {
   const Band band = typical_sequence(problem);
   // Its workspace pads every sequence to whole blocks.
   constexpr int32_t kLeastQueries = 256;
-  return !problem.deterministic && !problem.center_keys && band.queries >= kLeastQueries &&
+  return !problem.deterministic && !problem.center_keys && !problem.tile_mask.is_sparse &&
+         !problem.bias.present() && !problem.alibi_slopes.present() && problem.softcap == 0.0F &&
+         band.queries >= kLeastQueries &&
          sampled_mean(band.queries, [&](int32_t query) { return band.keys_of(query).size(); }) >=
-             kFusedLeastKeys;
+             (problem.dropout.active() ? kFusedLeastKeysWithDropout : kFusedLeastKeys);
 }
 
 }  // namespace
+
+int32_t choose_group_parts(const Device& device, const Problem& problem) {
+  constexpr int32_t kTileKeys = 128;
+  // Times are counted in the queries that stream past a tile, which take about 25 ns each.
+  constexpr double kTileStart = 64;
+  constexpr double kAddingStart = 160;
+  const Band band = typical_sequence(problem);
+  const int32_t key_tiles = ceil_div(band.keys, kTileKeys);
+  const double tiles = static_cast<double>(key_tiles) * problem.batch * problem.kv_heads;
+  if (problem.group <= 1 || tiles >= 4 * device.multiprocessors()) return 1;
+
+  const auto queries = [&](int32_t tile) {
+    const Range keys{tile * kTileKeys,
+                     tile * kTileKeys + min_of(kTileKeys, band.keys - tile * kTileKeys)};
+    return band.seen_by_any<true>(keys).size();
+  };
+  const double mean = sampled_mean(key_tiles, queries);
+  const auto longest = max_of<double>(mean, queries(0));
+  const bool uneven = longest > 1.5 * mean || problem.keys.packed();
+  const auto time = [&](int32_t parts) {
+    const double heads = static_cast<double>(problem.group) / parts;
+    const double rounds = tiles * parts / device.multiprocessors();
+    const double tile_time = heads * mean + kTileStart;
+    return max_of((uneven ? rounds : std::ceil(rounds)) * tile_time, heads * longest) +
+           (parts > 1 ? kAddingStart + 2 * tiles * parts : 0);
+  };
+  // Parts rule out the fused kernel.
+  double least = time(1) * (fusing_pays(problem) ? 0.85 : 1);
+  int32_t best = 1;
+  for (int32_t parts = 2; parts <= min_of(problem.group, device.multiprocessors()); ++parts) {
+    if (problem.group % parts != 0 || time(parts) >= least) continue;
+    least = time(parts);
+    best = parts;
+  }
+  return best;
+}
+
+// The kernels that stream a bias are so much quicker that they serve small heads too.
+bool streams_bias(const Problem& problem) {
+  return problem.bias.dtype == problem.q.dtype && problem.bias.column_stride != 0 &&
+         max_of(problem.head_dim, problem.value_dim) <= 128 && problem.keys.longest > 0 &&
+         problem.queries.longest > 0;
+}
 
 // Options index their arrays by row, so their tiles must not start below row 0.
 int32_t sm90_row_step(const KernelSpec& spec) {
@@ -86,16 +133,13 @@ const Kernel* choose_sm90_kernel(const Device& device, const Problem& problem, S
   const int variant = chosen_variant();
   const bool options = problem.has_score_options() || problem.window.chunk != 0 ||
                        (job == Sm90Job::kDq && problem.center_keys);
-  // The kernels that stream a bias are so much quicker that they serve small heads too.
-  const bool streams_bias = problem.bias.dtype == problem.q.dtype && is_aligned(problem.bias, 8) &&
-                            max_of(problem.head_dim, problem.value_dim) <= 128 &&
-                            problem.keys.longest > 0 && problem.queries.longest > 0;
   const Kernel* best = nullptr;
   for (const Kernel* kernel : device.kernels(family_of(job))) {
     const KernelSpec& spec = kernel->spec;
     if (spec.dtype != problem.q.dtype || spec.options != options ||
-        spec.streams_bias != streams_bias || !does(spec, job) || spec.head_dim < problem.head_dim ||
-        spec.value_dim < problem.value_dim ||
+        spec.streams_bias != streams_bias(problem) || !does(spec, job) ||
+        spec.head_dim < problem.head_dim || spec.value_dim < problem.value_dim ||
+        (spec.adds_dq && spec.head_dim >= 2 * max_of(problem.head_dim, 64)) ||
         (best != nullptr &&
          (spec.head_dim != best->spec.head_dim || spec.value_dim != best->spec.value_dim))) {
       continue;

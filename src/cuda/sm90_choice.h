@@ -14,4 +14,10 @@ const Kernel* choose_sm90_kernel(const Device& device, const Problem& problem, S
 // The kernel's Schedule::row_step.
 int32_t sm90_row_step(const KernelSpec& spec);
 
+// Whether the call's bias goes to the kernels that load it by TMA, and so must be aligned.
+bool streams_bias(const Problem& problem);
+
+// See GroupParts.
+int32_t choose_group_parts(const Device& device, const Problem& problem);
+
 }  // namespace oneflash::cuda

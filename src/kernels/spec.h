@@ -38,6 +38,7 @@ struct KernelSpec {
   bool overlap = false;       // P is computed while dP's product still runs
   bool adds_dq = false;       // a dk and dv kernel also adds up dq
   bool streams_bias = false;  // a 16-bit bias comes by TMA, with the first streamed operand
+  int carry_blocks = 0;       // if not 0, P V runs in FP8, with a carry after so many blocks
   int step_cycles = 0;        // measured for one block, where the host must choose between kernels
 
   int variant = 0;  // for tuning: the row is used only when ONEFLASH_VARIANT names this number

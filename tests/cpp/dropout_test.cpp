@@ -45,8 +45,20 @@ double correlation(const std::vector<double>& first, const std::vector<double>& 
 
 TEST(Dropout, ThresholdsCoverTheRange) {
   EXPECT_EQ(dropout_threshold(1e-30), 0);
-  EXPECT_EQ(dropout_threshold(0.5), 32768);
-  EXPECT_EQ(dropout_threshold(0.9999999), 65535);
+  EXPECT_EQ(dropout_threshold(0.5), 16384);
+  EXPECT_EQ(dropout_threshold(0.9999999), 32767);
+}
+
+TEST(Dropout, SignsAgreeWithComparisons) {
+  for (const uint32_t threshold : {1U, 3277U, 16384U, 32767U}) {
+    for (const uint32_t low : {0U, threshold - 1, threshold, 32767U}) {
+      for (const uint32_t high : {0U, threshold - 1, threshold, 32767U}) {
+        const DropoutBlock block{{high << 16U | low, 0}};
+        EXPECT_EQ((block.kept_signs(0, threshold) & 0x8000U) != 0, block.keeps(0, 0, threshold));
+        EXPECT_EQ(block.kept_signs(0, threshold) >> 31U != 0, block.keeps(0, 1, threshold));
+      }
+    }
+  }
 }
 
 TEST(Dropout, DropsItsShareOverallAndInEachRowAndColumn) {

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from checks import BF16, FP16, FP32, assert_within, check, check_cache, results_of
+from checks import BF16, FP8, FP16, FP32, assert_within, check, check_cache, results_of
 from emulation import activate, kernels, launched_by, needs_emulator
 
 import oneflash
@@ -26,10 +26,30 @@ def with_options(target):
     small(target, mask=mask, bias=bias, sinks=sinks, dropout=0.2, deterministic=True)
 
 
-def appending(target):
-    q, k, v = target.qkv(2, 1, 90, 4, 2, 64)
-    _, new_k, new_v = target.qkv(2, 1, 1, 4, 2, 64)
-    check_cache(q, k, v, target.ints([70, 3]), k=new_k, v=new_v)
+def capped_bias(target):
+    small(target, bias=target.randn(70, 90), softcap=9.0)
+
+
+def shared_bias(target):
+    check(*target.qkv(2, 70, 96, 1, 1, 64), bias=target.randn(1, 1, 70, 96))
+
+
+def fused(target):
+    check(*target.qkv(1, 260, 2050, 1, 1, 64))
+
+
+def one_key_head(target):
+    check(*target.qkv(1, 300, 100, 6, 1, 64))
+
+
+def carrying_fp8(target):
+    check(*target.qkv(1, 70, 2100, 1, 1, 256, dtype=FP8), backward=False)
+
+
+def appending(target, queries=1):
+    q, k, v = target.qkv(2, queries, 600, 4, 2, 64)
+    _, new_k, new_v = target.qkv(2, 1, queries, 4, 2, 64)
+    check_cache(q, k, v, target.ints([500, 3]), k=new_k, v=new_v)
 
 
 def merging(target):
@@ -41,11 +61,16 @@ def merging(target):
 # A new family needs a call here that reaches it.
 CALLS = [
     ("sm90", 90, small),
+    ("sm90", 90, shared_bias),
+    ("sm90", 90, fused),
+    ("sm90", 90, one_key_head),
+    ("sm90", 90, carrying_fp8),
     ("mma", 80, packed),
     ("mma", 86, with_options),
     ("mma", 75, lambda target: small(target, 264)),
-    ("simt", 70, small),
+    ("simt", 70, capped_bias),
     ("", 90, appending),
+    ("", 90, lambda target: appending(target, 40)),
     ("", 90, merging),
 ]
 
@@ -78,8 +103,9 @@ def test_tile(name, monkeypatch):
     dim, value_dim, dtype, options = call_for(name)
     for chip in (61,) if name.startswith("simt") else (86, 80, 90, 75):
         target = activate(name.split("_")[0], chip, monkeypatch)
-        tiny = target.qkv(1, 3, 3, 1, 1, dim, value_dim, dtype)
-        if name in launched_by(functools.partial(results_of, *tiny, dout=tiny[2], **options)):
+        tiny = target.qkv(1, 65, 3, 1, 1, dim, value_dim, dtype)  # too many queries for decode
+        dout = target.randn(1, 65, 1, value_dim, dtype=dtype)
+        if name in launched_by(functools.partial(results_of, *tiny, dout=dout, **options)):
             inputs = target.qkv(1, 70, 133, 1, 1, dim, value_dim, dtype)
             check(*inputs, backward="forward" not in name, **options)
             return

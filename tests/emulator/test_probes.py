@@ -87,7 +87,7 @@ def test_math(driver):
     special = torch.tensor(ties + edges)
     pairs[: len(special), 0] = special
     pairs[100 : 100 + len(special), 1] = special
-    got = table(driver.run("math", 256, pairs), torch.float32, 256, 10)
+    got = table(driver.run("math", 256, pairs), torch.float32, 256, 12)
     x, y = pairs.unbind(1)
     same(got[:, 0], torch.where(x < -126, 0, x.exp2()), rtol=2**-21)
     same(got[:, 1], x.log2(), rtol=2**-21, atol=2**-21)
@@ -97,6 +97,7 @@ def test_math(driver):
     same(got[:, 7], pairs.view(torch.float16)[:, 1])
     same(got[:, 8:9].contiguous().view(torch.float16), pairs.half())
     same(got[:, 9:10].contiguous().view(torch.bfloat16), pairs.bfloat16())
+    same(got[:, 10:].contiguous().view(torch.int16), pairs.view(torch.int16)[:, [0, 2, 1, 3]] >> 15)
 
 
 def test_every_e4m3_value_widens_exactly(driver):
@@ -201,8 +202,9 @@ def test_barrier_test_follows_the_phase(driver):
 def test_barriers_registers_and_bulk_add(driver):
     need(driver, 90)
     rows = small_integers(5, 128).float()
-    got = table(driver.run("pipeline", 384, rows), torch.float32, 2, 128)
-    same(got, torch.stack([rows.sum(0), rows[-1]]))
+    got = table(driver.run("pipeline", 384, rows), torch.float32, 3, 128)
+    pairs = torch.stack([torch.full((64,), 2.0), rows[-1].view(64, 2).sum(1)], 1)
+    same(got, torch.stack([rows.sum(0), rows[-1], pairs.flatten()]))
 
 
 def lay_out(memory, start, matrix, width, transposed):
@@ -214,6 +216,16 @@ def lay_out(memory, start, matrix, width, transposed):
     memory[swizzled(start + byte // width * panel + row * width + byte % width, width)] = stored
     mode = {128: 1, 64: 2, 32: 3}[width]
     return mode << 30 | 8 * width // 16, (panel if transposed else 16) // 16 << 16 | start // 16
+
+
+def multiply_twice(driver, name, a, b, width=128, transpose_a=False, transpose_b=False):
+    memory = torch.full((32768,), 255, dtype=torch.uint8)
+    settings = (
+        *lay_out(memory, 0, a, width, transpose_a),
+        *lay_out(memory, 16384, b, width, transpose_b),
+    )
+    data = torch.cat([memory, to_a_registers(a).flatten().view(torch.uint8)])
+    return table(driver.run("wgmma_" + name, 128, data, settings=settings), torch.float32, 128, 48)
 
 
 @pytest.mark.parametrize("width", [32, 64, 128])
@@ -229,11 +241,28 @@ def lay_out(memory, start, matrix, width, transposed):
 def test_wgmma(driver, width, name, dtype, transpose_a, transpose_b):
     need(driver, 90)
     a, b = small_integers(64, 32 // dtype.itemsize), small_integers(96, 32 // dtype.itemsize)
-    memory = torch.full((32768,), 255, dtype=torch.uint8)
-    settings = (
-        *lay_out(memory, 0, a.to(dtype), width, transpose_a),
-        *lay_out(memory, 16384, b.to(dtype), width, transpose_b),
-    )
-    data = torch.cat([memory, to_a_registers(a.to(dtype)).flatten().view(torch.uint8)])
-    got = table(driver.run("wgmma_" + name, 128, data, settings=settings), torch.float32, 128, 48)
+    got = multiply_twice(driver, name, a.to(dtype), b.to(dtype), width, transpose_a, transpose_b)
     same(got, to_fragment(2 * a @ b.T))
+
+
+def test_fp8_terms_are_cut_off_13_bits_below_the_largest(driver):
+    need(driver, 90)
+    sizes = (torch.randn(160, 32) * 2).exp2().clamp(2**-9, 400)
+    a, b = (sizes * torch.randn_like(sizes).sign()).to(torch.float8_e4m3fn).split([64, 96])
+    got = multiply_twice(driver, "fp8", a, b)
+
+    def power(x):
+        return x.abs().log2().floor().exp2()
+
+    def cut(x, largest):
+        unit = largest.clamp(min=2**-100) * 2**-13
+        return (x / unit).trunc() * unit
+
+    a, b = a.double()[:, None], b.double()
+    largest = (power(a).clamp(min=2**-6) * power(b).clamp(min=2**-6)).amax(-1)
+    sums = torch.zeros_like(largest)
+    for _ in range(2):
+        top = largest.maximum(power(sums))
+        sums = cut(sums, top) + cut(a * b, top[..., None]).sum(-1)
+        sums = cut(sums, power(sums))
+    same(got, to_fragment(sums))

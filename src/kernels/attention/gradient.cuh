@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention/softmax.cuh"
+#include "kernels/ptx/copy.cuh"
 
 namespace oneflash::attention {
 
@@ -45,6 +46,8 @@ struct ColumnTerms {
 // Column terms of which the first `kCount` can be read ahead, to hide shared memory's latency.
 template <int kCount>
 struct PrefetchedTerms {
+  static_assert(kCount % 2 == 0);
+
   ColumnTerms stored;
   float references[kCount];
   float deltas[kCount];
@@ -88,8 +91,10 @@ struct GradientBlock {
   bool ordinary = false;  // known to need no mask, option or care for huge scores
 };
 
-// The first half of `weigh_gradients`. Without options it does not touch `dp`.
-template <bool kOptions, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms, typename Bias>
+// The first half of `weigh_gradients`. Without options it does not touch `dp`. The options that
+// rewrite scores (softcap, ALiBi and bias) need `kRewrites` as well.
+template <bool kOptions, bool kRewrites, bool kWantsDs, int kSize, bool kRowsAreKeys,
+          typename Terms, typename Bias>
 OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Problem& problem,
                             const GradientBlock<kRowsAreKeys>& block, const Terms& terms,
                             const FragmentBits<kSize>& kept, const Bias& bias) {
@@ -105,8 +110,8 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
 
   float scale = problem.scale * kLog2E;
   if (OF_RARELY(!block.ordinary)) {
-    if (OF_RARELY(block.huge || rewrites_scores(problem, problem.scale, kOptions))) {
-      if (kOptions && problem.softcap != 0.0F) {
+    if (OF_RARELY(block.huge || rewrites_scores(problem, problem.scale, kRewrites))) {
+      if (kRewrites && problem.softcap != 0.0F) {
         const Softcap softcap(problem.scale, problem.softcap);
         OF_UNROLL
         for (int i = 0; i < kSize; ++i) {
@@ -117,7 +122,7 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
         scale_scores(scores, scale);
       }
       scale = 1.0F;
-      if constexpr (kOptions) add_position_terms(scores, problem, place, bias);
+      if constexpr (kRewrites) add_position_terms(scores, problem, place, bias);
       if (block.huge) settle_huge_scores(scores, terms);
     }
     hide_unseen<kOptions>(scores, block.reach, problem.tile_mask, block.mask_state, place);
@@ -154,9 +159,31 @@ OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp
         DropoutStream::of(problem.dropout, block.place.batch, block.place.head);
     kept = kept_bits<kSize>(stream, problem.dropout.threshold, block.place);
   }
-  weigh_scores<kOptions, kWantsDs>(scores, dp, problem, block, terms, kept, BiasInPlace{});
+  weigh_scores<kOptions, kOptions, kWantsDs>(scores, dp, problem, block, terms, kept,
+                                             BiasInPlace{});
   weigh_differences<kOptions, kWantsDs>(scores, dp, terms, done);
   return kept;
+}
+
+// Calls `visit(i, pointer)` for values i and i + 1 together, if every such pair of the block is an
+// aligned one in `matrix`. Otherwise returns false.
+template <typename Element, int kSize, typename Visit>
+OF_DEVICE bool for_each_pair(const Tensor& matrix, const ScorePlace<false>& place, Visit visit) {
+  const auto first =
+      static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data) / sizeof(Element));
+  if (matrix.column_stride != 1 || place.column + 2 * kSize > place.band.keys ||
+      ((first | matrix.batch_stride | matrix.head_stride | matrix.row_stride) & 1) != 0) {
+    return false;
+  }
+  OF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    if (place.query(2 * half) >= place.band.queries) continue;
+    Element* row =
+        matrix.at<Element>(place.batch, place.query(2 * half), place.head) + place.key(0);
+    OF_UNROLL
+    for (int i = 2 * half; i < kSize; i += 4) visit(i, row + tile::column_of(i));
+  }
+  return true;
 }
 
 // Adds a block's dS to a float32 dbias that other blocks share, or stores it in one of its own.
@@ -164,16 +191,25 @@ template <int kSize>
 OF_DEVICE void write_bias_gradient(const float (&ds)[kSize], const Tensor& dbias, bool shared,
                                    const ScorePlace<false>& place) {
   if (shared) {
+    const auto add_pair = [&](int i, float* at) { ptx::add_pair_to_global(at, ds[i], ds[i + 1]); };
+    if (ptx::kArchitecture >= 90 && for_each_pair<float, kSize>(dbias, place, add_pair)) return;
     for_each_element<float, kSize>(dbias, place,
-                                   [&](int i, float* at) { ptx::atomic_add(at, ds[i]); });
+                                   [&](int i, float* at) { ptx::add_to_global(at, ds[i]); });
   } else if (dbias.dtype == DType::kF32) {
     for_each_element<float, kSize>(dbias, place, [&](int i, float* at) { *at = ds[i]; });
   } else {
-    const bool half_precision = dbias.dtype == DType::kF16;
-    for_each_element<uint16_t, kSize>(dbias, place, [&](int i, uint16_t* at) {
-      *at = static_cast<uint16_t>(half_precision ? ptx::pack_f16(ds[i], 0.0F)
-                                                 : ptx::pack_bf16(ds[i], 0.0F));
-    });
+    const auto pack = [&](float first, float second) {
+      return dbias.dtype == DType::kF16 ? ptx::pack_f16(first, second)
+                                        : ptx::pack_bf16(first, second);
+    };
+    const auto store_pair = [&](int i, uint16_t* at) {
+      *reinterpret_cast<uint32_t*>(at) = pack(ds[i], ds[i + 1]);
+    };
+    if (ptx::kArchitecture >= 90 && for_each_pair<uint16_t, kSize>(dbias, place, store_pair)) {
+      return;
+    }
+    for_each_element<uint16_t, kSize>(
+        dbias, place, [&](int i, uint16_t* at) { *at = static_cast<uint16_t>(pack(ds[i], 0.0F)); });
   }
 }
 

@@ -122,15 +122,49 @@ OF_DEVICE void for_each_dropout(const DropoutStream& stream, uint32_t threshold,
   }
 }
 
-// The same as bits, which can be worked out before the scores are ready.
+// The same as bits, which can be worked out before the scores are ready. It is a true loop, which
+// needs few registers.
 template <int kSize, bool kRowsAreKeys>
 OF_DEVICE FragmentBits<kSize> kept_bits(const DropoutStream& stream, uint32_t threshold,
-                                        const ScorePlace<kRowsAreKeys>& place) {
+                                        ScorePlace<kRowsAreKeys> place) {
+  constexpr int kPart = 16;
+  static_assert(kSize % kPart == 0 && FragmentBits<kSize>::kWords == 1);
   FragmentBits<kSize> kept{};
-  for_each_dropout<kSize>(stream, threshold, place,
-                          [&](int i, bool keep) { kept.set_if(i, keep); });
+  OF_NO_UNROLL
+  for (int bit = 0; bit < kSize / 2; bit += kPart / 2, place.column += 2 * kPart) {
+    FragmentBits<kPart> part{};
+    for_each_dropout<kPart>(stream, threshold, place,
+                            [&](int i, bool keep) { part.set_if(i, keep); });
+    kept.word[0][0] |= part.word[0][0] << bit;
+    kept.word[1][0] |= part.word[1][0] << bit;
+  }
   return kept;
 }
+
+// The same as masks for a packed operand: more registers than bits, but half the instructions.
+template <int kSteps>
+struct KeptMasks {
+  uint32_t word[kSteps][4];
+
+  OF_DEVICE void draw(const DropoutStream& stream, uint32_t threshold,
+                      const ScorePlace<false>& place) {
+    OF_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const DropoutBlock even = stream.block(place.query(0), place.key(8 * step));
+      const DropoutBlock odd = stream.block(place.query(0), place.key(8 * step + 1));
+      OF_UNROLL
+      for (int n = 0; n < 4; ++n) {
+        word[step][n] = ptx::spread_signs(even.kept_signs(n % 2, threshold),
+                                          odd.kept_signs(n % 2, threshold), n / 2);
+      }
+    }
+  }
+
+  OF_DEVICE void apply(uint32_t (&weights)[kSteps][4]) const {
+    OF_UNROLL
+    for (int n = 0; n < 4 * kSteps; ++n) weights[n / 4][n % 4] &= word[n / 4][n % 4];
+  }
+};
 
 // Zeroes the dropped weights of a packed operand.
 template <int kSteps>

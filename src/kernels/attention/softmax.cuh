@@ -4,6 +4,9 @@
 // that nothing overflows. So after a row's first block, no maximum is taken unless a block's sum
 // shows that it has grown too large: the usual step costs one FMA, one exponential and one sum for
 // each score, and leaves the output alone.
+//
+// Weights that will be rounded to FP8 have no range to spare. Their reference keeps the largest
+// between 2^7 and FP8's limit, so each block's maximum is looked at first.
 #pragma once
 
 #include "kernels/attention/options.cuh"
@@ -54,14 +57,14 @@ class Softmax {
   // `shrink(factors)` must scale what has been summed so far.
   template <int kSize, typename Shrink, typename Emit>
   OF_DEVICE void step(float (&scores)[kSize], float scale, Shrink shrink, Emit emit) {
-    step_if(
+    step_if<false>(
         true, [&] { return scale; }, scores, scale, shrink, emit);
   }
 
   // The same, but with one branch before the exponentials of an ordinary block. If `unusual`, which
   // it must be while `unsettled()`, then `adjust()` may rewrite the scores, and returns their
   // scale.
-  template <int kSize, typename Adjust, typename Shrink, typename Emit>
+  template <bool kNarrow, int kSize, typename Adjust, typename Shrink, typename Emit>
   OF_DEVICE void step_if(bool unusual, Adjust adjust, float (&scores)[kSize], float scale,
                          Shrink shrink, Emit emit) {
     float offset[2] = {reference_[0], reference_[1]};
@@ -69,7 +72,15 @@ class Softmax {
     if (OF_RARELY(unusual)) {
       scale = adjust();
       exact = unsettled_;
-      if (exact) raise_reference(scores, scale, offset, shrink);
+      if (!kNarrow && exact) raise_reference(scores, scale, 0.0F, offset, shrink);
+    }
+    if constexpr (kNarrow) {
+      const auto saturates = [&](int half) {
+        return ptx::fma(lane_top(scores, half), scale, -offset[half]) > kLargestNarrowPower;
+      };
+      if (OF_RARELY(ptx::any(exact | saturates(0) | saturates(1)))) {
+        raise_reference(scores, scale, kUsualNarrowPower, offset, shrink);
+      }
     }
     float block_sum[2];
     for (;; exact = true) {
@@ -86,8 +97,8 @@ class Softmax {
       block_sum[0] = partial[0] + partial[1];
       block_sum[1] = partial[2] + partial[3];
       const bool grown = !(block_sum[0] <= kLargestSum) | !(block_sum[1] <= kLargestSum);
-      if (!OF_RARELY(ptx::any(grown & !exact))) break;
-      raise_reference(scores, scale, offset, shrink);
+      if (kNarrow || !OF_RARELY(ptx::any(grown & !exact))) break;
+      raise_reference(scores, scale, 0.0F, offset, shrink);
     }
     sum_[0] += block_sum[0];
     sum_[1] += block_sum[1];
@@ -97,23 +108,35 @@ class Softmax {
   OF_DEVICE void spoil() { sum_[0] = sum_[1] = kNaN; }
 
   OF_DEVICE float reference(int half) const { return reference_[half]; }
+  OF_DEVICE const auto& lane_sums() const { return sum_; }
   OF_DEVICE float row_sum(int half) const { return tile::quad_sum(sum_[half]); }
 
  private:
   static constexpr float kLargestSum = 16384.0F;  // every weight then fits float16
+  static constexpr float kUsualNarrowPower = 7.0F;
+  static constexpr float kLargestNarrowPower = 8.8F;  // FP8 ends at 448
 
-  // Raises the reference to the block's maximum, and sets `offset` to what to subtract.
-  template <int kSize, typename Shrink>
-  OF_DEVICE void raise_reference(float (&scores)[kSize], float& scale, float (&offset)[2],
-                                 Shrink shrink) {
-    float top[4] = {scores[0], scores[1], scores[2], scores[3]};
+  template <int kSize>
+  OF_DEVICE static float lane_top(const float (&scores)[kSize], int half) {
+    float top[2] = {scores[2 * half], scores[2 * half + 1]};
     OF_UNROLL
-    for (int i = 4; i < kSize; ++i) top[i % 4] = ptx::max(top[i % 4], scores[i]);
+    for (int i = 4 + 2 * half; i < kSize; i += 4) {
+      top[0] = ptx::max(top[0], scores[i]);
+      top[1] = ptx::max(top[1], scores[i + 1]);
+    }
+    return ptx::max(top[0], top[1]);
+  }
+
+  // Raises the reference to `lift` below the block's maximum, and sets `offset` to what to
+  // subtract.
+  template <int kSize, typename Shrink>
+  OF_DEVICE void raise_reference(float (&scores)[kSize], float& scale, float lift,
+                                 float (&offset)[2], Shrink shrink) {
     float factor[2];
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float block_top = tile::quad_max(ptx::max(top[2 * half], top[2 * half + 1]));
-      const float raised = ptx::max(reference_[half], ptx::multiply(block_top, scale));
+      const float block_top = tile::quad_max(lane_top(scores, half));
+      const float raised = ptx::max(reference_[half], ptx::multiply(block_top, scale) - lift);
       offset[half] = raised == -kInfinity ? 0.0F : raised;
       factor[half] = ptx::exp2(reference_[half] - offset[half]);
       reference_[half] = raised;

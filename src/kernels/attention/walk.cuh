@@ -1,5 +1,9 @@
 // Steps through the blocks of columns that a tile of rows sees: last first, without those that the
-// call's mask hides wholly, and where rows are keys, for each query head of the group.
+// call's mask hides wholly, and where rows are keys, for every query head of the group.
+//
+// Heads change fastest, so that tiles which start together keep reading the same blocks, however
+// long they are. Under a sliding window they start at different blocks, and taking one head at a
+// time keeps their overlap in L2.
 #pragma once
 
 #include "core/schedule.h"
@@ -17,45 +21,70 @@ struct Walk {
   Range blocks;
   int32_t block;
   int32_t head;  // the query head
-  int32_t last_head;
+  int32_t first_head;
   int32_t mask_state;
 
   // Stands before the first block.
   OF_DEVICE static Walk over(const Problem& problem, const WorkItem& item, Range seen) {
     const Range blocks = blocks_touching(seen, kSpec.columns);
-    const int32_t head = kByKeys ? item.head * problem.group : item.head;
-    return {blocks, blocks.end, head, kByKeys ? head + problem.group - 1 : head,
-            TileMask::kVisible};
+    const int32_t first_head = item.head * heads(problem);
+    return {blocks, blocks.end, first_head + heads(problem) - 1, first_head, TileMask::kVisible};
   }
 
-  // Returns false after the last block. The whole warp takes part.
-  OF_DEVICE bool advance(const TileMask& mask, const WorkItem& item) {
-    for (;;) {
-      if (block <= blocks.begin) {
-        if (!kByKeys || head == last_head || blocks.empty()) return false;
-        ++head;
-        block = blocks.end;
-      }
-      if (!kSpec.options || !mask.tiles.present()) {
-        --block;
-        return true;
-      }
-      const int32_t candidate = block - 1 - tile::lane();
-      const int32_t row_tile = item.row / kMaskTile;
-      const int32_t column_tile = candidate * kSpec.columns / kMaskTile;
-      const int32_t state = candidate < blocks.begin ? TileMask::kHidden
-                                                     : tile_state(mask, item.batch, head,
-                                                                  kByKeys ? column_tile : row_tile,
-                                                                  kByKeys ? row_tile : column_tile);
-      const uint32_t shown = ptx::ballot(state != TileMask::kHidden);
-      if (shown != 0) {
-        block -= 1 + ptx::lowest_set_bit(shown);
-        mask_state = ptx::shuffle(state, ptx::lowest_set_bit(shown));
-        return true;
-      }
-      block -= 32;
+  // Returns false after the last block, which is the end of the walk. The whole warp takes part.
+  OF_DEVICE bool advance(const Problem& problem, const WorkItem& item) {
+    if constexpr (kSpec.options) {
+      if (problem.tile_mask.tiles.present()) return advance_to_shown(problem, item);
     }
+    if (kByKeys && goes_by_heads(problem)) {
+      if (block == blocks.end) head = first_head;
+      if (--block >= blocks.begin) return true;
+      block = blocks.end - 1;
+      return !blocks.empty() && ++head != first_head + heads(problem);
+    }
+    const bool wraps = !kByKeys || head + 1 == first_head + heads(problem);
+    head = wraps ? first_head : head + 1;
+    block -= wraps ? 1 : 0;
+    return block >= blocks.begin;
   }
+
+  // Whether fewer than two steps can follow this one.
+  OF_DEVICE bool nears_end(const Problem& problem) const {
+    const int32_t heads_left = kByKeys ? first_head + heads(problem) - 1 - head : 0;
+    const int32_t blocks_left = block - blocks.begin;
+    if (kByKeys && goes_by_heads(problem)) return heads_left == 0 && blocks_left < 2;
+    return blocks_left < 2 && blocks_left * heads(problem) + heads_left < 2;
+  }
+
+ private:
+  // Each lane looks at one of the next 32 steps.
+  OF_DEVICE bool advance_to_shown(const Problem& problem, const WorkItem& item) {
+    while (block >= blocks.begin) {
+      const int32_t steps = (kByKeys ? head - first_head : 0) + 1 + tile::lane();
+      const int32_t own_block = block - steps / heads(problem);
+      const int32_t own_head = first_head + steps % heads(problem);
+      const int32_t row_tile = item.row / kMaskTile;
+      const int32_t column_tile = own_block * kSpec.columns / kMaskTile;
+      const int32_t state =
+          own_block < blocks.begin
+              ? TileMask::kHidden
+              : tile_state(problem.tile_mask, item.batch, own_head,
+                           kByKeys ? column_tile : row_tile, kByKeys ? row_tile : column_tile);
+      const uint32_t shown = ptx::ballot(state != TileMask::kHidden);
+      const int lane = shown != 0 ? ptx::lowest_set_bit(shown) : 31;
+      block = ptx::shuffle(own_block, lane);
+      if (kByKeys) head = ptx::shuffle(own_head, lane);
+      mask_state = ptx::shuffle(state, lane);
+      if (shown != 0) return true;
+    }
+    return false;
+  }
+
+  OF_DEVICE static bool goes_by_heads(const Problem& problem) {
+    return problem.window.left < problem.keys.longest &&
+           (!kSpec.options || !problem.tile_mask.tiles.present());
+  }
+  OF_DEVICE static int32_t heads(const Problem& problem) { return kByKeys ? problem.group : 1; }
 };
 
 }  // namespace oneflash::attention

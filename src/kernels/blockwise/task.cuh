@@ -56,13 +56,13 @@ class Progress {
  public:
   OF_DEVICE Progress(const Problem& problem, const Task& task)
       : walk_(attention::Walk<kSpec>::over(problem, task.item, task.seen)),
-        has_next_(walk_.advance(problem.tile_mask, task.item)) {}
+        has_next_(walk_.advance(problem, task.item)) {}
 
   // Takes the next block in hand. Returns false if there is none.
   OF_DEVICE bool advance(const Problem& problem, const Task& task) {
     if (!has_next_) return false;
     current_ = next();
-    has_next_ = walk_.advance(problem.tile_mask, task.item);
+    has_next_ = walk_.advance(problem, task.item);
     return true;
   }
 

@@ -22,16 +22,12 @@ OF_DEVICE float rotated_element(const Append& append, const Tensor& source, int6
   return ptx::fma(value, cos, partner * (second ? sin : -sin));
 }
 
-// A warp writes one head of one new key, and its value.
-OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place) {
+// A warp writes one head of one new key, and its value. It is number `token` of the `added` that
+// end the `keys` of sequence `batch`.
+OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place, int32_t batch,
+                             const SequenceSpan& keys, int32_t added, int32_t token) {
   const Append& append = problem.append;
-  const int32_t batch = sequence_at(append.layout, problem.batch, place.entry, place.row);
-  const SequenceSpan added = locate_rows(append.layout, problem.batch, batch);
-  const Sequence sequence = locate(problem, batch);
-  const int32_t token = place.row - added.start;
-  if (!sequence.valid() || token < 0 || token >= added.length) return;
-  const KeySlot slot =
-      locate_key(problem, sequence.keys, sequence.keys.length - added.length + token);
+  const KeySlot slot = locate_key(problem, keys, keys.length - added + token);
   if (!slot.valid) return;
   const VectorPlace target{slot.entry, slot.row, place.head};
   const int64_t position = rotary_position(problem, batch) + token;
@@ -39,14 +35,28 @@ OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place) {
   const bool converts = append.k.dtype != problem.k.dtype;
   const float k_descale = converts ? tile::descale_of(problem.k_descale, batch, place.head) : 1.0F;
   const float v_descale = converts ? tile::descale_of(problem.v_descale, batch, place.head) : 1.0F;
+  OF_NO_UNROLL
   for (int column = tile::lane(); column < problem.head_dim; column += 32) {
     const float key = rotated_element(append, append.k, place.in(append.k), column, position);
     tile::store_element(problem.k, target.in(problem.k, column), key / k_descale);
   }
+  OF_NO_UNROLL
   for (int column = tile::lane(); column < problem.value_dim; column += 32) {
     const float value = tile::load_element(append.v, place.in(append.v, column));
     tile::store_element(problem.v, target.in(problem.v, column), value / v_descale);
   }
+}
+
+// The same for a key whose sequence is not yet known.
+OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place) {
+  const RowLayout& layout = problem.append.layout;
+  const int32_t batch = sequence_at(layout, problem.batch, place.entry, place.row);
+  const SequenceSpan added = locate_rows(layout, problem.batch, batch);
+  const Sequence sequence = locate(problem, batch);
+  const int32_t token = place.row - added.start;
+  if (!sequence.valid() || token < 0 || token >= added.length) return;
+  if (sequence.keys.length == 0) return;  // see least_cache_length
+  write_new_key(problem, place, batch, sequence.keys, added.length, token);
 }
 
 template <KernelSpec kSpec>

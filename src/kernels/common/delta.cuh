@@ -13,6 +13,7 @@ struct Delta {
 
   OF_DEVICE static void run(const Params& params) {
     const Extents& extents = params.extents;
+    start_early();
     const int64_t vectors = extents.vectors();
     const int part = ptx::thread_index() % kLanes;
     for (int64_t first = grid_thread() / 32 * (32 / kLanes); first < vectors;

@@ -13,6 +13,12 @@ OF_DEVICE int64_t grid_thread() {
 }
 OF_DEVICE int64_t grid_threads() { return int64_t{ptx::grid_size()} * kThreads; }
 
+// For a kernel that is launched early. The next one may then set itself up beside this one.
+OF_DEVICE void start_early() {
+  ptx::admit_next_kernel();
+  ptx::await_earlier_kernels();
+}
+
 // Sums over each group of `lanes` neighbours, a power of two.
 OF_DEVICE float sum_lanes(float value, int lanes = 32) {
   for (int distance = lanes / 2; distance > 0; distance /= 2) {

@@ -5,12 +5,10 @@ endfunction()
 
 _oneflash_common_kernel(prepare       Prepare       PrepareLayout  prepare)
 _oneflash_common_kernel(copy          Copy          PlainLayout    copy)
+_oneflash_common_kernel(convert       Convert       PlainLayout    copy)
 _oneflash_common_kernel(delta         Delta         PlainLayout    delta)
 _oneflash_common_kernel(sink_gradient SinkGradient  ReducingLayout delta)
 _oneflash_common_kernel(append        AppendToCache PlainLayout    append)
 _oneflash_common_kernel(merge         Merge         PlainLayout    merge)
 _oneflash_common_kernel(mask_tiles    MaskTiles     ReducingLayout masks)
 _oneflash_common_kernel(dropout_mask  DropoutMask   PlainLayout    masks)
-
-oneflash_kernels(widen KERNEL common::Widen SOURCE common/copy.cuh LAYOUT common::PlainLayout
-                 LAYOUT_SOURCE common/params.h SM 90 90)

@@ -49,6 +49,8 @@ struct Extents {
 
 // Columns of the destination past `source_columns` become zero.
 struct CopyParams {
+  static constexpr int kConvertingLanes = 8;  // to a vector
+
   Tensor source;
   Tensor destination;
   Extents extents;

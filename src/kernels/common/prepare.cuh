@@ -1,6 +1,6 @@
-// Runs before an attention kernel whose lengths live on the device. Block 0 lists the tiles of a
-// packed batch. The others fill the output rows that no tile will write: with NaN where the
-// sequence is invalid, and otherwise with the output's filler.
+// Runs before an attention kernel. Block 0 resets the schedule's counter and lists the tiles of a
+// packed batch. Where lengths live on the device, the others fill the output rows that no tile will
+// write: with NaN where the sequence is invalid, and otherwise with the output's filler.
 #pragma once
 
 #include "kernels/common/grid.cuh"
@@ -14,6 +14,7 @@ struct Prepare {
 
   OF_DEVICE static void run(const Params& params) {
     const Schedule& schedule = params.schedule;
+    start_early();
     if (ptx::block_index() != 0) {
       fill_rows(params, grid_thread() - kThreads, grid_threads() - kThreads, false);
       return;

@@ -13,22 +13,22 @@ struct Attend {
   using Params = decode::Params;
 
   OF_DEVICE static void run(const Params& params) {
-    ptx::await_earlier_kernels();
-    if (params.splits) ptx::admit_next_kernel();  // the one that joins the parts
     const auto team = static_cast<int32_t>(ptx::block_index() / params.team_size());
     const auto member = static_cast<int32_t>(ptx::block_index() % params.team_size());
-    Share<kSpec>::for_each_piece(
-        params, team, member == 0 && ptx::thread_index() == 0, [&](const Piece& piece) {
-          const PackedRows rows =
-              PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
-          if (rows.count() == 0) return;
-          if (params.appends) write_new_keys(params.problem, piece, rows.kv_head);
-          attend(params, piece, rows);
-          write_rows(params, rows,
-                     piece.slot < 0
-                         ? nullptr
-                         : params.partials + params.partial_offset(team, piece.slot, member, 0));
-        });
+    const bool leads = member == 0 && ptx::thread_index() == 0;
+    ptx::await_earlier_kernels();
+    ptx::admit_next_kernel();
+    Share<kSpec>::for_each_piece(params, team, leads, [&](const Piece& piece) {
+      const PackedRows rows =
+          PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
+      if (rows.count() == 0) return;
+      if (params.appends) write_new_keys(params.problem, piece, rows.kv_head);
+      attend(params, piece, rows);
+      write_rows(params, rows,
+                 piece.slot < 0
+                     ? nullptr
+                     : params.partials + params.partial_offset(team, piece.slot, member, 0));
+    });
   }
 
  private:
@@ -41,12 +41,14 @@ struct Attend {
   // Each block writes the new keys that it is about to read.
   OF_DEVICE static void write_new_keys(const Problem& problem, const Piece& piece,
                                        int32_t kv_head) {
-    const int32_t old_keys = piece.sequence.keys.length - problem.append.layout.rows;
+    const int32_t added = problem.append.layout.rows;
+    const int32_t old_keys = piece.sequence.keys.length - added;
     const Range keys{max_of(old_keys, piece.blocks.begin * L::kBlockKeys),
                      min_of(piece.keys.end, piece.blocks.end * L::kBlockKeys)};
     if (keys.empty()) return;
     for (int32_t key = keys.begin + Stream::warp(); key < keys.end; key += kWarps) {
-      common::write_new_key(problem, {piece.batch, key - old_keys, kv_head});
+      common::write_new_key(problem, {piece.batch, key - old_keys, kv_head}, piece.batch,
+                            piece.sequence.keys, added, key - old_keys);
     }
     ptx::sync_block();
   }
@@ -58,16 +60,14 @@ struct Attend {
     const Problem& problem = params.problem;
     const bool rotates = params.appends && problem.append.rotary_dim != 0 && piece.sequence.valid();
     OF_NO_UNROLL
-    for (int row = Stream::warp(); row < kRows; row += kWarps) {
-      float values[kPerLane] = {};
-      if (row < rows.count()) {
-        read_row<kSpec.head_dim>(values, problem.q, rows.offset(problem.q, row), problem.head_dim);
-        if constexpr (kSpec.latent) {
-          read_row<kSpec.value_dim>(values + kSpec.head_dim / 32, problem.qv,
-                                    rows.offset(problem.qv, row), problem.value_dim);
-        }
+    for (int row = Stream::warp(); row < rows.count(); row += kWarps) {
+      float values[kPerLane];
+      read_row<kSpec.head_dim>(values, problem.q, rows.offset(problem.q, row), problem.head_dim);
+      if constexpr (kSpec.latent) {
+        read_row<kSpec.value_dim>(values + kSpec.head_dim / 32, problem.qv,
+                                  rows.offset(problem.qv, row), problem.value_dim);
       }
-      if (row < rows.count() && rotates) {
+      if (rotates) {
         const int64_t position = rotary_position(problem, piece.batch) +
                                  (problem.append.queries_advance ? rows.token(row) : 0);
         OF_UNROLL
@@ -79,7 +79,7 @@ struct Attend {
         }
       }
       const float shrink = Stream::kNarrow ? power_that_fits_f16(values) : 1.0F;
-      if (tile::lane() == 0) shared().query_scales[row] = shrink;
+      if (Stream::kNarrow && tile::lane() == 0) shared().query_scales[row] = shrink;
       OF_UNROLL
       for (int n = 0; n < kPerLane; ++n) {
         shared().queries[row][Stream::query_slot(32 * n + tile::lane())] = static_cast<uint16_t>(
@@ -124,16 +124,18 @@ struct Attend {
     return ptx::float_of(ptx::bits_of(top) & 0x7F800000U) * 0x1p-14F;
   }
 
-  OF_DEVICE static void load_queries(typename Stream::Queries& queries) {
+  // Rows that do not exist repeat the last.
+  OF_DEVICE static void load_queries(typename Stream::Queries& queries, int rows) {
+    const int row = min_of(tile::lane() % 16, rows - 1);
     OF_UNROLL
     for (int step = 0; step < Stream::kQuerySteps; ++step) {
       const int column = step < Stream::kKeySteps
                              ? Stream::slice() * L::kKeyColumns + 16 * step
                              : kSpec.head_dim + Stream::slice() * L::kValueColumns +
                                    16 * (step - Stream::kKeySteps);
-      ptx::load_matrices(queries[step],
-                         ptx::shared_address(
-                             &shared().queries[tile::lane() % 16][column + tile::lane() / 16 * 8]));
+      ptx::load_matrices(
+          queries[step],
+          ptx::shared_address(&shared().queries[row][column + tile::lane() / 16 * 8]));
     }
   }
 
@@ -179,8 +181,8 @@ struct Attend {
       for (int half = 0; half < 2; ++half) {
         const int row = min_of(tile::lane_row() + 8 * half, rows.count() - 1);
         lane.reach.columns[half] = band.keys_of(rows.token(row));
-        lane.scales[half] =
-            scale * shared().query_scales[row] * (problem.softcap != 0.0F ? 1.0F : kLog2E);
+        lane.scales[half] = scale * (Stream::kNarrow ? shared().query_scales[row] : 1.0F) *
+                            (problem.softcap != 0.0F ? 1.0F : kLog2E);
         lane.positions[half] = rows.token(row) + band.shift();
         if (problem.alibi_slopes.present()) {
           lane.slopes[half] =
@@ -217,19 +219,42 @@ struct Attend {
     }
   };
 
+  // Starts to load the queries, if they are operands as they stand.
+  OF_DEVICE static void copy_queries(const Params& params, const PackedRows& rows) {
+    const Problem& problem = params.problem;
+    constexpr int kPieces = L::kQueryColumns / 8;
+    const int count = !Stream::kNarrow && params.copies_queries ? rows.count() * kPieces : 0;
+    OF_NO_UNROLL
+    for (int index = ptx::thread_index(); index < count; index += L::kThreads) {
+      const int row = index / kPieces;
+      const int column = index % kPieces * 8;
+      const bool is_qv = kSpec.latent && column >= kSpec.head_dim;
+      const Tensor& tensor = is_qv ? problem.qv : problem.q;
+      const int own_column = is_qv ? column - kSpec.head_dim : column;
+      ptx::copy_async(
+          ptx::shared_address(&shared().queries[row][column]),
+          static_cast<const uint16_t*>(tensor.data) + rows.offset(tensor, row) + own_column,
+          own_column < (is_qv ? problem.value_dim : problem.head_dim));
+    }
+    ptx::copy_commit();
+  }
+
   // Leaves each stream's result in shared memory.
   OF_DEVICE static void attend(const Params& params, const Piece& piece, const PackedRows& rows) {
     const Problem& problem = params.problem;
+    copy_queries(params, rows);  // first, so that they do not queue behind the keys
     Stream stream(problem, piece, rows.kv_head);
     OF_NO_UNROLL
     for (int stage = 0; stage < kSpec.stages; ++stage) {
       stream.fetch(piece.blocks.begin + stage, stage);
     }
-    stage_queries(params, piece, rows);
+    if (Stream::kNarrow || !params.copies_queries) stage_queries(params, piece, rows);
+    if constexpr (Stream::kNarrow) ptx::sync_block();  // for the queries' scales
+    const LaneRows lane = LaneRows::of(problem, piece, rows);
+    ptx::copy_wait<kSpec.stages>();
     ptx::sync_block();
     typename Stream::Queries queries;
-    load_queries(queries);
-    const LaneRows lane = LaneRows::of(problem, piece, rows);
+    load_queries(queries, rows.count());
 
     typename Stream::Sums sums = {};
     attention::Softmax softmax{};
@@ -283,16 +308,16 @@ struct Attend {
       const int row = index / kFours;
       const int column = index % kFours * 4;
       if (column >= columns) continue;
-      PartialRow whole;
+      PartialRow parts[L::kStreams];
       OF_UNROLL
       for (int stream = 0; stream < L::kStreams; ++stream) {
         const auto& result = shared().results[stream];
-        whole.add({*reinterpret_cast<const tile::Floats4*>(&result.sums[row][column]),
-                   result.references[row], result.weights[row]});
+        parts[stream] = {*reinterpret_cast<const tile::Floats4*>(&result.sums[row][column]),
+                         result.references[row], result.weights[row]};
       }
+      const PartialRow whole = PartialRow::sum(parts);
       if (partials == nullptr) {
-        rows.write(row, column, whole.sums,
-                   rows.finish(row, whole.reference, whole.weight, column == 0));
+        rows.target(row, column).write(params.problem, whole);
         continue;
       }
       auto* fours = reinterpret_cast<tile::Floats4*>(partials + row * params.partial_floats());

@@ -14,6 +14,14 @@ namespace oneflash::decode {
 inline constexpr int kRows = 16;  // row = token * group + head in the group
 inline constexpr int kWarps = 4;
 
+// What there is to do for one sequence.
+struct Work {
+  Sequence sequence;
+  Range keys;      // those that any query sees
+  Range blocks;    // never empty
+  int32_t groups;  // of rows, each as many as a team has
+};
+
 // Rows of one sequence that several teams have worked on.
 struct Join {
   int32_t sequence;
@@ -22,12 +30,30 @@ struct Join {
   int32_t teams;  // 0 for nothing to do
 };
 
+// Whether all sequences have the same queries, and their keys are told apart by lengths alone.
+inline bool is_usual(const Problem& problem) {
+  return !problem.queries.packed() && !problem.queries.used.present() && !problem.keys.packed() &&
+         !problem.cache.batch_index.present() && !problem.cache.leftpad.present() &&
+         !problem.append.layout.packed() && !problem.append.layout.used.present() &&
+         problem.window.chunk == 0;
+}
+
+// Changes nothing in a usual problem.
+OF_PORTABLE void drop_rare_indices(Problem& problem) {
+  problem.queries.offsets = problem.queries.used = problem.keys.offsets = {};
+  problem.cache.batch_index = problem.cache.leftpad = {};
+  problem.append.layout.offsets = problem.append.layout.used = {};
+  problem.window.chunk = 0;
+}
+
 struct Params {
   Problem problem;
   int32_t teams;
   int32_t row_tiles;  // a team has this many blocks for each key head
-  bool splits;        // if not, a team takes whole sequences
-  bool appends;       // the kernel writes the new keys and rotates the queries itself
+  bool is_usual;
+  bool splits;          // if not, a team takes whole sequences
+  bool copies_queries;  // they are operands as they stand
+  bool appends;         // the kernel writes the new keys and rotates the queries itself
 
   // A team leaves at most two partial results: of a sequence that it continues (slot 0), and of one
   // that it starts (slot 1). Each row is its sums, then its reference and its total weight.
@@ -55,7 +81,9 @@ struct Params {
 template <KernelSpec kSpec>
 struct Layout : DefaultLayout {
   static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kBlocksPerMultiprocessor = kSpec.blocks > 1 ? kSpec.blocks : 2;
+  // No more than two blocks may fit a multiprocessor. With room for a third, blocks that start
+  // early would be spread unevenly.
+  static constexpr int kLeastSharedBytes = 76 * 1024;
 
   static constexpr int kSlices = kSpec.slice != 0 ? kSpec.value_dim / kSpec.slice : 1;
   static constexpr int kStreams = kWarps / kSlices;  // of keys
@@ -64,6 +92,9 @@ struct Layout : DefaultLayout {
   static constexpr int kValueColumns = kSpec.value_dim / kSlices;
   static constexpr int kQueryColumns = kSpec.head_dim + (kSpec.latent ? kSpec.value_dim : 0);
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
+
+  // Two steps of the slices' partial scores.
+  static constexpr int kExchangeFloats = kSlices > 1 ? kThreads* kSpec.columns : 4;
 
   // Rows are padded by 16 bytes, which spreads a column over the banks.
   static constexpr int kKeyPitch = kKeyColumns * kElementBytes + 16;
@@ -84,14 +115,15 @@ struct Layout : DefaultLayout {
     union {
       Stage stages[kWarps][kSpec.stages];
       Result results[kStreams];
+      unsigned char padding[kLeastSharedBytes - 2 * kRows * kQueryColumns];
     };
     alignas(16) uint16_t queries[kRows][kQueryColumns + 8];
-    alignas(
-        16) float exchange[kSlices > 1 ? 2 * kThreads* kSpec.columns / 2 : 4];  // partial scores
+    alignas(16) float exchange[kExchangeFloats];
     float query_scales[kRows];
     int64_t warp_costs[kWarps];
     int64_t start_position;
     int32_t start_sequence;
+    Work start_work;
   };
 };
 

@@ -6,14 +6,14 @@ function(_oneflash_decode_rows dtypes least)
 endfunction()
 
 _oneflash_decode_rows("bf16;f16" 80
-  "head_dim=64 value_dim=64 columns=32"
-  "head_dim=128 value_dim=128 columns=16"
-  "head_dim=256 value_dim=256 columns=16 slice=128"
-  "head_dim=64 value_dim=512 columns=16 slice=128 stages=3 latent=1")
+  "head_dim=64 value_dim=64 columns=32 blocks=2"
+  "head_dim=128 value_dim=128 columns=16 blocks=2"
+  "head_dim=256 value_dim=256 columns=16 slice=128 blocks=2"
+  "head_dim=64 value_dim=512 columns=16 slice=128 stages=3 latent=1 blocks=2")
 _oneflash_decode_rows(e4m3 80
-  "head_dim=64 value_dim=64 columns=32 stages=3"
-  "head_dim=128 value_dim=128 columns=32"
-  "head_dim=256 value_dim=256 columns=32 slice=128")
+  "head_dim=64 value_dim=64 columns=32 stages=3 blocks=2"
+  "head_dim=128 value_dim=128 columns=32 blocks=2"
+  "head_dim=256 value_dim=256 columns=32 slice=128 blocks=2")
 
 oneflash_kernels(decode_join KERNEL decode::JoinParts SOURCE decode/join.cuh
                  LAYOUT decode::JoinLayout LAYOUT_SOURCE decode/layout.h SM 80 999)

@@ -6,6 +6,54 @@
 
 namespace oneflash::decode {
 
+// Four columns of a row, over some of its keys.
+struct PartialRow {
+  tile::Floats4 sums{};
+  float reference = -kInfinity;
+  float weight = 0.0F;
+
+  template <int kCount>
+  OF_DEVICE static PartialRow sum(const PartialRow (&parts)[kCount]) {
+    PartialRow total;
+    OF_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      total.reference = ptx::max(total.reference, parts[n].reference);
+    }
+    OF_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      const PartialRow& part = parts[n];
+      const float share =
+          part.reference == total.reference ? 1.0F : ptx::exp2(part.reference - total.reference);
+      OF_UNROLL
+      for (int i = 0; i < 4; ++i) total.sums.value[i] += part.sums.value[i] * share;
+      total.weight += part.weight * share;
+    }
+    return total;
+  }
+};
+
+// Where four columns of a finished row go.
+struct RowTarget {
+  int32_t batch;
+  int32_t kv_head;
+  int32_t head;
+  int64_t out;  // these two are offsets
+  int64_t lse;
+  bool writes_lse;
+
+  OF_DEVICE void write(const Problem& problem, const PartialRow& whole) const {
+    const attention::RowResult result =
+        attention::finish_row(problem, head, whole.reference, whole.weight);
+    if (writes_lse) tile::store_element(problem.lse, lse, result.lse);
+    const float factor = result.factor * tile::descale_of(problem.v_descale, batch, kv_head);
+    OF_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      tile::store_element(problem.out, out + i * problem.out.column_stride,
+                          whole.sums.value[i] * factor);
+    }
+  }
+};
+
 struct PackedRows {
   const Problem& problem;
   int32_t batch;
@@ -29,40 +77,13 @@ struct PackedRows {
     return tensor.offset(queries.entry, queries.start + token(row), head(row));
   }
 
-  // Returns what the row's sums must be multiplied by, and with `writes_lse` writes that.
-  OF_DEVICE float finish(int row, float reference, float weight, bool writes_lse) const {
-    const attention::RowResult result =
-        attention::finish_row(problem, head(row), reference, weight);
-    if (writes_lse && problem.lse.present()) {
-      tile::store_element(problem.lse, offset(problem.lse, row), result.lse);
-    }
-    return result.factor * tile::descale_of(problem.v_descale, batch, kv_head);
-  }
-
-  OF_DEVICE void write(int row, int32_t column, const tile::Floats4& sums, float factor) const {
-    const int64_t first_element = offset(problem.out, row) + column * problem.out.column_stride;
-    OF_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      tile::store_element(problem.out, first_element + i * problem.out.column_stride,
-                          sums.value[i] * factor);
-    }
-  }
-};
-
-// Four columns of a row, over some of its keys.
-struct PartialRow {
-  tile::Floats4 sums{};
-  float reference = -kInfinity;
-  float weight = 0.0F;
-
-  OF_DEVICE void add(const PartialRow& other) {
-    const float top = ptx::max(reference, other.reference);
-    const float own = reference == top ? 1.0F : ptx::exp2(reference - top);
-    const float theirs = other.reference == top ? 1.0F : ptx::exp2(other.reference - top);
-    OF_UNROLL
-    for (int i = 0; i < 4; ++i) sums.value[i] = sums.value[i] * own + other.sums.value[i] * theirs;
-    weight = weight * own + other.weight * theirs;
-    reference = top;
+  OF_DEVICE RowTarget target(int row, int32_t column) const {
+    return {batch,
+            kv_head,
+            head(row),
+            offset(problem.out, row) + column * problem.out.column_stride,
+            offset(problem.lse, row),
+            column == 0 && problem.lse.present()};
   }
 };
 

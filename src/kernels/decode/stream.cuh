@@ -38,7 +38,11 @@ class KeyStream {
   }
 
   OF_DEVICE KeyStream(const Problem& problem, const Piece& piece, int32_t kv_head)
-      : problem_(problem), piece_(piece), kv_head_(kv_head) {}
+      : problem_(problem),
+        piece_(piece),
+        kv_head_(kv_head),
+        whole_rows_(!problem.cache.paged() && problem.head_dim == kSpec.head_dim &&
+                    problem.value_dim == kSpec.value_dim) {}
 
   OF_DEVICE static int warp() { return ptx::thread_index() / 32; }
   OF_DEVICE static int slice() { return warp() % L::kSlices; }
@@ -49,15 +53,19 @@ class KeyStream {
   // Whether some page that was asked for does not exist.
   OF_DEVICE bool is_spoiled() const { return ptx::any(spoiled_); }
 
-  // Starts to load a block. Keys that no query sees are not looked up, and become zeros.
+  // Starts to load a block, each in turn. Keys that no query sees become zeros.
   OF_DEVICE void fetch(int32_t block, int stage) {
-    if (block < piece_.blocks.end) {
-      const int32_t key = first_key(block) + tile::lane();
-      KeySlot slot{};
-      if (tile::lane() < kSpec.columns && piece_.keys.contains(key)) {
-        slot = locate_key(problem_, piece_.sequence.keys, key);
-        spoiled_ = spoiled_ || !slot.valid;
-      }
+    const int32_t key = first_key(block);
+    if (block >= piece_.blocks.end) {
+      // The empty group keeps the count of pending ones the same.
+    } else if (whole_rows_ && piece_.keys.begin <= key && key + kSpec.columns <= piece_.keys.end) {
+      copy_adjacent_rows<L::kKeyColumns>(keys(stage), problem_.k, key);
+      copy_adjacent_rows<L::kValueColumns>(values(stage), problem_.v, key);
+    } else {
+      const bool seen = tile::lane() < kSpec.columns && piece_.keys.contains(key + tile::lane());
+      const KeySlot slot =
+          seen ? locate_key(problem_, piece_.sequence.keys, key + tile::lane()) : KeySlot{};
+      spoiled_ = spoiled_ || (seen && !slot.valid);
       const uint32_t present = ptx::ballot(slot.valid);
       copy_rows<L::kKeyColumns>(keys(stage), problem_.k, problem_.head_dim, slot, present);
       copy_rows<L::kValueColumns>(values(stage), problem_.v, problem_.value_dim, slot, present);
@@ -113,28 +121,49 @@ class KeyStream {
     return ptx::widen_e4m3(static_cast<uint16_t>(word >> 16 * half));
   }
 
-  // Lane n has the slot of key n. Up to eight lanes copy 128 bytes of a row together.
-  template <int kColumns>
-  OF_DEVICE void copy_rows(uint32_t target, const Tensor& tensor, int32_t columns,
-                           const KeySlot& slot, uint32_t present) const {
+  // Up to eight lanes copy 128 bytes of a row together. `find(row)` gives the row's first byte, and
+  // how many it has.
+  struct Source {
+    const unsigned char* bytes;
+    int size;
+  };
+  template <int kColumns, typename Find>
+  OF_DEVICE static void copy_found_rows(uint32_t target, Find find) {
     constexpr int kPieces = kColumns * L::kElementBytes / 16;
     constexpr int kLanes = min_of(kPieces, 8);
     const int part = tile::lane() % kLanes;
     const int first_byte = 16 * (slice() * kPieces + part);
-    const int64_t own_offset = tensor.offset(slot.entry, slot.row, kv_head_) * L::kElementBytes;
     OF_UNROLL
     for (int n = 0; n < kSpec.columns * kLanes / 32; ++n) {
       const int row = n * (32 / kLanes) + tile::lane() / kLanes;
-      const auto* source = static_cast<const unsigned char*>(tensor.data) +
-                           ptx::shuffle(own_offset, row) + first_byte;
-      const int bytes_left =
-          (present >> row & 1U) != 0 ? columns * L::kElementBytes - first_byte : 0;
+      const Source source = find(row);
       OF_UNROLL
       for (int byte = 0; byte < 16 * kPieces; byte += 16 * kLanes) {
-        ptx::copy_async(target + row * (16 * kPieces + 16) + 16 * part + byte, source + byte,
-                        byte < bytes_left);
+        ptx::copy_async_once(target + row * (16 * kPieces + 16) + 16 * part + byte,
+                             source.bytes + first_byte + byte, first_byte + byte < source.size);
       }
     }
+  }
+
+  // Lane n has the slot of key n.
+  template <int kColumns>
+  OF_DEVICE void copy_rows(uint32_t target, const Tensor& tensor, int32_t columns,
+                           const KeySlot& slot, uint32_t present) const {
+    const int64_t own_offset = tensor.offset(slot.entry, slot.row, kv_head_) * L::kElementBytes;
+    copy_found_rows<kColumns>(target, [&](int row) {
+      return Source{static_cast<const unsigned char*>(tensor.data) + ptx::shuffle(own_offset, row),
+                    (present >> row & 1U) != 0 ? columns * L::kElementBytes : 0};
+    });
+  }
+
+  template <int kColumns>
+  OF_DEVICE void copy_adjacent_rows(uint32_t target, const Tensor& tensor, int32_t key) const {
+    const SequenceSpan& span = piece_.sequence.keys;
+    const auto* first = static_cast<const unsigned char*>(tensor.data) +
+                        tensor.offset(span.entry, span.start + key, kv_head_) * L::kElementBytes;
+    copy_found_rows<kColumns>(target, [&](int row) {
+      return Source{first + row * tensor.row_stride * L::kElementBytes, INT32_MAX};
+    });
   }
 
   template <int kColumns>
@@ -168,6 +197,7 @@ class KeyStream {
   const Problem& problem_;
   const Piece& piece_;
   int32_t kv_head_;
+  bool whole_rows_;  // rows are evenly spaced, and fill the tile
   bool spoiled_ = false;
 };
 

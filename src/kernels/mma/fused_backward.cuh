@@ -42,6 +42,7 @@ class FusedBackward {
   using Block = blockwise::Block;
   static constexpr DType kType = kSpec.dtype;
   static constexpr int kWarps = kSpec.warps;
+  static constexpr bool kLoadsEarly = kSpec.stages == 2 && kSpec.head_dim <= 64;
   static constexpr int kStripsOfP = kSpec.columns / 16;
 
   // Masks need 32 adjacent columns in a warp. The other results take every n-th strip of 16.
@@ -85,28 +86,25 @@ class FusedBackward {
       ptx::copy_wait<0>();
       ptx::sync_block();
       // Loading the last block twice saves a branch, so that the addresses are worked out while
-      // the tensor cores run.
+      // the tensor cores run. Narrow heads need the time that an earlier start gives.
       const Block ahead = progress.has_next() ? progress.next() : progress.current();
+      if constexpr (kSpec.stages == 2) stage = 2 * L::kStagesAt + L::kStageBytes - stage;
+      if (kLoadsEarly && progress.has_next()) load_queries(progress.next(), stage);
       Scores scores;
       multiply_rows<typename L::Keys, typename L::Queries>(scores, at(0), queries);
-      if constexpr (kSpec.stages == 2) {
-        stage = 2 * L::kStagesAt + L::kStageBytes - stage;
-        load_queries(ahead, stage);
-      }
+      if constexpr (kSpec.stages == 2 && !kLoadsEarly) load_queries(ahead, stage);
       Scores dp;
       multiply_rows<typename L::Values, typename L::Douts>(dp, at(L::kValuesAt), douts);
       weigh(progress.current(), reach, scores, dp);
       ptx::sync_block();
 
-      // With two stages the other products hide dq's atomics; with one, dq hides the loads.
-      if (kSpec.stages == 2 && params_.dq_sums != nullptr) add_to_dq(progress.current());
       add_weighted<typename L::Douts>(dv_, 0, douts);
       add_weighted<typename L::Queries>(dk_, kStripsOfP, queries);
       if constexpr (kSpec.stages == 1) {
         ptx::sync_block();
         load_queries(ahead, stage);
-        if (params_.dq_sums != nullptr) add_to_dq(progress.current());
       }
+      if (params_.dq_sums != nullptr) add_to_dq(progress.current());
     }
     ptx::copy_wait<0>();
     store(problem.grad.dv, problem.value_dim, dv_, problem.dropout.keep_scale);
@@ -117,7 +115,7 @@ class FusedBackward {
     loader_.template load_columns<typename L::Queries>(at(stage), 0, block);
     loader_.template load_columns<typename L::Douts>(at(stage + L::Queries::kBytes), 1, block);
     ptx::copy_commit();
-    terms_.fetch(params_.problem, task_, block);
+    if (warp_ < ceil_div(kSpec.columns, 32)) terms_.fetch(params_.problem, task_, block);
   }
 
   // From the tile's first.

@@ -19,9 +19,34 @@ OF_DEVICE void copy_async(uint32_t destination, const void* source, bool present
   }
 }
 
+// The same for bytes that will not be read again, and so should be the first to leave L2.
+OF_DEVICE void copy_async_once(uint32_t destination, const void* source, bool present) {
+  if constexpr (kArchitecture >= 80) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
+                     destination),
+                 "l"(source), "r"(present ? 16 : 0), "l"(policy)
+                 : "memory");
+  } else {
+    copy_async(destination, source, present);
+  }
+}
+
 // A relaxed atomic addition to global memory.
 OF_DEVICE void add_to_global(float* target, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
+}
+
+// The same for two neighbours, aligned to 8 bytes.
+OF_DEVICE void add_pair_to_global(float* target, float first, float second) {
+  if constexpr (kArchitecture >= 90) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(first), "f"(second)
+                 : "memory");
+  } else {
+    add_to_global(target, first);
+    add_to_global(target + 1, second);
+  }
 }
 
 // Closes a group of copies.

@@ -62,6 +62,16 @@ OF_DEVICE uint32_t pack_bf16(float first, float second) {
   }
 }
 
+// A pair of 16-bit masks: all ones where the top bit of half `half` is set, in `first` and
+// `second`.
+OF_DEVICE uint32_t spread_signs(uint32_t first, uint32_t second, int half) {
+  uint32_t masks;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(masks)
+      : "r"(first), "r"(second), "r"(half == 0 ? 0xDD99 : 0xFFBB));
+  return masks;
+}
+
 OF_DEVICE float unpack_f16(uint16_t bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

@@ -16,6 +16,8 @@ struct BackwardSteps {
   static_assert(!(kWantsDs && kSpec.dv) || Layout::kSecondStages > 1,
                 "a turn holds two blocks of dO");
 
+  // The fused kernel has registers for masks and dropout, but for no other option.
+  static constexpr bool kRewrites = kSpec.options && !kSpec.adds_dq;
   static constexpr bool kOverlaps = kWantsDs && kSpec.overlap;
   using Scores = float[kSpec.columns / 2];
   using Weights = uint32_t[kSpec.columns / 16][4];
@@ -104,7 +106,7 @@ struct BackwardSteps {
     outlook.ready = !ptx::any(block.is_last() | !arrived);
     outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;
     outlook.ordinary =
-        !ptx::any(outlook.huge | attention::rewrites_scores(problem, problem.scale, kSpec.options) |
+        !ptx::any(outlook.huge | attention::rewrites_scores(problem, problem.scale, kRewrites) |
                   (kSpec.options && block.mask_state != TileMask::kVisible) |
                   rows.reach.cuts_lane(block.column, kSpec.columns));
     return outlook;
@@ -124,9 +126,9 @@ struct BackwardSteps {
     };
     if constexpr (!kOverlaps) finish_scores();
     if constexpr (kSpec.dk) outlook.terms.prefetch_deltas();
-    attention::weigh_scores<kSpec.options, kWantsDs>(scores, dp, problem, work, outlook.terms,
-                                                     outlook.kept,
-                                                     bias_at<kSpec>(outlook.first_stage));
+    attention::weigh_scores<kSpec.options, kRewrites, kWantsDs>(
+        scores, dp, problem, work, outlook.terms, outlook.kept,
+        bias_at<kSpec>(outlook.first_stage));
     if constexpr (kOverlaps) {
       consumer.first.has_arrived(consumer.zero_after(scores));
       await_products<0>(dp);

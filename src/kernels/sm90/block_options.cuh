@@ -19,9 +19,13 @@ template <KernelSpec kSpec>
 OF_DEVICE auto draw_dropout(const Problem& problem, const Consumer<kSpec>& consumer,
                             const Block& block) {
   constexpr int kSize = kSpec.columns / 2;
-  if (!kSpec.options || !problem.dropout.active()) return attention::FragmentBits<kSize>{};
-  return attention::kept_bits<kSize>(block.dropout, problem.dropout.threshold,
-                                     place_of(problem, consumer, block));
+  if constexpr (kSpec.options) {
+    if (problem.dropout.active()) {
+      return attention::kept_bits<kSize>(block.dropout, problem.dropout.threshold,
+                                         place_of(problem, consumer, block));
+    }
+  }
+  return attention::FragmentBits<kSize>{};
 }
 
 // The bias that the loader has put beside a stage of the first stream.

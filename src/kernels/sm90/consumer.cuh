@@ -185,18 +185,20 @@ class Consumer {
   }
 
   // Issues sum += weights * streamed, or with `fresh` overwrites it.
-  template <int kWhich, int kSize>
-  OF_DEVICE void issue_sum(float (&sum)[kSize], uint32_t (&weights)[kSpec.columns / 16][4],
-                           uint32_t stage, bool fresh) {
+  template <int kWhich, int kSize, int kSteps>
+  OF_DEVICE void issue_sum(float (&sum)[kSize], uint32_t (&weights)[kSteps][4], uint32_t stage,
+                           bool fresh) {
+    using Streamed = typename Operand<kSpec, kWhich>::Streamed;
     const uint32_t streamed = stream<kWhich>().address(stage);
     pin_all(sum);
     pin_all(weights);
     ptx::wgmma_fence();
     OF_UNROLL
-    for (int step = 0; step < kSpec.columns / 16; ++step) {
-      ptx::Wgmma<2 * kSize>::template run<L::kSumType, true>(
-          sum, weights[step], Operand<kSpec, kWhich>::Streamed::down_columns(streamed, step),
-          step != 0 || !fresh);
+    for (int step = 0; step < kSteps; ++step) {
+      const uint64_t b = L::kNarrowSum ? Streamed::along_rows(streamed, step)
+                                       : Streamed::down_columns(streamed, step);
+      ptx::Wgmma<2 * kSize>::template run<L::kSumType, !L::kNarrowSum>(sum, weights[step], b,
+                                                                       step != 0 || !fresh);
     }
     ptx::wgmma_commit();
   }
@@ -205,31 +207,26 @@ class Consumer {
   template <int kWhich, int kSize>
   OF_DEVICE void write_result(const Problem& problem, const float (&sum)[kSize],
                               const float (&factor)[2]) const {
-    if constexpr (L::kStagesResults) {
-      using Result = typename L::template Result<kWhich>;
-      const uint32_t address = resident_address(tile_count_ - 1) + L::result_offset(kWhich);
-      OF_UNROLL
-      for (int step = 0; step < kSize / 8; ++step) {
-        uint32_t words[4];
-        OF_UNROLL
-        for (int word = 0; word < 4; ++word) {
-          const int i = 8 * step + 2 * word;
-          words[word] = tile::pack_pair<L::kResultType>(sum[i] * factor[word % 2],
-                                                        sum[i + 1] * factor[word % 2]);
-        }
-        ptx::store_matrices(address + matrix_offset<Result>(step), words);
-      }
-    } else {
-      const WorkItem& item = finished_tile().item;
-      const int64_t stride =
-          result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich).row_stride;
-      const int32_t columns = kWhich == 0 && !L::kForward ? problem.head_dim : problem.value_dim;
-      const Range rows{0, item.rows(kSpec.rows_are_keys()).length};
-      OF_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int32_t row = item.row + lane_row() + 8 * half;
-        tile::store_row<L::kResultType>(finished_tile().results[kWhich] + row * stride,
-                                        rows.contains(row), columns, sum, half, factor[half]);
+    const Tensor& result = result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich);
+    // The sum over a part of a group stays float32; see cuda/group_parts.h.
+    const bool is_part = kSpec.rows_are_keys() && !kSpec.adds_dq && result.dtype == DType::kF32;
+    if (L::kStagesResults && !is_part) {
+      stage_result<kWhich>(sum, factor);
+      return;
+    }
+    const WorkItem& item = finished_tile().item;
+    const int64_t stride = result.row_stride << (is_part ? 1 : 0);
+    const int32_t columns = kWhich == 0 && !L::kForward ? problem.head_dim : problem.value_dim;
+    const Range rows{0, item.rows(kSpec.rows_are_keys()).length};
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int32_t row = item.row + lane_row() + 8 * half;
+      uint16_t* target = finished_tile().results[kWhich] + row * stride;
+      if (is_part) {
+        tile::store_row_unrounded(target, rows.contains(row), columns, sum, half, factor[half]);
+      } else {
+        tile::store_row<L::kResultType>(target, rows.contains(row), columns, sum, half,
+                                        factor[half]);
       }
     }
   }
@@ -258,6 +255,23 @@ class Consumer {
       return first;
     } else {
       return second;
+    }
+  }
+
+  template <int kWhich, int kSize>
+  OF_DEVICE void stage_result(const float (&sum)[kSize], const float (&factor)[2]) const {
+    using Result = typename L::template Result<kWhich>;
+    const uint32_t address = resident_address(tile_count_ - 1) + L::result_offset(kWhich);
+    OF_UNROLL
+    for (int step = 0; step < kSize / 8; ++step) {
+      uint32_t words[4];
+      OF_UNROLL
+      for (int word = 0; word < 4; ++word) {
+        const int i = 8 * step + 2 * word;
+        words[word] = tile::pack_pair<L::kResultType>(sum[i] * factor[word % 2],
+                                                      sum[i + 1] * factor[word % 2]);
+      }
+      ptx::store_matrices(address + matrix_offset<Result>(step), words);
     }
   }
 
@@ -334,7 +348,7 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
     for (auto& ring : shared.resident_ring) init(ring, 4);
     init(shared.first_ring, 4 * L::kGroups);
     init(shared.second_ring, 4 * L::kGroups);
-    ptx::barrier_init(shared.tile_announced, 1);
+    for (uint64_t& barrier : shared.tile_announced) ptx::barrier_init(barrier, 1);
     ptx::barrier_init(shared.tile_wanted, 1);
     ptx::fence_async_shared();  // the copies will signal these barriers
   } else if (ptx::thread_index() == 32) {
@@ -342,6 +356,8 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
     for (const MappedTensor& tensor : params.streamed) ptx::prefetch_map(tensor.map);
   }
   ptx::sync_block();
+  if (!params.runs_beside) ptx::await_earlier_kernels();
+  ptx::admit_next_kernel();
 
   // The shuffle lets the compiler keep all that follows from the warp in uniform registers.
   const int warp = ptx::shuffle(ptx::thread_index() / 32, 0);
@@ -350,7 +366,11 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
     if (warp == 0) {
       Loader<kSpec>::run(params, shared);
     } else if (warp == 1) {
-      Scheduler<kSpec>::run(params, shared);
+      Planner<kSpec>::run(params, shared);
+    } else if (warp == 2) {
+      if (ptx::elect_one()) Mover<kSpec>::run(params, shared);
+    } else {
+      ptx::await_earlier_kernels();  // so that this kernel's end implies theirs
     }
   } else {
     ptx::grow_registers<L::kConsumerRegisters>();

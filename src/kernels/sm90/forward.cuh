@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/sm90/block_options.cuh"
+#include "kernels/sm90/fp8.cuh"
 
 namespace oneflash::sm90 {
 
@@ -21,14 +22,16 @@ struct Forward {
 
  private:
   using Scores = float[kSpec.columns / 2];
-  using Weights = uint32_t[kSpec.columns / 16][4];
+  using Weights = uint32_t[kSpec.columns * bytes_of(Layout::kSumType) / 32][4];
+  using Kept = attention::KeptMasks<kSpec.columns / 16>;
   using Output = float[kSpec.value_dim / 2];
 
   // What a lane knows of the tile in hand.
   struct Rows {
     attention::Softmax softmax;
     attention::RowReach reach;
-    float own_scale;
+    float own_scale;  // these two serve FP8
+    Carry<kSpec> carry;
 
     OF_DEVICE float scale(const Problem& problem) const {
       return Layout::kNarrow ? own_scale : problem.scale;
@@ -50,20 +53,18 @@ struct Forward {
     uint32_t key_stage;
     bool unusual;  // it needs more than the softmax's usual step
     bool ready;    // the next turn's operands have arrived
-    attention::FragmentBits<kSpec.columns / 2> kept;
 
     OF_DEVICE static Outlook take(const Problem& problem, Consumer<kSpec>& consumer,
                                   const Rows& rows) {
       const Block block = consumer.block();
       const uint32_t key_stage = consumer.first.advance();
-      const auto kept = draw_dropout(problem, consumer, block);
       const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
       const bool unusual = rows.softmax.unsettled() |
                            rows.reach.cuts_lane(block.column, kSpec.columns) |
                            ((block.flags & Block::kSpoiled) != 0) |
                            attention::rewrites_scores(problem, rows.scale(problem), kSpec.options) |
                            (kSpec.options && block.mask_state != TileMask::kVisible);
-      return {block, key_stage, ptx::any(unusual), !ptx::any(block.is_last() | !arrived), kept};
+      return {block, key_stage, ptx::any(unusual), !ptx::any(block.is_last() | !arrived)};
     }
   };
 
@@ -77,6 +78,8 @@ struct Forward {
     consumer.take_turn();
     consumer.template issue_scores<0>(scores);
     consumer.pass_turn();
+    Kept kept{};
+    draw_next(problem, consumer, kept);
     Outlook outlook = Outlook::take(problem, consumer, rows);
     await_products<0>(scores);
 
@@ -87,6 +90,7 @@ struct Forward {
       consumer.finish_scores(outlook.block);
       Weights weights;
       weigh(problem, consumer, outlook, fresh, rows, scores, output, weights);
+      drop(problem, kept, weights);
       if (kSpec.streams_bias) consumer.first.release(outlook.key_stage);
 
       // After the last tile the scores are computed all the same, from stale keys, and dropped:
@@ -101,12 +105,14 @@ struct Forward {
         consumer.second.await();
       }
       const uint32_t value_stage = consumer.second.advance();
-      consumer.take_turn();
+      consumer.take_turn(Layout::kNarrowSum ? consumer.zero_after(weights, rows.softmax.lane_sums())
+                                            : 0);
       consumer.template issue_sum<1>(output, weights, value_stage, fresh);
       if (kLate && !outlook.ready) await_keys();
       consumer.template issue_scores<0>(scores);
       consumer.pass_turn();
 
+      draw_next(problem, consumer, kept);
       fresh = last;
       float factor[2] = {};
       if (OF_RARELY(last)) {
@@ -115,12 +121,29 @@ struct Forward {
       }
       await_products<1>(output, weights);
       consumer.second.release(value_stage);
+      if constexpr (Layout::kNarrowSum) {
+        rows.carry.count_block(consumer, output, rows.softmax, last);
+      }
       if (OF_RARELY(last)) {
         consumer.template write_result<0>(problem, output, factor);
         consumer.hand_over_results();
       }
       outlook = Outlook::take(problem, consumer, rows);
       await_products<0>(scores);
+    }
+  }
+
+  // Runs beside the products of a turn.
+  OF_DEVICE static void draw_next(const Problem& problem, const Consumer<kSpec>& consumer,
+                                  Kept& kept) {
+    if (!kSpec.options || !problem.dropout.active()) return;
+    const Block block = consumer.block();
+    kept.draw(block.dropout, problem.dropout.threshold, place_of(problem, consumer, block));
+  }
+
+  OF_DEVICE static void drop(const Problem& problem, const Kept& kept, Weights& weights) {
+    if constexpr (kSpec.options) {
+      if (problem.dropout.active()) kept.apply(weights);
     }
   }
 
@@ -132,22 +155,23 @@ struct Forward {
       const auto place = place_of(problem, consumer, block);
       const float scale = attention::prepare_scores<kSpec.options>(
           scores, problem, rows.scale(problem), place, bias_at<kSpec>(outlook.key_stage));
-      attention::hide_unseen<kSpec.options>(scores, rows.reach, problem.tile_mask, block.mask_state,
+      // FP8 has no registers to keep the whole of the reach in.
+      const auto reach =
+          Layout::kNarrowSum ? attention::RowReach::of<false>(place.band, place.row) : rows.reach;
+      attention::hide_unseen<kSpec.options>(scores, reach, problem.tile_mask, block.mask_state,
                                             place);
       if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
       return scale;
     };
-    rows.softmax.step_if(
+    rows.softmax.template step_if<Layout::kNarrowSum>(
         outlook.unusual, adjust, scores, rows.scale(problem) * kLog2E,
         [&](const float(&factor)[2]) {
           if (!fresh) tile::scale_rows(output, factor);
+          if constexpr (Layout::kNarrowSum) rows.carry.shrink(factor);
         },
         [&](int i, float first, float second) {
           tile::pack_into_operand<Layout::kSumType>(weights, i, first, second);
         });
-    if (kSpec.options && problem.dropout.active()) {
-      attention::drop_weights(weights, outlook.kept);
-    }
   }
 
   // Writes the finished tile's lse, and finds what its output must be multiplied by.

@@ -195,11 +195,14 @@ struct FinishDq {
   OF_DEVICE static void run(const Params& params) {
     const Problem& problem = params.problem;
     const int block_rows = params.schedule.tile_rows;
+    ptx::await_earlier_kernels();
     if (ptx::block_index() >= params.schedule.items()) return;
     const WorkItem item = work_item(problem, params.schedule, ptx::block_index());
     if (!item.has_work(false)) return;
     const int thread = ptx::thread_index();
-    const int64_t block = DqSums::first_block(problem, item, block_rows) + item.row / block_rows;
+    const int64_t block =
+        first_block(problem.queries, item.sequence.queries, item.batch, block_rows) +
+        item.row / block_rows;
     const float* sums = params.dq_sums + DqSums::offset(problem, block, item.head);
     float piece[DqSums::kPieceFloats / kGroupThreads];
     OF_UNROLL

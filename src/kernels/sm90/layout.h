@@ -16,7 +16,7 @@
 #include "core/dropout.h"
 #include "core/schedule.h"
 #include "core/tensor_map.h"
-#include "kernels/spec.h"
+#include "kernels/common/params.h"
 #include "kernels/tile/ring.h"
 #include "kernels/tile/swizzle.h"
 
@@ -32,32 +32,30 @@ struct Params {
   MappedTensor bias;        // where it is streamed
   Problem problem;
   Schedule schedule;
-  int32_t page_box_rows;  // paged keys: the rows of one copy, which divide a page and a block
-  float* dq_sums;         // see DqSums
-  bool measures_delta;    // the dq kernel sums P * dP into delta
-  bool dbias_is_shared;   // several scores add into each element of dbias
+  int32_t page_box_rows;    // paged keys: the rows of one copy, which divide a page and a block
+  int32_t group_parts = 1;  // key head h reads head h / group_parts of k and v
+  float* dq_sums;           // see DqSums
+  bool measures_delta;      // the dq kernel sums P * dP into delta
+  bool runs_beside;         // it needs nothing of the kernel before it, which is one of these too
+  bool dbias_is_shared;     // several scores add into each element of dbias
 };
+
+// Workspace that goes by blocks of rows gives each sequence whole blocks of its own.
+OF_PORTABLE constexpr int64_t first_block(const RowLayout& layout, const SequenceSpan& span,
+                                          int32_t sequence, int block_rows) {
+  return layout.packed() ? int64_t{span.start / block_rows} + sequence
+                         : int64_t{ceil_div(layout.rows, block_rows)} * sequence;
+}
+
+constexpr int64_t blocks_of_batch(const RowLayout& layout, int32_t batch, int block_rows) {
+  return first_block(layout, {.start = layout.rows}, batch, block_rows);
+}
 
 // The float32 sums of the fused backward. Each block of queries has, for each head, two pieces of
 // 64 x 64: one for each warpgroup, in the order of its registers. A piece is half of the block's
 // rows if heads are 64 wide, and otherwise half of its columns.
 struct DqSums {
   static constexpr int kPieceFloats = 64 * 64;
-
-  // No two sequences share a block.
-  OF_PORTABLE static constexpr int64_t first_block(const Problem& problem, const WorkItem& item,
-                                                   int block_rows) {
-    const SequenceSpan& span = item.sequence.queries;
-    return problem.queries.packed()
-               ? int64_t{span.start / block_rows} + item.batch
-               : int64_t{ceil_div(problem.queries.rows, block_rows)} * item.batch;
-  }
-
-  OF_PORTABLE static constexpr int64_t blocks(const Problem& problem, int block_rows) {
-    const RowLayout& layout = problem.queries;
-    return layout.packed() ? int64_t{layout.rows / block_rows} + problem.batch
-                           : int64_t{ceil_div(layout.rows, block_rows)} * problem.batch;
-  }
 
   OF_PORTABLE static constexpr int64_t offset(const Problem& problem, int64_t block, int32_t head) {
     return (block * problem.heads + head) * 2 * kPieceFloats;
@@ -78,6 +76,24 @@ struct FinishParams {
 template <KernelSpec>
 struct FinishLayout : DefaultLayout {};
 
+struct AddHeadsParams {
+  Tensor source;
+  Tensor destination;
+  common::Extents extents;  // the destination's
+  int32_t parts;
+};
+
+struct TransposeParams {
+  Problem problem;
+  Schedule schedule;
+  Tensor transposed;  // (block, column, head, key)
+};
+
+template <KernelSpec>
+struct TransposeLayout : DefaultLayout {
+  static constexpr int kThreads = 128;
+};
+
 // The tensor that a kernel's result goes to.
 OF_PORTABLE constexpr const Tensor& result_tensor(const Problem& problem, bool dq, bool by_keys,
                                                   int which) {
@@ -85,7 +101,7 @@ OF_PORTABLE constexpr const Tensor& result_tensor(const Problem& problem, bool d
   return dq ? problem.grad.dq : problem.out;
 }
 
-// A tile, as the scheduler announces it.
+// A tile, as the planner announces it.
 struct alignas(16) Tile {
   WorkItem item;
   Range seen;  // the columns that any of its rows see
@@ -98,6 +114,8 @@ struct alignas(16) Tile {
   float sink;
   float scale;  // with FP8: that of the scores, descales included
   float value_descale;
+  int32_t value_block;    // the sequence's first, in the transposed V
+  int32_t resident_head;  // where rows are keys
 };
 
 // A block, as the loader announces it.
@@ -129,18 +147,21 @@ struct Layout : DefaultLayout {
       kSpec.second_stages != 0 ? kSpec.second_stages : kSpec.stages;
   // With a spare buffer, results leave by TMA through that of their tile's resident operands.
   static constexpr bool kStagesResults = kSpec.resident_stages > 1;
-  static constexpr int kTiles = 8;  // more than the scheduler can be ahead of the consumers
+  // The planner can be `stages` + 2 tiles ahead of the consumers, and the mover some way behind.
+  static constexpr int kTiles = kSpec.stages + 2 + kSpec.resident_stages <= 8 ? 8 : 16;
 
-  // Products of FP8 are summed with fewer bits than float32 has, which along the keys would lose
-  // more and more. So with FP8, V comes widened to float16.
+  // With FP8, V comes either widened to float16, or transposed; see fp8.cuh.
   static constexpr bool kNarrow = kSpec.dtype == DType::kE4M3;
-  static constexpr DType kSumType = kNarrow ? DType::kF16 : kSpec.dtype;
+  static constexpr bool kNarrowSum = kSpec.carry_blocks != 0;
+  static constexpr DType kSumType = kNarrow && !kNarrowSum ? DType::kF16 : kSpec.dtype;
   static constexpr DType kResultType = kNarrow ? DType::kBF16 : kSpec.dtype;
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
   using ResidentFirst = tile::SwizzledTile<kGroupRows, kSpec.head_dim * kElementBytes>;
   using ResidentSecond = tile::SwizzledTile<kGroupRows, kSpec.value_dim * 2>;
   using StreamedFirst = tile::SwizzledTile<kSpec.columns, kSpec.head_dim * kElementBytes>;
-  using StreamedSecond = tile::SwizzledTile<kSpec.columns, kSpec.value_dim * 2>;
+  using StreamedSecond =
+      std::conditional_t<kNarrowSum, tile::SwizzledTile<kSpec.value_dim, tile::kPanelWidth>,
+                         tile::SwizzledTile<kSpec.columns, kSpec.value_dim * 2>>;
 
   // Result 0 is out, dq or dk, and result 1 is dv.
   static constexpr bool has_result(int which) {
@@ -179,15 +200,20 @@ struct Layout : DefaultLayout {
   struct BiasBuffers {
     BiasTile bias[kSpec.stages];
   };
+  struct CarryBuffers {
+    alignas(16) uint16_t carried[kSpec.rows * kSpec.value_dim];
+  };
   struct NoBuffers {};
-  using Extras = std::conditional_t<kSpec.adds_dq, DsBuffers,
-                                    std::conditional_t<kSpec.streams_bias, BiasBuffers, NoBuffers>>;
+  using Extras = std::conditional_t<
+      kSpec.adds_dq, DsBuffers,
+      std::conditional_t<kSpec.streams_bias, BiasBuffers,
+                         std::conditional_t<kNarrowSum, CarryBuffers, NoBuffers>>>;
 
   // Barrier                       arrives                    waits
-  // tile_announced                scheduler                  loader
-  // tile_wanted                   loader, near a tile's end  scheduler
-  // resident_ring[group].filled   scheduler and its copies   that warpgroup
-  // resident_ring[group].drained  each of its warps          scheduler
+  // tile_announced                planner                    loader and mover
+  // tile_wanted                   loader, near a tile's end  planner
+  // resident_ring[group].filled   mover and its copies       that warpgroup
+  // resident_ring[group].drained  each of its warps          mover
   // first, second_ring.filled     loader and its copies      consumers
   // first, second_ring.drained    each consumer warp         loader
   struct Shared : Extras {
@@ -200,7 +226,7 @@ struct Layout : DefaultLayout {
     tile::RingBarriers<kSpec.resident_stages> resident_ring[kGroups];
     tile::RingBarriers<kSpec.stages> first_ring;
     tile::RingBarriers<kSecondStages> second_ring;
-    uint64_t tile_announced;
+    uint64_t tile_announced[kTiles];
     uint64_t tile_wanted;
   };
   static_assert(sizeof(Shared) <= 227 * 1024);

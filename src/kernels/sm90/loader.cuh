@@ -4,7 +4,7 @@
 
 #include "kernels/attention/gradient.cuh"
 #include "kernels/attention/walk.cuh"
-#include "kernels/sm90/scheduler.cuh"
+#include "kernels/sm90/planner.cuh"
 
 namespace oneflash::sm90 {
 
@@ -17,8 +17,7 @@ class Loader {
   OF_DEVICE static void run(const Params& params, typename L::Shared& shared) {
     Loader loader{params, shared};
     for (uint32_t count = 0;; ++count) {
-      ptx::barrier_wait(shared.tile_announced, count % 2);
-      const Tile& tile = shared.tiles[count % L::kTiles];
+      const Tile& tile = announced_tile<kSpec>(shared, count);
       if (!ptx::any(tile.exists)) return;
       loader.stream_tile(tile);
     }
@@ -26,7 +25,6 @@ class Loader {
 
  private:
   static constexpr bool kByKeys = kSpec.rows_are_keys();
-  static constexpr int kLookahead = 2;  // blocks left to load when the next tile is asked for
   static constexpr int kTermsPerLane = ceil_div(kSpec.columns, 32);
 
   OF_DEVICE Loader(const Params& params, typename L::Shared& shared)
@@ -35,19 +33,17 @@ class Loader {
   OF_DEVICE void stream_tile(const Tile& tile) {
     const Problem& problem = params_.problem;
     auto walk = attention::Walk<kSpec>::over(problem, tile.item, tile.seen);
-    const bool sees_any = walk.advance(problem.tile_mask, tile.item);
+    const bool sees_any = walk.advance(problem, tile.item);
     const int32_t length = sees_any ? tile.item.rows(!kByKeys).length : 0;
     const int32_t kv_head = kByKeys ? 0 : tile.item.head / problem.group;
     bool asked = false;
     for (bool more = true; more;) {
       Block block{sees_any ? walk.block * kSpec.columns : 0, walk.head,
                   sees_any ? walk.mask_state : TileMask::kHidden, 0};
-      more = sees_any && walk.advance(problem.tile_mask, tile.item);
+      more = sees_any && walk.advance(problem, tile.item);
       if (!more) block.flags |= Block::kLast;
-      if (!asked &&
-          (!more || (walk.head == walk.last_head && walk.block < walk.blocks.begin + kLookahead))) {
+      if (!asked && (!more || walk.nears_end(problem))) {
         asked = true;
-        ptx::sync_warp();  // every lane has seen this tile's announcement
         if (ptx::elect_one()) ptx::barrier_arrive(shared_.tile_wanted);
       }
       load_block(tile, block, length, kByKeys ? block.head : kv_head);
@@ -88,7 +84,7 @@ class Loader {
     const SequenceSpan& span = tile.item.rows(!kByKeys);
     const bool elected = ptx::elect_one();
     Box box{elected, span.entry, span.start, length, block.column, 0};
-    if (L::kForward && problem.cache.paged()) box = page_box(tile, block, length);
+    if (L::kForward && !L::kNarrow && problem.cache.paged()) box = page_box(tile, block, length);
 
     if (kSpec.options && problem.dropout.active()) {
       block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
@@ -138,9 +134,19 @@ class Loader {
     }
     first_.advance();
 
+    if constexpr (L::kNarrowSum) {
+      // An empty block is out of range, and so all zeros.
+      box = {elected,
+             tile.value_block + block.column / kSpec.columns,
+             0,
+             0,
+             length == 0 ? kSpec.value_dim : 0,
+             0};
+    }
     ptx::barrier_wait(shared_.second_ring.drained[second_.stage], second_.drained_parity());
-    fill<2>(shared_.second[second_.stage], shared_.second_ring.filled[second_.stage],
-            params_.streamed[1], box, head, elected);
+    fill<bytes_of(L::kSumType)>(shared_.second[second_.stage],
+                                shared_.second_ring.filled[second_.stage], params_.streamed[1], box,
+                                head, elected);
     second_.advance();
   }
 

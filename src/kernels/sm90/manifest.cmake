@@ -29,7 +29,9 @@ oneflash_kernels(sm90_forward KERNEL sm90::Forward SOURCE sm90/forward.cuh LAYOU
                  LAYOUT_SOURCE sm90/layout.h SM 90 90 HOT DTYPES e4m3 SPECS
   "${d64} rows=192 columns=128 stages=4 resident_stages=3"
   "${d128} rows=192 columns=80 stages=4 resident_stages=2"
-  "${d256} rows=128 columns=96 stages=3 second_stages=2")
+  "${d256} rows=128 columns=128 registers=240 carry_blocks=8")
+oneflash_kernels(sm90_transpose_values KERNEL sm90::TransposeValues SOURCE sm90/fp8.cuh
+                 LAYOUT sm90::TransposeLayout LAYOUT_SOURCE sm90/layout.h SM 90 90)
 
 set(dq "dq=1 rows=128")
 set(dk "dk=1 rows=128")
@@ -62,7 +64,10 @@ _oneflash_sm90_kernels(sm90_backward Backward backward
 _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward
   "${d64} ${dkv} adds_dq=1 columns=128 stages=3 second_stages=2 prefetch=2"
   "${d96} ${dkv} adds_dq=1 columns=64 stages=3"
-  "${d128} ${dkv} adds_dq=1 columns=64 stages=3")
+  "${d128} ${dkv} adds_dq=1 columns=64 stages=3"
+  "${d128} ${dkv} adds_dq=1 columns=64 stages=3 prefetch=2 options=1")  # masks and dropout only
 
 oneflash_kernels(sm90_finish_dq KERNEL sm90::FinishDq SOURCE sm90/fused_backward.cuh
+                 LAYOUT sm90::FinishLayout LAYOUT_SOURCE sm90/layout.h SM 90 90 DTYPES bf16 f16)
+oneflash_kernels(sm90_add_heads KERNEL sm90::AddHeads SOURCE sm90/add_heads.cuh
                  LAYOUT sm90::FinishLayout LAYOUT_SOURCE sm90/layout.h SM 90 90 DTYPES bf16 f16)

@@ -33,10 +33,16 @@ OF_DEVICE void scale_rows(float (&fragment)[kSize], const float (&factor)[2]) {
 }
 
 // Rounds values i and i + 1 of a fragment into the A operand of a next product, which has four
-// registers for each 16 columns.
+// registers for each 16 columns. FP8 has them for each 32, and takes each 16 in the lanes' order.
 template <DType kType, int kSteps>
 OF_DEVICE void pack_into_operand(uint32_t (&operand)[kSteps][4], int i, float first, float second) {
-  operand[i / 8][i / 2 % 4] = pack_pair<kType>(first, second);
+  if constexpr (kType == DType::kE4M3) {
+    uint32_t& word = operand[i / 16][i / 8 % 2 * 2 + half_of(i)];
+    const uint32_t pair = ptx::pack_e4m3(first, second);
+    word = i % 8 < 4 ? pair : word | pair << 16;
+  } else {
+    operand[i / 8][i / 2 % 4] = pack_pair<kType>(first, second);
+  }
 }
 
 template <int kSteps>
@@ -81,6 +87,22 @@ OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns,
     transpose_pair(words.word[0], words.word[1], 1);
     const int column = 8 * group + quad_lane % 2 * 8 + quad_lane / 2 * 4;
     if (column < limit) *reinterpret_cast<Words2*>(row + column) = words;
+  }
+}
+
+// The same as float32, to a row of whole 16s. Each 16 are left in the order of the lanes: 0 1 8 9,
+// 2 3 10 11 and so on.
+template <int kSize>
+OF_DEVICE void store_row_unrounded(void* row, bool row_exists, int columns,
+                                   const float (&fragment)[kSize], int half, float factor) {
+  const int limit = row_exists ? columns : 0;
+  OF_UNROLL
+  for (int i = 2 * half; i < kSize; i += 8) {
+    const Floats4 four{{fragment[i] * factor, fragment[i + 1] * factor, fragment[i + 4] * factor,
+                        fragment[i + 5] * factor}};
+    if (column_of(i) < limit) {
+      static_cast<Floats4*>(row)[i / 8 * 4 + ptx::thread_index() % 4] = four;
+    }
   }
 }
 

@@ -2,6 +2,8 @@
 // the first warp waits for it, by which time all four must have committed it.
 #include "kernels/ptx/wgmma.cuh"
 
+#include <bit>
+#include <cmath>
 #include <cstring>
 #include <deque>
 
@@ -16,8 +18,6 @@ constexpr int kGroupThreads = 128;
 constexpr int kRows = 64;
 constexpr int kMaxColumns = 256;
 constexpr int kMaxDepth = 32;
-// Hopper adds up FP8 products with about this many bits of fraction.
-constexpr int kFp8SumBits = 13;
 
 // An operand as floats, with the summed index first.
 using Operand = float[kMaxDepth][kMaxColumns];
@@ -64,6 +64,49 @@ void read_operand(uint64_t descriptor, DType type, bool transposed, int extent, 
   }
 }
 
+void add_products(float* sums, int columns, const Operand& a, int row, const Operand& b) {
+  float products[kMaxColumns];
+  std::fill_n(products, columns, 0.0F);
+  for (int k = 0; k < kMaxDepth / 2; ++k) {
+    for (int column = 0; column < columns; ++column) products[column] += a[k][row] * b[k][column];
+  }
+  for (int column = 0; column < columns; ++column) sums[column] += products[column];
+}
+
+// As on an H100, bit for bit: every term, and then the result, is cut off 13 bits below the largest
+// exponent. A product's exponent is the sum of its factors'.
+void add_fp8_products(float* sums, int columns, const Operand& a, int row, const Operand& b) {
+  constexpr int kKeptBits = 13;
+  const auto power_of = [](float x) {
+    return std::bit_cast<float>(std::bit_cast<uint32_t>(x) & 0x7F800000U);
+  };
+  const auto fp8_power_of = [&](float x) {
+    return x == 0.0F ? 0.0F : std::max(power_of(x), 0x1p-6F);
+  };
+  float scales[kMaxColumns];
+  for (int column = 0; column < columns; ++column) {
+    scales[column] = std::max(power_of(sums[column]), 0x1p-100F);
+  }
+  for (int k = 0; k < kMaxDepth; ++k) {
+    const float left = fp8_power_of(a[k][row]);
+    for (int column = 0; column < columns; ++column) {
+      scales[column] = std::max(scales[column], left * fp8_power_of(b[k][column]));
+    }
+  }
+  for (int column = 0; column < columns; ++column) {
+    scales[column] = (1 << kKeptBits) / scales[column];
+    sums[column] = std::trunc(sums[column] * scales[column]);
+  }
+  for (int k = 0; k < kMaxDepth; ++k) {
+    for (int column = 0; column < columns; ++column) {
+      sums[column] += std::trunc(a[k][row] * b[k][column] * scales[column]);
+    }
+  }
+  for (int column = 0; column < columns; ++column) {
+    sums[column] = truncate_fraction(sums[column] / scales[column], kKeptBits);
+  }
+}
+
 struct Product {
   WgmmaInstruction instruction;
   uint64_t batch;
@@ -90,22 +133,17 @@ struct Product {
     read_a(a);
     read_operand(instruction.b, instruction.type, instruction.transpose_b, columns, b);
     for (int row = 0; row < kRows; ++row) {
+      const auto accumulator = [&](int column) -> float& {
+        return d[row / 16 * 32 + row % 8 * 4 + column % 8 / 2]
+                [column / 8 * 4 + row / 8 % 2 * 2 + column % 2];
+      };
       float sums[kMaxColumns];
-      std::fill_n(sums, columns, 0.0F);
-      for (int k = 0; k < depth_of(instruction.type); ++k) {
-        for (int column = 0; column < columns; ++column) sums[column] += a[k][row] * b[k][column];
+      for (int column = 0; column < columns; ++column) {
+        sums[column] = instruction.accumulate ? accumulator(column) : 0.0F;
       }
-      const int kept_bits = instruction.type == DType::kE4M3 ? kFp8SumBits : 23;
-      for (int quad_lane = 0; quad_lane < 4; ++quad_lane) {
-        float* values = d[row / 16 * 32 + row % 8 * 4 + quad_lane] + row / 8 % 2 * 2;
-        for (int column = 0; column < columns; column += 8) {
-          for (int i = 0; i < 2; ++i) {
-            float& value = values[column / 2 + i];
-            const float sum = sums[column + 2 * quad_lane + i];
-            value = truncate_fraction(instruction.accumulate ? value + sum : sum, kept_bits);
-          }
-        }
-      }
+      (instruction.type == DType::kE4M3 ? add_fp8_products : add_products)(sums, columns, a, row,
+                                                                           b);
+      for (int column = 0; column < columns; ++column) accumulator(column) = sums[column];
     }
   }
 };

@@ -83,7 +83,9 @@ struct Math : Probe<256> {
                              ptx::fma(x, y, -ptx::multiply(x, y)),
                              ptx::unpack_f16(static_cast<uint16_t>(ptx::bits_of(x) >> 16)),
                              ptx::float_of(ptx::pack_f16(x, y)),
-                             ptx::float_of(ptx::pack_bf16(x, y))};
+                             ptx::float_of(ptx::pack_bf16(x, y)),
+                             ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 0)),
+                             ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 1))};
     report(params, results);
   }
 };
@@ -102,7 +104,11 @@ struct WidenE4m3 : Probe<256> {
 struct LoadMatrices : Probe<32> {
   OF_DEVICE static void run(const Params& params) {
     const int lane = ptx::thread_index();
-    ptx::copy_async(address(4 * (31 - lane)), params.in + 4 * lane, lane % 5 != 0);
+    if (lane % 2 == 0) {
+      ptx::copy_async(address(4 * (31 - lane)), params.in + 4 * lane, lane % 5 != 0);
+    } else {
+      ptx::copy_async_once(address(4 * (31 - lane)), params.in + 4 * lane, lane % 5 != 0);
+    }
     ptx::copy_commit();
     ptx::copy_wait<0>();
     ptx::sync_warp();
@@ -239,6 +245,8 @@ struct Pipeline : Probe<384> {
       ptx::named_sync(1, 2 * kRow);
       ptx::add_to_global(reinterpret_cast<float*>(params.out) + kRow + thread,
                          ptx::float_of(shared().words[thread]));
+      ptx::add_pair_to_global(reinterpret_cast<float*>(params.out) + 2 * kRow + thread / 2 * 2,
+                              1.0F, ptx::float_of(shared().words[thread]));
     }
   }
 };

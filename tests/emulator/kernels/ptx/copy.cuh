@@ -11,9 +11,21 @@ OF_EXPORTED void copy_wait(int pending);
 namespace oneflash::ptx {
 
 OF_EXPORTED void copy_async(uint32_t destination, const void* source, bool present);
+inline void copy_async_once(uint32_t destination, const void* source, bool present) {
+  copy_async(destination, source, present);
+}
 OF_EXPORTED void copy_commit();
 
 inline void add_to_global(float* target, float value) { *target += value; }
+// NOLINTNEXTLINE(readability-non-const-parameter): it is written through the cast
+inline void add_pair_to_global(float* target, float first, float second) {
+  struct alignas(8) Pair {
+    float first;
+    float second;
+  };
+  Pair& pair = *reinterpret_cast<Pair*>(target);
+  pair = {pair.first + first, pair.second + second};
+}
 
 template <int kPending>
 void copy_wait() {

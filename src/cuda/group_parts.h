@@ -1,0 +1,26 @@
+// With few key heads, a kernel that owns rows of dk and dv has too few tiles to fill the GPU. Each
+// group of query heads is then cut into parts that count as key heads of their own, and whose
+// float32 gradients are added up afterwards, in a fixed order.
+#pragma once
+
+#include "cuda/shared_steps.h"
+
+namespace oneflash::cuda {
+
+class GroupParts {
+ public:
+  // `count` divides the group. The gradients are aligned, and have 16 bits.
+  GroupParts(Launcher& launcher, const Problem& problem, int32_t count);
+
+  // Its key head h reads head h / count of k and v.
+  const Problem& problem() const { return parted_; }
+  void finish() const;
+
+ private:
+  Launcher& launcher_;
+  const Problem& whole_;
+  Problem parted_;
+  int32_t count_;
+};
+
+}  // namespace oneflash::cuda

@@ -1,0 +1,134 @@
+// The producer warp that loads each tile's resident operands, and stores the results that were
+// staged in their place.
+#pragma once
+
+#include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/tma.cuh"
+#include "kernels/sm90/layout.h"
+#include "kernels/tile/fragment.cuh"
+
+namespace oneflash::sm90 {
+
+// Copies a box of rows into each panel of `Target`.
+template <typename Target, int kElementBytes>
+OF_DEVICE void load_panels(uint32_t address, const TensorMap& map, BoxOrigin at, uint64_t& barrier,
+                           ptx::Eviction eviction) {
+  OF_UNROLL
+  for (int panel = 0; panel < Target::kPanels; ++panel) {
+    ptx::load_box(address + panel * Target::kPanelBytes, map, at, barrier, eviction);
+    at.column += tile::kPanelWidth / kElementBytes;
+  }
+}
+
+// Waits for the announcement of the block's `count`th tile.
+template <KernelSpec kSpec>
+OF_DEVICE const Tile& announced_tile(typename Layout<kSpec>::Shared& shared, uint32_t count) {
+  const auto cursor = tile::RingCursor<Layout<kSpec>::kTiles>::at(count);
+  ptx::barrier_wait(shared.tile_announced[cursor.stage], cursor.filled_parity());
+  return shared.tiles[cursor.stage];
+}
+
+template <KernelSpec kSpec>
+class Mover {
+ public:
+  using L = Layout<kSpec>;
+  static constexpr bool kByKeys = kSpec.rows_are_keys();
+
+  // One lane runs it.
+  OF_DEVICE static void run(const Params& params, typename L::Shared& shared) {
+    uint32_t count = 0;
+    for (bool exists = true; exists; ++count) {
+      const Tile& tile = announced_tile<kSpec>(shared, count);
+      exists = tile.exists;
+      const uint32_t stage = count % kSpec.resident_stages;
+      OF_NO_UNROLL
+      for (int group = 0; group < L::kGroups; ++group) {
+        reclaim(params, shared, count, group);
+        uint64_t& filled = shared.resident_ring[group].filled[stage];
+        if (exists) {
+          load_residents(params, tile, group, shared.resident[stage][group], filled);
+        } else {
+          ptx::barrier_arrive(filled);
+        }
+      }
+    }
+    OF_NO_UNROLL
+    for (int n = 0; n < L::kGroups * (kSpec.resident_stages - 1); ++n) {
+      reclaim(params, shared, count + n / L::kGroups, n % L::kGroups);
+    }
+  }
+
+  // Brings a tile's resident operands into L2.
+  OF_DEVICE static void prefetch(const Params& params, const Tile& tile) {
+    OF_NO_UNROLL
+    for (int box = 0; box < L::kGroups * L::kResidents; ++box) {
+      const int which = box % L::kResidents;
+      BoxOrigin at = resident_origin(params.resident[which], tile, box / L::kResidents);
+      for (; at.column < (which == 0 ? kSpec.head_dim : kSpec.value_dim);
+           at.column += tile::kPanelWidth / L::kElementBytes) {
+        ptx::prefetch_box(params.resident[which].map, at);
+      }
+    }
+  }
+
+ private:
+  // Frees a warpgroup's buffer for the `count`th tile, storing the results that it holds.
+  OF_DEVICE static void reclaim(const Params& params, typename L::Shared& shared, uint32_t count,
+                                int group) {
+    if (count < kSpec.resident_stages) return;
+    const auto cursor = tile::RingCursor<kSpec.resident_stages>::at(count);
+    ptx::barrier_wait(shared.resident_ring[group].drained[cursor.stage], cursor.drained_parity());
+    const WorkItem& item = shared.tiles[(count - kSpec.resident_stages) % L::kTiles].item;
+    if (!L::kStagesResults || item.row + group * kGroupRows < 0) return;
+    if (kByKeys && params.group_parts > 1) return;  // the consumers write those themselves
+    const uint32_t address = ptx::shared_address(&shared.resident[cursor.stage][group]);
+    store_result<0>(params, item, group, address);
+    store_result<1>(params, item, group, address);
+    ptx::bulk_commit();
+    ptx::bulk_wait_read<0>();
+  }
+
+  template <int kWhich>
+  OF_DEVICE static void store_result(const Params& params, const WorkItem& item, int group,
+                                     uint32_t address) {
+    using Result = typename L::template Result<kWhich>;
+    BoxOrigin at = origin(params.results[kWhich], item, group);
+    OF_UNROLL
+    for (int panel = 0; panel < (L::has_result(kWhich) ? Result::kPanels : 0); ++panel) {
+      at.column = panel * tile::kPanelWidth / 2;
+      ptx::store_box(params.results[kWhich].map, at,
+                     address + L::result_offset(kWhich) + panel * Result::kPanelBytes);
+    }
+  }
+
+  // A warpgroup whose rows lie before the sequence gets the first rows.
+  OF_DEVICE static BoxOrigin origin(const MappedTensor& tensor, const WorkItem& item, int group) {
+    const SequenceSpan& span = item.rows(kByKeys);
+    BoxOrigin at = tensor.origin(span.entry, span.start, span.length, item.head);
+    at.row += max_of(item.row + group * kGroupRows, 0);
+    return at;
+  }
+
+  OF_DEVICE static BoxOrigin resident_origin(const MappedTensor& tensor, const Tile& tile,
+                                             int group) {
+    BoxOrigin at = origin(tensor, tile.item, group);
+    if (kByKeys) at.head = tile.resident_head;
+    return at;
+  }
+
+  OF_DEVICE static void load_residents(const Params& params, const Tile& tile, int group,
+                                       typename L::Resident& target, uint64_t& filled) {
+    const uint32_t address = ptx::shared_address(&target);
+    ptx::barrier_arrive_expecting(filled, L::kResidentBytes);
+    load_panels<typename L::ResidentFirst, L::kElementBytes>(
+        address, params.resident[0].map, resident_origin(params.resident[0], tile, group), filled,
+        ptx::Eviction::kFirst);
+    if constexpr (L::kResidents == 2) {
+      load_panels<typename L::ResidentSecond, L::kElementBytes>(
+          address + L::ResidentFirst::kBytes, params.resident[1].map,
+          resident_origin(params.resident[1], tile, group), filled, ptx::Eviction::kFirst);
+    }
+  }
+};
+
+}  // namespace oneflash::sm90

@@ -1,0 +1,94 @@
+// The producer warp that claims tiles and announces them.
+#pragma once
+
+#include "core/visibility.h"
+#include "kernels/attention/softmax.cuh"
+#include "kernels/sm90/mover.cuh"
+
+namespace oneflash::sm90 {
+
+// Chunks count as an option here: their division would slow every tile.
+template <KernelSpec kSpec>
+OF_DEVICE Band band_of(const Problem& problem, const Sequence& sequence) {
+  Window window = problem.window;
+  if (!kSpec.options) window.chunk = 0;
+  return {window, sequence.queries.length, sequence.keys.length};
+}
+
+template <KernelSpec kSpec>
+class Planner {
+ public:
+  using L = Layout<kSpec>;
+  static constexpr bool kByKeys = kSpec.rows_are_keys();
+
+  // The whole warp runs it, so that most of its values live in uniform registers.
+  OF_DEVICE static void run(const Params& params, typename L::Shared& shared) {
+    uint32_t index = ptx::block_index();
+    for (uint32_t count = 0;; index = claim_next(params.schedule, index)) {
+      Tile& tile = shared.tiles[count % L::kTiles];
+      const bool exists = ptx::any(index < params.schedule.items());
+      if (exists && !describe(params, index, tile)) continue;
+      if (ptx::elect_one()) {
+        tile.exists = exists;
+        ptx::barrier_arrive(shared.tile_announced[count % L::kTiles]);
+        // Their buffer may be free only at the last moment.
+        if (exists && count >= kSpec.resident_stages) Mover<kSpec>::prefetch(params, tile);
+      }
+      ptx::sync_warp();
+      if (!exists) return;
+      // Claiming late keeps a block with a long tile from sitting on another.
+      ptx::barrier_wait(shared.tile_wanted, count++ % 2);
+    }
+  }
+
+ private:
+  OF_DEVICE static uint32_t claim_next(const Schedule& schedule, uint32_t index) {
+    if (schedule.counter != nullptr && tile::lane() == 0) {
+      index = ptx::atomic_add(schedule.counter, 1U);
+    }
+    return ptx::grid_size() + ptx::shuffle(index, 0);
+  }
+
+  // Returns false if the item has no rows.
+  OF_DEVICE static bool describe(const Params& params, uint32_t index, Tile& tile) {
+    const WorkItem item = work_item(params.problem, params.schedule, index);
+    if (!ptx::any(item.has_work(kByKeys))) return false;
+    if (!ptx::elect_one()) return true;
+    const Problem& problem = params.problem;
+    const SequenceSpan& span = item.rows(kByKeys);
+    const Range rows{max_of(item.row, 0), min_of(item.row + kSpec.rows, span.length)};
+    tile.item = item;
+    tile.seen = band_of<kSpec>(problem, item.sequence).template seen_by_any<kByKeys>(rows);
+    if (kByKeys) tile.resident_head = item.head / params.group_parts;
+    if (!kByKeys) tile.lse = problem.lse.at<float>(span.entry, span.start, item.head);
+    if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
+    if (kSpec.adds_dq) {
+      tile.dq_sums =
+          params.dq_sums +
+          DqSums::offset(
+              problem,
+              first_block(problem.queries, item.sequence.queries, item.batch, kSpec.columns), 0);
+    }
+    if constexpr (L::kNarrow) {
+      const int32_t kv_head = item.head / problem.group;
+      tile.scale = problem.scale * tile::descale_of(problem.q_descale, item.batch, kv_head) *
+                   tile::descale_of(problem.k_descale, item.batch, kv_head);
+      tile.value_descale = tile::descale_of(problem.v_descale, item.batch, kv_head);
+    }
+    if constexpr (L::kNarrowSum) {
+      tile.value_block = static_cast<int32_t>(
+          first_block(problem.keys, item.sequence.keys, item.batch, kSpec.columns));
+    }
+    if (L::kForward) tile.sink = attention::sink_of(problem, item.head);
+    OF_UNROLL
+    for (int which = 0; which < (kByKeys ? 2 : L::kStagesResults ? 0 : 1); ++which) {
+      const Tensor& result = result_tensor(problem, kSpec.dq, kByKeys, which);
+      const int64_t width = kByKeys && !kSpec.adds_dq && result.dtype == DType::kF32 ? 2 : 1;
+      tile.results[which] = static_cast<uint16_t*>(result.data) +
+                            width * result.offset(span.entry, span.start, item.head);
+    }
+    return true;
+  }
+};
+
+}  // namespace oneflash::sm90
