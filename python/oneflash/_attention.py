@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oneflash import _abi, _calls
+from oneflash._abi import SPARSE_MASK
 from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of, rank_of
 from oneflash._block_mask import BlockMask
 from oneflash._calls import Arrays
@@ -53,6 +54,10 @@ def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = 
     if is_torch(q):
         import oneflash._torch.dispatch as dispatch
 
+        if len(arrays) == 3 and not return_lse:
+            out = dispatch.attend_plainly(options, q, arrays["k"], arrays["v"])
+            if out is not None:
+                return out
         result = dispatch.attend(options, dispatch.autocast(arrays, is_cache), return_lse)
     else:
         kind = plain_kind_of("q", q)
@@ -118,6 +123,7 @@ def attention(
         deterministic=deterministic,
         center_keys=center_keys,
         num_splits=num_splits,
+        flags=SPARSE_MASK if isinstance(mask, BlockMask) and mask._is_sparse else 0,
     )
     # The usual call gives none of these, and sifting through them costs host time.
     plain = alibi_slopes is sinks is rng_state is bias is mask is seqused_q is seqused_k is None
@@ -194,6 +200,7 @@ def varlen_attention(
         deterministic=deterministic,
         center_keys=center_keys,
         num_splits=num_splits,
+        flags=SPARSE_MASK if isinstance(mask, BlockMask) and mask._is_sparse else 0,
     )
     arrays = gather(
         q,

@@ -106,14 +106,18 @@ def forward(
     lse = None
     if want_lse:
         lse = arrays["lse"] = empty_lse(kind, q, options[0])
-    call = _pack_attention(kind, options, arrays)
-    status = _abi.library.oneflash_forward(bytes(call))  # most calls need no workspace
+    submit_forward(kind, q, bytes(_pack_attention(kind, options, arrays)))
+    return out, lse
+
+
+def submit_forward(kind: ArrayKind, like: Array, call: bytes) -> None:
+    status = _abi.library.oneflash_forward(call)  # most calls need no workspace
     if status == _abi.WORKSPACE_TOO_SMALL:
-        _workspace = _attach_workspace(kind, q, call, _abi.FORWARD)
-        status = _abi.library.oneflash_forward(bytes(call))
+        completed = bytearray(call)
+        _workspace = _attach_workspace(kind, like, completed, _abi.FORWARD)
+        status = _abi.library.oneflash_forward(bytes(completed))
     if status:
         _abi.fail(status)
-    return out, lse
 
 
 def backward(kind: ArrayKind, options: Options, arrays: Arrays) -> None:

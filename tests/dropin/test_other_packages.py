@@ -99,6 +99,7 @@ def test_xformers_accepts_both_interfaces():
 def test_xformers_attention(target, calls, monkeypatch, module, packed):
     fmha = xformers_attention()
     operators = getattr(fmha, module).FwOp, getattr(fmha, module).BwOp
+    monkeypatch.setattr(fmha.common, "_built_with_cuda", True)  # its own kernels are not needed
     if target.device == "cpu":
         names = ("_flash_fwd", "_flash_bwd") if module == "flash" else ("mha_fwd", "mha_bwd")
         for name, operator in zip(names, operators):

@@ -119,7 +119,8 @@ def _flex(work: Workload) -> Attend:
     _refuse_if(work.mask_function is None, "is raced on sparse masks only")
     flex = importlib.import_module("torch.nn.attention.flex_attention")
     # The backward is timed over one retained graph, which donated buffers would forbid.
-    torch._functorch.config.donated_buffer = False
+    config: Any = importlib.import_module("torch._functorch.config")
+    config.donated_buffer = False
     mask = flex.create_block_mask(work.mask_function, 1, 1, row.queries, row.keys, work.device)
     compiled = torch.compile(flex.flex_attention, dynamic=False)
 

@@ -130,6 +130,7 @@ def _uneven() -> Iterator[Row]:
     yield Row("d192/128 causal", 4, 4096, 16, 192, value_dim=128, causal=True)
     yield Row("one sequence, 2 heads", 1, 8192, 2)
     yield Row("one sequence, 4 heads, causal", 1, 8192, 4, causal=True)
+    yield Row("one sequence, 8 heads on 1", 1, 8192, 8, kv_heads=1, causal=True)
 
 
 def _fp8() -> Iterator[Row]:

@@ -63,7 +63,10 @@ class Timer:
         for job in jobs:
             with job.context():
                 estimate = self._time(job.call, 1)
-                estimates.append(self._time(job.call, 5) if estimate < 1e-3 else estimate)
+                for count in (3, 10):  # a first call is slow, and so is a GPU that stood idle
+                    if count * estimate < _TURN_SECONDS:
+                        estimate = self._time(job.call, count)
+                estimates.append(estimate)
         for _ in range(self.turns):
             for job, estimate in zip(jobs, estimates):
                 with job.context():

@@ -12,6 +12,7 @@ from oneflash import _abi
 from oneflash._arrays import ArrayKind, Device, View, refuse_device, refuse_dtype
 
 _DTYPES_BY_NAME = {name: getattr(torch, name) for name in _abi.DTYPES}
+_IS_ROCM = bool(torch.version.hip)
 _DTYPE_CODES = {dtype: _abi.DTYPES[name] for name, dtype in _DTYPES_BY_NAME.items()}
 
 
@@ -27,7 +28,7 @@ class TorchArrays(ArrayKind):
     description = "a torch tensor"
 
     def device(self, array: Tensor) -> Device:
-        if array.is_cuda and not torch.version.hip:
+        if array.is_cuda and not _IS_ROCM:
             index = array.get_device()
             return _abi.CUDA, index, _current_stream(index)
         if array.is_cpu:

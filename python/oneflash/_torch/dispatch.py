@@ -14,6 +14,9 @@ from oneflash._calls import Arrays
 from oneflash._options import Options
 from oneflash._torch import operators
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.plain import attend as attend_plainly
+
+__all__ = ["attend", "attend_plainly", "autocast", "dropout_mask", "merge"]
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 

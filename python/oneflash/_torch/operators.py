@@ -20,17 +20,22 @@ _BACKWARD_INPUTS = (*INPUTS, "out", "lse", "dout", "dlse")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def is_traced() -> bool:
+    """Whether a compiler, a tracer or a mode is at work."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
 def is_intercepted(tensors: Iterable[Any]) -> bool:
     """Whether something must see this call as an operator: a tracer, a mode or a subclass.
 
     Otherwise the library is called directly, which spares the dispatcher's host time.
     """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    ):
+    if is_traced():
         return True
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES:
