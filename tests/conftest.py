@@ -70,6 +70,7 @@ def _outside_sample(items, seed):
     return [item for item in items if _target_of(item) and item not in drawn]
 
 
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in its own
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("target")
     kept, dropped = [], []
@@ -79,6 +80,8 @@ def pytest_collection_modifyitems(config, items):
         if targets.EMULATED and not target and item.path.parent.name != "emulator":
             wanted = False  # it would use the CPU back end, as in an ordinary run
         (kept if wanted and (not target or _applies(item, target)) else dropped).append(item)
+        if item.get_closest_marker("huge"):  # many at once would not fit the GPU's memory
+            item.add_marker(pytest.mark.xdist_group(f"huge{len(kept) % 3}"))
         if target and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(target.timeout))
     if config.getoption("sample") is not None:

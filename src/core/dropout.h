@@ -1,8 +1,9 @@
 // The dropout mask: a function of (seed, offset, batch, head, query, key) alone, so that every back
 // end, pass and tile shape draws the same one.
 //
-// One Philox-2x32 block gives 15 bits to each of the queries {i, i + 8} x keys {j, j + 8}. Those
-// four scores share a thread in a tensor-core fragment, whether it holds S or its transpose.
+// One block of a Philox-2x32 variant gives 15 bits to each of the queries {i, i + 8} x keys {j, j +
+// 8}. Those four scores share a thread in a tensor-core fragment, whether it holds S or its
+// transpose.
 #pragma once
 
 #include "core/problem.h"
@@ -39,6 +40,7 @@ struct DropoutStream {
   static constexpr int kRounds = 5;
   static constexpr uint32_t kMultiplier = 0xD256D193U;
   static constexpr uint32_t kKeyStep = 0x9E3779B9U;
+  static constexpr uint64_t kGolden = 0x9E3779B97F4A7C15ULL;
 
   uint32_t key;
   uint32_t salt;
@@ -50,12 +52,17 @@ struct DropoutStream {
     return {static_cast<uint32_t>(state), static_cast<uint32_t>(state >> 32)};
   }
 
-  // Bit 3 of both indices must be clear.
-  OF_PORTABLE constexpr DropoutBlock block(int32_t query, int32_t key_index) const {
-    uint32_t left = static_cast<uint32_t>(query) ^ salt;
-    auto right = static_cast<uint32_t>(key_index);
-    for (int round = 0; round < kRounds; ++round) {
-      const uint64_t product = uint64_t{left} * kMultiplier;
+  // For key `key_index + further`. Bit 3 of that and of the query must be clear. The key enters by
+  // an addition, so that a constant `further` costs no multiplication.
+  OF_PORTABLE constexpr DropoutBlock block(int32_t query, int32_t key_index,
+                                           uint32_t further = 0) const {
+    uint64_t product = uint64_t{static_cast<uint32_t>(query) ^ salt} * kMultiplier;
+    uint32_t left = static_cast<uint32_t>(product >> 32) ^ key;
+    auto right = static_cast<uint32_t>(product);
+    for (int round = 1; round < kRounds; ++round) {
+      product = uint64_t{left} * kMultiplier;
+      if (round == 1)
+        product = product + static_cast<uint32_t>(key_index) * kGolden + further * kGolden;
       left = static_cast<uint32_t>(product >> 32) ^ right;
       if (round + 1 < kRounds) left ^= key + round * kKeyStep;  // the last would mix nothing
       right = static_cast<uint32_t>(product);
@@ -70,7 +77,7 @@ struct DropoutStream {
  private:
   // The SplitMix64 step.
   OF_PORTABLE static constexpr uint64_t mix(uint64_t value) {
-    value += 0x9E3779B97F4A7C15ULL;
+    value += kGolden;
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9ULL;
     value = (value ^ value >> 27) * 0x94D049BB133111EBULL;
     return value ^ value >> 31;

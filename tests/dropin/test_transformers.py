@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 
 import pytest
 import torch
@@ -238,6 +239,7 @@ def test_modernbert(target, calls, monkeypatch):
 def test_generate_batch_over_a_paged_cache(target, calls, monkeypatch, implementation):
     if target.device == "cpu":
         pytest.importorskip("psutil")  # transformers sizes the cache with it
+    gc.collect()  # an earlier test's CUDA graphs must not be destroyed during this one's capture
     model = tiny(target, "llama")  # float32, so that no near tie goes the other way
     prompts = [torch.randint(3, 100, (length,)).tolist() for length in (5, 300, 17)]
     options = dict(max_new_tokens=8, do_sample=False, eos_token_id=-1, pad_token_id=0)

@@ -110,7 +110,9 @@ OF_DEVICE void for_each_dropout(const DropoutStream& stream, uint32_t threshold,
   OF_UNROLL
   for (int pair = 0; pair < kSize / 4; ++pair) {
     const int first = pair / 2 * 8 + pair % 2;
-    const DropoutBlock block = stream.block(place.query(first), place.key(first));
+    const DropoutBlock block =
+        kRowsAreKeys ? stream.block(place.query(first), place.key(0))
+                     : stream.block(place.query(0), place.key(0), tile::column_of(first));
     OF_UNROLL
     for (int corner = 0; corner < 4; ++corner) {
       const int row_half = corner % 2;
@@ -150,8 +152,8 @@ struct KeptMasks {
                       const ScorePlace<false>& place) {
     OF_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const DropoutBlock even = stream.block(place.query(0), place.key(8 * step));
-      const DropoutBlock odd = stream.block(place.query(0), place.key(8 * step + 1));
+      const DropoutBlock even = stream.block(place.query(0), place.key(0), 16 * step);
+      const DropoutBlock odd = stream.block(place.query(0), place.key(0), 16 * step + 1);
       OF_UNROLL
       for (int n = 0; n < 4; ++n) {
         word[step][n] = ptx::spread_signs(even.kept_signs(n % 2, threshold),

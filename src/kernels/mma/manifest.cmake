@@ -76,7 +76,10 @@ _oneflash_mma_16(mma_wide_backward 75 999
   "dv=1 rows=128 columns=64 warps=8 slice=256 options=1")
 
 _oneflash_mma_rows(mma_forward f32 80 999
-  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
+  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1")
+_oneflash_mma_rows(mma_forward f32 80 100
+  "head_dim=128 value_dim=128 rows=128 columns=64 warps=8 options=1")
+_oneflash_mma_rows(mma_forward f32 80 999
   "head_dim=128 value_dim=128 rows=128 columns=32 warps=8 options=1")
 _oneflash_mma_rows(mma_backward f32 80 999
   "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1")
