@@ -61,8 +61,9 @@ struct DropoutStream {
     auto right = static_cast<uint32_t>(product);
     for (int round = 1; round < kRounds; ++round) {
       product = uint64_t{left} * kMultiplier;
-      if (round == 1)
+      if (round == 1) {
         product = product + static_cast<uint32_t>(key_index) * kGolden + further * kGolden;
+      }
       left = static_cast<uint32_t>(product >> 32) ^ right;
       if (round + 1 < kRounds) left ^= key + round * kKeyStep;  // the last would mix nothing
       right = static_cast<uint32_t>(product);
