@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from oneflash import _abi, _calls
-from oneflash._abi import SPARSE_MASK
 from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of, rank_of
 from oneflash._block_mask import BlockMask
 from oneflash._calls import Arrays
@@ -38,6 +37,10 @@ def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
     return arrays
 
 
+def _mask_flags(mask: Array | BlockMask | None) -> int:
+    return _abi.SPARSE_MASK if isinstance(mask, BlockMask) and mask._is_sparse else 0
+
+
 def _check_mask_lengths(mask: BlockMask, q: Array, k: Array, heads_first: bool) -> None:
     """The library sees only whole tiles, so it cannot tell lengths within one apart."""
     if rank_of(q) == rank_of(k) == 4:
@@ -54,10 +57,8 @@ def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = 
     if is_torch(q):
         import oneflash._torch.dispatch as dispatch
 
-        if len(arrays) == 3 and not return_lse:
-            out = dispatch.attend_plainly(options, q, arrays["k"], arrays["v"])
-            if out is not None:
-                return out
+        if (out := dispatch.attend_plainly(options, arrays, return_lse)) is not None:
+            return out
         result = dispatch.attend(options, dispatch.autocast(arrays, is_cache), return_lse)
     else:
         kind = plain_kind_of("q", q)
@@ -123,7 +124,7 @@ def attention(
         deterministic=deterministic,
         center_keys=center_keys,
         num_splits=num_splits,
-        flags=SPARSE_MASK if isinstance(mask, BlockMask) and mask._is_sparse else 0,
+        flags=_mask_flags(mask),
     )
     # The usual call gives none of these, and sifting through them costs host time.
     plain = alibi_slopes is sinks is rng_state is bias is mask is seqused_q is seqused_k is None
@@ -200,7 +201,7 @@ def varlen_attention(
         deterministic=deterministic,
         center_keys=center_keys,
         num_splits=num_splits,
-        flags=SPARSE_MASK if isinstance(mask, BlockMask) and mask._is_sparse else 0,
+        flags=_mask_flags(mask),
     )
     arrays = gather(
         q,

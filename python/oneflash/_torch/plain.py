@@ -6,12 +6,12 @@ Anything else, and anything wrong, is left to the general path, which also words
 from __future__ import annotations
 
 import struct
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from oneflash import _abi, _calls
+from oneflash._calls import Arrays
 from oneflash._options import Options
 from oneflash._torch import operators
 from oneflash._torch.arrays import TORCH
@@ -22,8 +22,11 @@ _FILLED = _abi.ATTENTION.head.format + 4 * _abi.TENSOR_BY_RANK[4].format[1:]  # 
 _pack = struct.Struct(f"{_FILLED}{_SIZE - struct.calcsize(_FILLED)}x").pack
 
 
-def attend(options: Options, q: Tensor, k: Any, v: Any) -> Tensor | None:
+def attend(options: Options, arrays: Arrays, want_lse: bool) -> Tensor | None:
     """The output, or None if the call is not plain."""
+    if want_lse or len(arrays) != 3:
+        return None
+    q, k, v = arrays["q"], arrays["k"], arrays["v"]
     if (
         operators.is_traced()
         or not (type(q) is type(k) is type(v) is Tensor)

@@ -202,10 +202,8 @@ _wrapped_flash_attn_varlen_backward = torch.ops.flash_attn._flash_attn_varlen_ba
 
 def _attend(call: dropin.Call, return_attn_probs: bool, longest: Sequence[Any] = (0, 0)) -> Any:
     options, arrays = call
-    if len(arrays) == 3 and not return_attn_probs:
-        out = dispatch.attend_plainly(options, arrays["q"], arrays["k"], arrays["v"])
-        if out is not None:
-            return out
+    if (out := dispatch.attend_plainly(options, arrays, return_attn_probs)) is not None:
+        return out
     arrays = dispatch.autocast(arrays)
     want_mask = bool(return_attn_probs and options.dropout)
     if not (return_attn_probs or operators.is_intercepted(arrays.values())):
