@@ -56,7 +56,7 @@ void launch_blockwise(Launcher& launcher, const Kernel& kernel, blockwise::Param
 }
 
 void launch_exact_bias_gradient(Launcher& launcher, const Problem& problem) {
-  const Kernel& kernel = launcher.only_kernel("simt_bias_gradient", DType::kF32);
+  const Kernel& kernel = launcher.only_kernel("simt_bias_gradient");
   const auto [batch, heads, queries, keys] = problem.grad.dbias_shape;
   const int64_t pieces = int64_t{batch} * heads * ceil_div(queries, kernel.spec.rows) *
                          ceil_div(keys, kernel.spec.columns);

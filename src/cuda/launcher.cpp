@@ -36,7 +36,7 @@ void Launcher::launch_untyped(const Kernel& kernel, int64_t blocks, const void* 
 
 const Kernel& Launcher::only_kernel(std::string_view family, DType dtype) const {
   for (const Kernel* kernel : device_.kernels(family)) {
-    if (kernel->spec.dtype == dtype) return *kernel;
+    if (dtype == DType::kAbsent || kernel->spec.dtype == dtype) return *kernel;
   }
   fail(ONEFLASH_UNSUPPORTED, "this build has no ", family, " kernel for ", device_.name(), " (sm_",
        device_.architecture(), ")");

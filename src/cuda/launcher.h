@@ -48,7 +48,7 @@ class Launcher {
     launch_untyped(kernel, blocks, &params, device_.starts_early(kernel));
   }
 
-  // The kernel of a family that has just one, or one for each type.
+  // A family's first kernel, or its first of a type.
   const Kernel& only_kernel(std::string_view family, DType dtype = DType::kAbsent) const;
 
   // A grid for a kernel that strides over `items` with `per_block` to a block at a time.

@@ -9,7 +9,7 @@ namespace {
 // The first kernel whose slice holds `columns`, or else the last.
 const Kernel& choose_kernel(const Launcher& launcher, Product product, int32_t columns) {
   const char* family = product == Product::kOut ? "simt_forward" : "simt_backward";
-  const Kernel* chosen = &launcher.only_kernel(family, DType::kF32);
+  const Kernel* chosen = &launcher.only_kernel(family);
   for (const Kernel* kernel : launcher.device().kernels(family)) {
     if (!produces(kernel->spec, product)) continue;
     chosen = kernel;
