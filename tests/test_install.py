@@ -3,7 +3,7 @@
 The environments borrow torch and transformers from the one that runs the tests.
 """
 
-import importlib.util
+import importlib.metadata
 import os
 import sys
 import zipfile
@@ -84,8 +84,8 @@ class Environment:
 
 @pytest.fixture(params=["pip", "uv"])
 def environment(request, tmp_path, wheels):
-    # Importing pip would break setuptools, and so torch's compiler, in the rest of this process.
-    if importlib.util.find_spec(request.param) is None:
+    # Even a search for pip's module breaks setuptools, and so torch's compiler, in this process.
+    if not list(importlib.metadata.distributions(name=request.param)):
         pytest.skip(f"{request.param} is not installed")
     environment = Environment(tmp_path, request.param, wheels)
     # uv does not look through a .pth file for what is installed, so it gets empty stand-ins.
