@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 
 import pytest
 import torch
@@ -234,12 +233,27 @@ def test_modernbert(target, calls, monkeypatch):
     assert calls == dict(forward=2, backward=2)
 
 
+def finish_resets_before_batches(target, monkeypatch):
+    """transformers clears its buffers on one stream and fills them on another, without waiting.
+
+    On a busy GPU the clearing can come second and wipe out the first batch.
+    """
+    processor = transformers.generation.continuous_batching.continuous_api.ContinuousBatchProcessor
+    reset = processor.reset
+
+    def reset_and_wait(self):
+        reset(self)
+        target.synchronize()
+
+    monkeypatch.setattr(processor, "reset", reset_and_wait)
+
+
 @cases("implementation", ["flash_attention_2", "flash_attention_3"])
 @pytest.mark.skipif(IS_V4, reason="continuous batching needed a downloaded kernel")
 def test_generate_batch_over_a_paged_cache(target, calls, monkeypatch, implementation):
     if target.device == "cpu":
         pytest.importorskip("psutil")  # transformers sizes the cache with it
-    gc.collect()  # an earlier test's CUDA graphs must not be destroyed during this one's capture
+    finish_resets_before_batches(target, monkeypatch)
     model = tiny(target, "llama")  # float32, so that no near tie goes the other way
     prompts = [torch.randint(3, 100, (length,)).tolist() for length in (5, 300, 17)]
     options = dict(max_new_tokens=8, do_sample=False, eos_token_id=-1, pad_token_id=0)
@@ -256,6 +270,7 @@ def test_generate_batch_over_a_paged_cache(target, calls, monkeypatch, implement
         ),
         progress_bar=False,
     )
+    assert [result.error for result in results.values()] == [None] * len(prompts)
     found = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
     assert [found[tuple(prompt)] for prompt in prompts] == expected
     assert calls["forward"] > 0
