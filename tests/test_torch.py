@@ -1,15 +1,23 @@
-"""torch.compile, torch.export, autocast and activation checkpointing."""
+"""torch.compile, torch.export, autograd, autocast and activation checkpointing."""
+
+import contextlib
+import functools
 
 import pytest
 import torch
 from checks import BF16, FP32, assert_same_bits, cases
-from programs import run_python
+from programs import run_python, run_ranks
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import oneflash
 from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flash_attn_interface import flash_attn_func as fa3_func
 from flash_attn_interface import flash_attn_varlen_func as fa3_varlen_func
+from oneflash import distributed
 from oneflash._options import make_options
 from oneflash._torch import operators
 
@@ -203,6 +211,110 @@ def test_opcheck(target):
     )
     stacked = [torch.stack([x[0], x[1]]).float().requires_grad_() for x in (out, lse.mT)]
     torch.library.opcheck(ours.merge, (*stacked, FP32))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_a_call_on_real_tensors(target, pre_dispatch):
+    model = Model(FUNCTIONS["attention"])
+    traced, others = ([x.detach() for x in leaves(target, 20)] for _ in range(2))
+    graph = make_fx(model, pre_dispatch=pre_dispatch)(*traced)
+    assert "oneflash.forward" in graph.code
+    assert_same_bits("out", graph(*others), model(*others))
+
+
+def lazily_negated(x):
+    """The values of x, in a view whose memory holds their negatives."""
+    view = torch.complex(x, -x).conj().imag
+    assert view.is_neg()
+    return view
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_lazily_negated_views(target, name):
+    model, inputs = Model(FUNCTIONS[name]), leaves(target, 20, FP32)
+    out, *gradients = step(model, inputs)
+    with torch.no_grad():
+        assert_alike([model(*map(lazily_negated, inputs))], [out])
+    dout = lazily_negated(out.detach())
+    assert_alike(torch.autograd.grad(model(*inputs), inputs, dout), gradients)
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_tangent_is_refused_and_not_dropped(target, name):
+    model = Model(FUNCTIONS[name])
+    q, k, v = (x.detach() for x in leaves(target, 20))
+    with pytest.raises(oneflash.UnsupportedError, match="k has a tangent"):
+        torch.func.jvp(lambda k: model(q, k, v), (k,), (v,))
+    with forward_ad.dual_level():
+        with pytest.raises(oneflash.UnsupportedError, match="v has a tangent"):
+            model(q, k, forward_ad.make_dual(v, k))
+        without_tangents = model(q, k, v)
+    assert_same_bits("out", without_tangents, model(q, k, v))
+
+
+def test_merge_refuses_a_tangent(target):
+    outs, lses = target.randn(2, 5, 4, 8), target.randn(2, 4, 5, dtype=FP32)
+    with pytest.raises(oneflash.UnsupportedError, match="lses has a tangent"):
+        torch.func.jvp(lambda lses: oneflash.merge(outs, lses), (lses,), (lses,))
+
+
+def test_a_caller_may_supply_its_own_tangents(target):
+    q, k, v = target.qkv(1, 20, 20, 2, 2, 64)
+
+    class OfValues(torch.autograd.Function):  # attention is linear in v
+        forward = jvp = staticmethod(lambda ctx, v: oneflash.attention(q, k, v))
+
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(OfValues.apply(forward_ad.make_dual(v, k))).tangent
+    assert_same_bits("tangent", tangent, oneflash.attention(q, k, k))
+
+
+def test_activated_sdpa_leaves_tangents_to_torch(target):
+    x = target.randn(1, 2, 20, 16, dtype=FP32)
+
+    def tangent():
+        with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+            out = torch.nn.functional.scaled_dot_product_attention(forward_ad.make_dual(x, x), x, x)
+            return forward_ad.unpack_dual(out).tangent
+
+    expected = tangent()
+    oneflash.activate("sdpa")
+    try:
+        assert_same_bits("tangent", tangent(), expected)
+    finally:
+        oneflash.deactivate("sdpa")
+
+
+class Bystander(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **(kwargs or {}))
+
+
+def assert_a_gradient_penalty_raises(function, inputs):
+    """The first gradient is right. Its dout is a constant, so only the inputs tie it to a graph."""
+    out, *expected = step(function, inputs)
+    found = torch.autograd.grad(function(*inputs), inputs, out.detach(), create_graph=True)
+    assert_alike(found, expected)
+    with pytest.raises(oneflash.UnsupportedError, match="differentiate twice"):
+        torch.autograd.grad(found[0].square().sum() + inputs[0].sum(), inputs[0])
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, Bystander])
+@pytest.mark.parametrize("name", ["attention", "sdpa", "fa2", "fa2 varlen", "fa3"])
+def test_a_second_derivative_is_refused_and_not_dropped(target, name, mode):
+    with mode():
+        assert_a_gradient_penalty_raises(Model(FUNCTIONS[name]), leaves(target, 20))
+
+
+def penalise_each_strategy():
+    inputs = [torch.randn(1, 8, 2, 16, requires_grad=True) for _ in "qkv"]
+    for strategy in ("ring", "heads"):
+        function = functools.partial(distributed.attention, strategy=strategy)
+        assert_a_gradient_penalty_raises(function, inputs)
+
+
+def test_a_second_derivative_across_ranks_is_refused(tmp_path):
+    run_ranks(2, penalise_each_strategy, tmp_path)
 
 
 def test_meta_tensors_give_shapes(target):

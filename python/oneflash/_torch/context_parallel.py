@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oneflash import _abi, _calls
 from oneflash._options import Options, make_options
 from oneflash._torch import dispatch, operators
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.derivatives import Gradients, first_order
 from oneflash._torch.transport import Transport
 
 _KEYS_TAG, _GRADIENTS_TAG = 1, 2
@@ -109,6 +109,34 @@ def _circulate(
             joined = arrival()
 
 
+def _ring_gradients(
+    transport: Transport, settings: Settings, tensors: Sequence[Tensor]
+) -> Gradients:
+    """A block's dk and dv follow it round the ring one step behind, and so come home."""
+    q, k, v, out, lse, dout = tensors
+    dim = k.shape[-1]
+    dq = q.new_zeros(q.shape, dtype=torch.float32)
+    dkv = k.new_zeros((*k.shape[:-1], dim + v.shape[-1]), dtype=torch.float32)
+    arrival = None
+    for block, keys, values in _circulate(transport, settings, k, v):
+        if block:
+            rows = block.queries
+            arrays = {"q": q[:, rows], "k": keys, "v": values, "lse": lse[..., rows]}
+            arrays.update(out=out[:, rows], dout=dout[:, rows])
+            options = settings.options(block.causal)
+            parts = operators.backward(options, arrays, dict.fromkeys(("dq", "dk", "dv")))
+            dq[:, rows] += parts["dq"]
+        if arrival:
+            dkv = arrival()
+        if block:
+            dkv[:, block.keys, :, :dim] += parts["dk"]
+            dkv[:, block.keys, :, dim:] += parts["dv"]
+        arrival = transport.start_shift(dkv, _GRADIENTS_TAG)
+    assert arrival is not None
+    dkv = arrival().to(k.dtype)
+    return dq.to(q.dtype), dkv[..., :dim], dkv[..., dim:]
+
+
 class RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -130,31 +158,12 @@ class RingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Any, ...]:
-        """A block's dk and dv follow it round the ring one step behind, and so come home."""
-        q, k, v, out, lse = ctx.saved_tensors
-        dim = k.shape[-1]
-        dq = q.new_zeros(q.shape, dtype=torch.float32)
-        dkv = k.new_zeros((*k.shape[:-1], dim + v.shape[-1]), dtype=torch.float32)
-        arrival = None
-        for block, keys, values in _circulate(ctx.transport, ctx.settings, k, v):
-            if block:
-                rows = block.queries
-                arrays = {"q": q[:, rows], "k": keys, "v": values, "lse": lse[..., rows]}
-                arrays.update(out=out[:, rows], dout=dout[:, rows])
-                options = ctx.settings.options(block.causal)
-                parts = operators.backward(options, arrays, dict.fromkeys(("dq", "dk", "dv")))
-                dq[:, rows] += parts["dq"]
-            if arrival:
-                dkv = arrival()
-            if block:
-                dkv[:, block.keys, :, :dim] += parts["dk"]
-                dkv[:, block.keys, :, dim:] += parts["dv"]
-            arrival = ctx.transport.start_shift(dkv, _GRADIENTS_TAG)
-        assert arrival is not None
-        dkv = arrival().to(k.dtype)
-        return dq.to(q.dtype), dkv[..., :dim], dkv[..., dim:], None, None
+        tensors = (*ctx.saved_tensors, dout)
+        gradients = first_order(
+            lambda: _ring_gradients(ctx.transport, ctx.settings, tensors), tensors
+        )
+        return (*gradients, None, None)
 
 
 class AllToAll(torch.autograd.Function):
@@ -164,9 +173,8 @@ class AllToAll(torch.autograd.Function):
         return transport.all_to_all(x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.transport.all_to_all(gradient), None
+        return AllToAll.apply(gradient, ctx.transport), None
 
 
 def _attend_by_heads(

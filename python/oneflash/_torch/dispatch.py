@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from oneflash import _calls
 from oneflash._calls import Arrays
 from oneflash._options import Options
 from oneflash._torch import operators
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.derivatives import refuse_tangents
 from oneflash._torch.plain import attend as attend_plainly
 
 __all__ = ["attend", "attend_plainly", "autocast", "dropout_mask", "merge"]
@@ -32,7 +32,6 @@ class Attention(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
         needed = ctx.needs_input_grad[2:]
         return (None, None, *operators.differentiate_call(ctx, dout, dlse, ctx.names, needed))
@@ -68,6 +67,7 @@ def _needs_gradient(arrays: Iterable[object]) -> bool:
 
 
 def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> tuple[Tensor, Tensor]:
+    refuse_tangents(arrays)
     if options.dropout and "rng_state" not in arrays:
         arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
     differentiable = _needs_gradient(arrays.values())
@@ -92,6 +92,7 @@ def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> tuple[Ten
 
 def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     arrays = {"outs": outs, "lses": lses}
+    refuse_tangents(arrays)
     if _needs_gradient(arrays.values()) or operators.is_intercepted(arrays.values()):
         result: tuple[Tensor, Tensor] = torch.ops.oneflash.merge(outs, lses, dtype)
         return result

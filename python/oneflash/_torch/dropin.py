@@ -15,6 +15,7 @@ from oneflash._calls import Arrays
 from oneflash._options import Options, make_options
 from oneflash._torch import dispatch, operators
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.derivatives import refuse_tangents
 
 Call = tuple[Options, Arrays]
 
@@ -56,7 +57,9 @@ def describe_call(
     slopes = tensors.get("alibi_slopes")
     if isinstance(slopes, Tensor):
         tensors["alibi_slopes"] = slopes.detach().float()
-    return options, _attention.gather(q, k, v, **tensors)
+    arrays = _attention.gather(q, k, v, **tensors)
+    refuse_tangents(arrays)  # inside upstream's operators they can no longer be seen
+    return options, arrays
 
 
 def describe_fa3_call(q: Tensor, k: Tensor, *others: Any, **named: Any) -> Call:

@@ -13,6 +13,7 @@ from oneflash import _abi, _calls
 from oneflash._calls import Arrays
 from oneflash._options import Options
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.derivatives import first_order
 
 _RESULTS = ("out", "lse", "dout", "dlse", "dq", "dk", "dv", "delta", "dsinks", "dbias")
 INPUTS = tuple(name for name in _abi.ATTENTION.offsets if name not in _RESULTS)
@@ -27,18 +28,23 @@ def is_traced() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or (
+            torch._C._is_torch_function_mode_enabled()  # cheaper, and implied by the next
+            and torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        )
     )
 
 
 def is_intercepted(tensors: Iterable[Any]) -> bool:
     """Whether something must see this call as an operator: a tracer, a mode or a subclass.
 
+    So must a lazily negated view, such as z.conj().imag, whose memory holds the other sign.
     Otherwise the library is called directly, which spares the dispatcher's host time.
     """
     if is_traced():
         return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
             return isinstance(tensor, Tensor)
     return bool(tensor.is_meta)
 
@@ -99,7 +105,11 @@ def differentiate_call(
     if dlse is not None:
         arrays["dlse"] = dlse
     extra = ["d" + name for name, need in zip(inputs, needed) if need and name in ("sinks", "bias")]
-    results = backward(ctx.options, arrays, dict.fromkeys(["dq", "dk", "dv", *extra]))
+    wanted = dict.fromkeys(["dq", "dk", "dv", *extra])
+    gradients = first_order(
+        lambda: tuple(backward(ctx.options, arrays, wanted).values()), arrays.values()
+    )
+    results = dict(zip(wanted, gradients))
     return [results.get("d" + name) if need else None for name, need in zip(inputs, needed)]
 
 

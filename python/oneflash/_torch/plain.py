@@ -15,6 +15,7 @@ from oneflash._calls import Arrays
 from oneflash._options import Options
 from oneflash._torch import operators
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.derivatives import in_forward_mode
 
 _CODES = {getattr(torch, name): _abi.DTYPES[name] for name in ("float32", "float16", "bfloat16")}
 _SIZE = _abi.ATTENTION.size
@@ -30,6 +31,8 @@ def attend(options: Options, arrays: Arrays, want_lse: bool) -> Tensor | None:
     if (
         operators.is_traced()
         or not (type(q) is type(k) is type(v) is Tensor)
+        or in_forward_mode()
+        or (q.is_neg() or k.is_neg() or v.is_neg())
         or options.heads_first
         or options.dropout
         or ((q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled())
@@ -41,7 +44,7 @@ def attend(options: Options, arrays: Arrays, want_lse: bool) -> Tensor | None:
         code is None
         or not (dtype is k.dtype is v.dtype and q.device == k.device == v.device)
         or not (len(shape) == len(k_shape) == len(v_shape) == 4 and shape[3] == v_shape[3])
-        or (code == 1 and torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"))
+        or (dtype is torch.float32 and torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu"))
         or q.is_meta
     ):
         return None

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from oneflash._sdpa import scaled_dot_product_attention
+from oneflash._torch.derivatives import has_tangent
 
 _MAX_HEAD_DIM = 1024
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -39,6 +40,7 @@ def _takes(
         and dropout_p < 1
         and not (query.is_cuda and torch.version.hip)
         and not torch._C._are_functorch_transforms_active()
+        and not any(map(has_tangent, tensors))
     )
 
 
