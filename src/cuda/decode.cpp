@@ -31,13 +31,14 @@ Problem with_shared_values_apart(const Problem& problem) {
   return apart;
 }
 
-const Kernel* choose_kernel(const Device& device, const Problem& problem) {
+const Kernel* choose_kernel(const Device& device, const Problem& problem, bool plain) {
   const int variant = chosen_variant();
   const Kernel* best = nullptr;
   for (const Kernel* kernel : device.kernels("decode")) {
     const KernelSpec& spec = kernel->spec;
     if (spec.dtype == problem.k.dtype && spec.latent == problem.qv.present() &&
-        spec.head_dim >= problem.head_dim && spec.value_dim >= problem.value_dim) {
+        (spec.options || plain) && spec.head_dim >= problem.head_dim &&
+        spec.value_dim >= problem.value_dim) {
       if (best == nullptr) best = kernel;
       if (spec.variant == variant && spec.variant != 0 && spec.head_dim == best->spec.head_dim) {
         return kernel;
@@ -71,7 +72,7 @@ const char* refusal(const Device& device, const Problem& original, oneflash_pass
   }
   const Problem problem = with_shared_values_apart(original);
   if (!is_aligned(problem.k, problem.head_dim) || !is_aligned(problem.v, problem.value_dim) ||
-      choose_kernel(device, problem) == nullptr) {
+      choose_kernel(device, problem, false) == nullptr) {
     return "it needs aligned keys and values of the usual sizes";
   }
   return nullptr;
@@ -87,6 +88,49 @@ bool appends_itself(const Problem& problem) {
          problem.q.dtype != DType::kE4M3;
 }
 
+bool copies_inputs(const Problem& problem, bool appends) {
+  const auto is_operand = [&](const Tensor& tensor, int32_t columns) {
+    return !tensor.present() || (tensor.dtype == problem.k.dtype && is_aligned(tensor, columns));
+  };
+  const Append& append = problem.append;
+  return is_operand(problem.q, problem.head_dim) && is_operand(problem.qv, problem.value_dim) &&
+         (!appends || (append.rotary_dim == 0 && is_operand(append.k, problem.head_dim) &&
+                       is_operand(append.v, problem.value_dim)));
+}
+
+bool is_plain(decode::Params& params) {
+  const Problem& problem = params.problem;
+  // Those kernels count in 32 bits, and no block of theirs has fewer keys than rows.
+  bool plain =
+      int64_t{problem.batch} * (decode::kCharge + 1 + problem.keys.longest / decode::kRows) <=
+      INT32_MAX / 2;
+  decode::for_each_plain_fact(params, problem.k.dtype,
+                              [&](auto field, auto value) { plain = plain && field == value; });
+  return plain;
+}
+
+// Sets out the second launch, and returns its blocks.
+int64_t plan_joins(Launcher& launcher, decode::Params& params, bool ragged) {
+  constexpr int32_t kLongSequences = 4;  // that a large batch is expected to be shared out among
+  const Problem& problem = params.problem;
+  const int32_t teams = params.teams.value();
+  params.joins_by_sequence = !ragged && problem.batch <= teams;
+  params.join_count = params.joins_by_sequence ? problem.batch : teams;
+  params.joins = launcher.allocate<decode::Join>(params.join_count);
+  params.partials = launcher.allocate<float>(params.partial_offset(teams, 0, 0, 0));
+  params.join_rows = tile::Divisor(min_of(problem.queries.longest * problem.group, decode::kRows));
+
+  // As wide as lets one trip to memory fetch all the parts, but not below a sector of 32 bytes.
+  const int32_t parts = ceil_div(teams, min_of(problem.batch, kLongSequences));
+  int32_t& lanes_log2 = params.strip_lanes_log2;
+  lanes_log2 = 5;
+  while (lanes_log2 > 1 && (32 >> lanes_log2) * decode::kPartsInFlight < parts) --lanes_log2;
+  params.join_strips = tile::Divisor(ceil_div(problem.value_dim, 4 << lanes_log2));
+  return ceil_div<int64_t>(int64_t{params.join_count} * params.team_size.value() *
+                               params.join_rows.value() * params.join_strips.value(),
+                           decode::kWarps);
+}
+
 void forward(Launcher& launcher, const Problem& original) {
   const bool appends = appends_itself(original);
   decode::Params params{
@@ -97,43 +141,35 @@ void forward(Launcher& launcher, const Problem& original) {
   if (ragged) fill_unused_rows(launcher, problem);
   if (problem.batch == 0 || queries.longest == 0) return;
 
-  const Kernel& kernel = *choose_kernel(launcher.device(), problem);
   // A packed batch that is not a whole number of tokens for each sequence has mostly one.
   const bool mixed = queries.packed() && queries.rows % problem.batch != 0;
-  params.row_tiles = static_cast<int32_t>(
+  const auto row_tiles = static_cast<int32_t>(
       ceil_div<int64_t>(mixed ? problem.group : typical_rows(problem), decode::kRows));
+  const int32_t team_size = problem.kv_heads * row_tiles;
+  params.group = tile::Divisor(problem.group);
+  params.row_tiles = tile::Divisor(row_tiles);
+  params.team_size = tile::Divisor(team_size);
   params.appends = appends;
-  params.is_usual = decode::is_usual(problem);
-  const auto is_operand = [&](const Tensor& tensor, int32_t columns) {
-    return !tensor.present() || (tensor.dtype == problem.k.dtype && is_aligned(tensor, columns));
-  };
-  params.copies_queries = is_operand(problem.q, problem.head_dim) &&
-                          is_operand(problem.qv, problem.value_dim) &&
-                          !(appends && problem.append.rotary_dim != 0);
+  params.copies_inputs = copies_inputs(problem, appends);
+
+  const Device& device = launcher.device();
+  const Kernel& kernel = *choose_kernel(device, problem, is_plain(params));
   const int per_multiprocessor =
-      min_of(kernel.spec.blocks, launcher.device().shared_bytes() / kernel.shared_bytes);
-  const int32_t resident_teams =
-      per_multiprocessor * launcher.device().multiprocessors() / params.team_size();
+      min_of(kernel.spec.blocks, device.shared_bytes() / kernel.shared_bytes);
+  const int32_t resident_teams = per_multiprocessor * device.multiprocessors() / team_size;
   params.splits = problem.num_splits != 1 && resident_teams > 1 &&
                   problem.batch <= kMostSequencesToSplit &&
                   (problem.keys.longest >= kLeastKeysToSplit || queries.packed());
-  params.teams =
-      params.splits ? resident_teams : min_of(problem.batch, INT32_MAX / params.team_size());
-  const int64_t blocks = int64_t{params.teams} * params.team_size();
-  if (!params.splits) {
-    launcher.launch_early(kernel, blocks, params);
-    return;
-  }
-  params.joins_by_sequence = !ragged && problem.batch <= params.teams;
-  params.join_rows = static_cast<int32_t>(
-      min_of<int64_t>(int64_t{queries.longest} * problem.group, decode::kRows));
-  const int32_t joins = params.joins_by_sequence ? problem.batch : params.teams;
-  params.joins = launcher.allocate<decode::Join>(joins);
-  params.partials = launcher.allocate<float>(params.partial_offset(params.teams, 0, 0, 0));
-  launcher.launch_early(kernel, blocks, params);
-  launcher.launch_early(
-      launcher.only_kernel("decode_join"),
-      int64_t{joins} * params.team_size() * params.join_rows * params.join_strips(), params);
+  const int32_t teams =
+      params.splits ? resident_teams : min_of(problem.batch, INT32_MAX / team_size);
+  params.teams = tile::Divisor(teams);
+  const int64_t join_blocks = params.splits ? plan_joins(launcher, params, ragged) : 0;
+  launcher.launch_early(kernel, int64_t{teams} * team_size, params);
+  if (!params.splits) return;
+  launcher.launch_early(kernel.spec.options
+                            ? launcher.only_kernel("decode_join")
+                            : launcher.only_kernel("decode_plain_join", kernel.spec.dtype),
+                        join_blocks, params);
 }
 
 }  // namespace

@@ -1,8 +1,9 @@
-// Swizzles and descriptors, against the layouts that the hardware defines; and the ring's parities.
+// Swizzles and descriptors, against the layouts that the hardware defines; rings; divisors.
 #include <gtest/gtest.h>
 
 #include <set>
 
+#include "kernels/tile/divisor.h"
 #include "kernels/tile/ring.h"
 #include "kernels/tile/swizzle.h"
 
@@ -57,6 +58,19 @@ TEST(Ring, ParityFlipsEachLap) {
     EXPECT_NE(cursor.drained_parity(), cursor.filled_parity());
     EXPECT_EQ(RingCursor<3>::at(use).stage, cursor.stage);
     EXPECT_EQ(RingCursor<3>::at(use).lap, cursor.lap);
+  }
+}
+
+TEST(Divisor, IsExactOnBothSidesOfTheFirstAndLastMultiples) {
+  for (int64_t step = 1; step <= INT32_MAX; step += 1 + step / 300) {
+    for (const int64_t value : {step, INT32_MAX / step, INT32_MAX / step / 2 + 1}) {
+      const Divisor divisor(static_cast<int32_t>(value));
+      const int64_t last = INT32_MAX / value * value;
+      for (const int64_t number : {value - 1, value, last - 1, last, int64_t{INT32_MAX}}) {
+        ASSERT_EQ(divisor.quotient(static_cast<int32_t>(number)), number / value) << value;
+        ASSERT_EQ(divisor.remainder(static_cast<int32_t>(number)), number % value) << value;
+      }
+    }
   }
 }
 

@@ -47,7 +47,27 @@ OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place, i
   }
 }
 
-// The same for a key whose sequence is not yet known.
+// The same where the new key and value are aligned, and already in the cache's form.
+template <int kElementBytes>
+OF_DEVICE void copy_new_key(const Problem& problem, const VectorPlace& place, const KeySlot& slot) {
+  constexpr int kPiece = 16 / kElementBytes;
+  const VectorPlace target{slot.entry, slot.row, place.head};
+  const auto address = [](const Tensor& tensor, const VectorPlace& vector, int column) {
+    return reinterpret_cast<tile::Words4*>(static_cast<unsigned char*>(tensor.data) +
+                                           (vector.in(tensor) + column) * kElementBytes);
+  };
+  const int end = slot.valid ? problem.value_dim : -problem.head_dim;
+  // The key's columns count as negative, so that one trip to memory fetches both.
+  OF_NO_UNROLL
+  for (int column = kPiece * tile::lane() - problem.head_dim; column < end; column += 32 * kPiece) {
+    const int key_column = column + problem.head_dim;
+    *(column < 0 ? address(problem.k, target, key_column) : address(problem.v, target, column)) =
+        *(column < 0 ? address(problem.append.k, place, key_column)
+                     : address(problem.append.v, place, column));
+  }
+}
+
+// Writes a key whose sequence is not yet known.
 OF_DEVICE void write_new_key(const Problem& problem, const VectorPlace& place) {
   const RowLayout& layout = problem.append.layout;
   const int32_t batch = sequence_at(layout, problem.batch, place.entry, place.row);

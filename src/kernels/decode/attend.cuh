@@ -13,22 +13,7 @@ struct Attend {
   using Params = decode::Params;
 
   OF_DEVICE static void run(const Params& params) {
-    const auto team = static_cast<int32_t>(ptx::block_index() / params.team_size());
-    const auto member = static_cast<int32_t>(ptx::block_index() % params.team_size());
-    const bool leads = member == 0 && ptx::thread_index() == 0;
-    ptx::await_earlier_kernels();
-    ptx::admit_next_kernel();
-    Share<kSpec>::for_each_piece(params, team, leads, [&](const Piece& piece) {
-      const PackedRows rows =
-          PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
-      if (rows.count() == 0) return;
-      if (params.appends) write_new_keys(params.problem, piece, rows.kv_head);
-      attend(params, piece, rows);
-      write_rows(params, rows,
-                 piece.slot < 0
-                     ? nullptr
-                     : params.partials + params.partial_offset(team, piece.slot, member, 0));
-    });
+    with_known_facts<kSpec>(params, [](const Params& known) { work_through_share(known); });
   }
 
  private:
@@ -38,17 +23,45 @@ struct Attend {
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
+  OF_DEVICE static void work_through_share(const Params& params) {
+    const auto block = static_cast<int32_t>(ptx::block_index());
+    const int32_t team = params.team_size.quotient(block);
+    const int32_t member = params.team_size.remainder(block);
+    const bool leads = member == 0 && ptx::thread_index() == 0;
+    Share<kSpec>::for_each_piece(params, team, leads, [&](const Piece& piece) {
+      const PackedRows rows =
+          PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
+      if (rows.count() == 0) return;
+      if (params.appends) write_new_keys(params, piece, rows.kv_head);
+      copy_queries(params, rows);  // first, so that they do not queue behind the keys
+      Stream stream(params.problem, piece, rows.kv_head);
+      stream.start();
+      if (leads) piece.note_join(params, team);
+      attend(params, piece, rows, stream);
+      write_rows(params, rows,
+                 piece.is_whole()
+                     ? nullptr
+                     : params.partials + params.partial_offset(team, piece.slot(), member, 0));
+    });
+  }
+
   // Each block writes the new keys that it is about to read.
-  OF_DEVICE static void write_new_keys(const Problem& problem, const Piece& piece,
-                                       int32_t kv_head) {
+  OF_DEVICE static void write_new_keys(const Params& params, const Piece& piece, int32_t kv_head) {
+    const Problem& problem = params.problem;
     const int32_t added = problem.append.layout.rows;
     const int32_t old_keys = piece.sequence.keys.length - added;
     const Range keys{max_of(old_keys, piece.blocks.begin * L::kBlockKeys),
                      min_of(piece.keys.end, piece.blocks.end * L::kBlockKeys)};
     if (keys.empty()) return;
+    OF_NO_UNROLL
     for (int32_t key = keys.begin + Stream::warp(); key < keys.end; key += kWarps) {
-      common::write_new_key(problem, {piece.batch, key - old_keys, kv_head}, piece.batch,
-                            piece.sequence.keys, added, key - old_keys);
+      const common::VectorPlace place{piece.batch, key - old_keys, kv_head};
+      if (params.copies_inputs) {
+        common::copy_new_key<L::kElementBytes>(problem, place,
+                                               locate_key(problem, piece.sequence.keys, key));
+      } else {
+        common::write_new_key(problem, place, piece.batch, piece.sequence.keys, added, place.row);
+      }
     }
     ptx::sync_block();
   }
@@ -223,7 +236,7 @@ struct Attend {
   OF_DEVICE static void copy_queries(const Params& params, const PackedRows& rows) {
     const Problem& problem = params.problem;
     constexpr int kPieces = L::kQueryColumns / 8;
-    const int count = !Stream::kNarrow && params.copies_queries ? rows.count() * kPieces : 0;
+    const int count = !Stream::kNarrow && params.copies_inputs ? rows.count() * kPieces : 0;
     OF_NO_UNROLL
     for (int index = ptx::thread_index(); index < count; index += L::kThreads) {
       const int row = index / kPieces;
@@ -240,15 +253,10 @@ struct Attend {
   }
 
   // Leaves each stream's result in shared memory.
-  OF_DEVICE static void attend(const Params& params, const Piece& piece, const PackedRows& rows) {
+  OF_DEVICE static void attend(const Params& params, const Piece& piece, const PackedRows& rows,
+                               Stream& stream) {
     const Problem& problem = params.problem;
-    copy_queries(params, rows);  // first, so that they do not queue behind the keys
-    Stream stream(problem, piece, rows.kv_head);
-    OF_NO_UNROLL
-    for (int stage = 0; stage < kSpec.stages; ++stage) {
-      stream.fetch(piece.blocks.begin + stage, stage);
-    }
-    if (Stream::kNarrow || !params.copies_queries) stage_queries(params, piece, rows);
+    if (Stream::kNarrow || !params.copies_inputs) stage_queries(params, piece, rows);
     if constexpr (Stream::kNarrow) ptx::sync_block();  // for the queries' scales
     const LaneRows lane = LaneRows::of(problem, piece, rows);
     ptx::copy_wait<kSpec.stages>();
@@ -317,7 +325,7 @@ struct Attend {
       }
       const PartialRow whole = PartialRow::sum(parts);
       if (partials == nullptr) {
-        rows.target(row, column).write(params.problem, whole);
+        rows.finish(row, column, whole);
         continue;
       }
       auto* fours = reinterpret_cast<tile::Floats4*>(partials + row * params.partial_floats());

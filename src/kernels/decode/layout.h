@@ -6,13 +6,18 @@
 // head, so that neighbouring bytes are read at about the same time.
 #pragma once
 
+#include <type_traits>
+
 #include "core/sequence.h"
 #include "kernels/spec.h"
+#include "kernels/tile/divisor.h"
 
 namespace oneflash::decode {
 
 inline constexpr int kRows = 16;  // row = token * group + head in the group
 inline constexpr int kWarps = 4;
+inline constexpr int kCharge = 2;         // for starting on a sequence, in blocks of keys
+inline constexpr int kPartsInFlight = 5;  // for each lane that joins
 
 // What there is to do for one sequence.
 struct Work {
@@ -23,57 +28,72 @@ struct Work {
 };
 
 // Rows of one sequence that several teams have worked on.
-struct Join {
+struct alignas(16) Join {
   int32_t sequence;
   int32_t row;  // the first, for the team's first block
   int32_t first_team;
   int32_t teams;  // 0 for nothing to do
 };
 
-// Whether all sequences have the same queries, and their keys are told apart by lengths alone.
-inline bool is_usual(const Problem& problem) {
-  return !problem.queries.packed() && !problem.queries.used.present() && !problem.keys.packed() &&
-         !problem.cache.batch_index.present() && !problem.cache.leftpad.present() &&
-         !problem.append.layout.packed() && !problem.append.layout.used.present() &&
-         problem.window.chunk == 0;
-}
-
-// Changes nothing in a usual problem.
-OF_PORTABLE void drop_rare_indices(Problem& problem) {
-  problem.queries.offsets = problem.queries.used = problem.keys.offsets = {};
-  problem.cache.batch_index = problem.cache.leftpad = {};
-  problem.append.layout.offsets = problem.append.layout.used = {};
-  problem.window.chunk = 0;
-}
-
 struct Params {
   Problem problem;
-  int32_t teams;
-  int32_t row_tiles;  // a team has this many blocks for each key head
-  bool is_usual;
-  bool splits;          // if not, a team takes whole sequences
-  bool copies_queries;  // they are operands as they stand
-  bool appends;         // the kernel writes the new keys and rotates the queries itself
+  tile::Divisor group;      // the problem's
+  tile::Divisor row_tiles;  // a team has this many blocks for each key head
+  tile::Divisor team_size;
+  tile::Divisor teams;
+  bool splits;         // if not, a team takes whole sequences
+  bool appends;        // the kernel writes the new keys and rotates the queries itself
+  bool copies_inputs;  // the queries and those new keys are operands as they stand
 
   // A team leaves at most two partial results: of a sequence that it continues (slot 0), and of one
   // that it starts (slot 1). Each row is its sums, then its reference and its total weight.
   float* partials;
-  Join*
-      joins;  // one for each sequence if no sequence has more rows than a team, else for each team
+  Join* joins;  // one for each sequence or for each team
+  int32_t join_count;
   bool joins_by_sequence;
-  int32_t join_rows;  // the most that a block has
+  tile::Divisor join_rows;    // the most that a block has
+  tile::Divisor join_strips;  // of a row's columns, each for one warp
+  int32_t strip_lanes_log2;   // of the lanes that cover a strip; the others take other parts
 
-  static constexpr int kStripColumns = 128;  // of a block that joins
-  OF_PORTABLE constexpr int32_t join_strips() const {
-    return ceil_div(problem.value_dim, kStripColumns);
-  }
-  OF_PORTABLE constexpr int32_t team_size() const { return problem.kv_heads * row_tiles; }
+  OF_PORTABLE constexpr int32_t team_rows() const { return row_tiles.value() * kRows; }
   OF_PORTABLE constexpr int32_t partial_floats() const { return problem.value_dim + 4; }
-  OF_PORTABLE constexpr int64_t partial_offset(int32_t team, int slot, int32_t member,
+
+  // Only resident teams split, so this is small.
+  OF_PORTABLE constexpr int32_t partial_offset(int32_t team, int slot, int32_t member,
                                                int row) const {
-    return (((int64_t{team} * 2 + slot) * team_size() + member) * kRows + row) * partial_floats();
+    return (((team * 2 + slot) * team_size.value() + member) * kRows + row) * partial_floats();
   }
 };
+
+// Calls `fix(field, value)` for all that the kernels without `options` take for granted.
+template <typename Fix>
+OF_PORTABLE constexpr void for_each_plain_fact(Params& params, DType dtype, Fix fix) {
+  Problem& problem = params.problem;
+  const auto absent = [&](auto&... arrays) { (fix(arrays.dtype, DType::kAbsent), ...); };
+  absent(problem.queries.offsets, problem.queries.used, problem.keys.offsets);
+  absent(problem.cache.batch_index, problem.cache.leftpad);
+  absent(problem.append.layout.offsets, problem.append.layout.used);
+  absent(problem.alibi_slopes, problem.q_descale, problem.k_descale, problem.v_descale);
+  fix(problem.append.rotary_dim, 0);
+  fix(problem.window.chunk, 0);
+  fix(problem.softcap, 0.0F);
+  fix(problem.out.dtype, dtype);
+  fix(problem.out.column_stride, 1);
+  fix(params.copies_inputs, true);
+}
+
+// Calls `run(params)`, in such a way that the compiler drops the code for all else. Memory stands
+// idle while a kernel starts and finishes, and each instruction there takes about 4 ns.
+template <KernelSpec kSpec, typename Run>
+OF_PORTABLE void with_known_facts(const Params& params, Run run) {
+  if constexpr (kSpec.options) {
+    run(params);
+  } else {
+    Params plain = params;
+    for_each_plain_fact(plain, kSpec.dtype, [](auto& field, auto value) { field = value; });
+    run(plain);
+  }
+}
 
 // The spec's `columns` are the keys of a warp's step. With `slice`, the warps share each step's
 // keys and take that many columns of V each, with a like part of K; otherwise each has keys of its
@@ -92,6 +112,8 @@ struct Layout : DefaultLayout {
   static constexpr int kValueColumns = kSpec.value_dim / kSlices;
   static constexpr int kQueryColumns = kSpec.head_dim + (kSpec.latent ? kSpec.value_dim : 0);
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
+
+  using Position = std::conditional_t<kSpec.options, int64_t, int32_t>;  // see share.cuh
 
   // Two steps of the slices' partial scores.
   static constexpr int kExchangeFloats = kSlices > 1 ? kThreads* kSpec.columns : 4;
@@ -120,8 +142,8 @@ struct Layout : DefaultLayout {
     alignas(16) uint16_t queries[kRows][kQueryColumns + 8];
     alignas(16) float exchange[kExchangeFloats];
     float query_scales[kRows];
-    int64_t warp_costs[kWarps];
-    int64_t start_position;
+    alignas(16) Position warp_costs[kWarps];
+    Position start_position;
     int32_t start_sequence;
     Work start_work;
   };
@@ -129,11 +151,7 @@ struct Layout : DefaultLayout {
 
 template <KernelSpec>
 struct JoinLayout : DefaultLayout {
-  struct Shared {
-    alignas(16) float sums[kThreads / 32][Params::kStripColumns];
-    float references[kThreads / 32];
-    float weights[kThreads / 32];
-  };
+  static constexpr int kThreads = 32 * kWarps;
 };
 
 }  // namespace oneflash::decode

@@ -22,40 +22,39 @@ struct PartialRow {
     OF_UNROLL
     for (int n = 0; n < kCount; ++n) {
       const PartialRow& part = parts[n];
-      const float share =
-          part.reference == total.reference ? 1.0F : ptx::exp2(part.reference - total.reference);
+      const float share = part.share_at(total.reference);
       OF_UNROLL
       for (int i = 0; i < 4; ++i) total.sums.value[i] += part.sums.value[i] * share;
       total.weight += part.weight * share;
     }
     return total;
   }
-};
 
-// Where four columns of a finished row go.
-struct RowTarget {
-  int32_t batch;
-  int32_t kv_head;
-  int32_t head;
-  int64_t out;  // these two are offsets
-  int64_t lse;
-  bool writes_lse;
-
-  OF_DEVICE void write(const Problem& problem, const PartialRow& whole) const {
-    const attention::RowResult result =
-        attention::finish_row(problem, head, whole.reference, whole.weight);
-    if (writes_lse) tile::store_element(problem.lse, lse, result.lse);
-    const float factor = result.factor * tile::descale_of(problem.v_descale, batch, kv_head);
-    OF_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      tile::store_element(problem.out, out + i * problem.out.column_stride,
-                          whole.sums.value[i] * factor);
+  // The sum over the lanes whose numbers are alike modulo `period`, a power of two.
+  OF_DEVICE PartialRow sum_across_lanes(int period) const {
+    PartialRow total = *this;
+    OF_NO_UNROLL
+    for (int distance = period; distance < 32; distance *= 2) {
+      total.reference = ptx::max(total.reference, ptx::shuffle_xor(total.reference, distance));
     }
+    const float share = share_at(total.reference);
+    for (float& sum : total.sums.value) sum *= share;
+    total.weight *= share;
+    OF_NO_UNROLL
+    for (int distance = period; distance < 32; distance *= 2) {
+      for (float& sum : total.sums.value) sum += ptx::shuffle_xor(sum, distance);
+      total.weight += ptx::shuffle_xor(total.weight, distance);
+    }
+    return total;
+  }
+
+  OF_DEVICE float share_at(float higher_reference) const {
+    return reference == higher_reference ? 1.0F : ptx::exp2(reference - higher_reference);
   }
 };
 
 struct PackedRows {
-  const Problem& problem;
+  const Params& params;
   int32_t batch;
   SequenceSpan queries;
   int32_t kv_head;
@@ -64,26 +63,36 @@ struct PackedRows {
   // For the team's block `member`, where the team's first row is `row`.
   OF_DEVICE static PackedRows of(const Params& params, int32_t batch, const SequenceSpan& queries,
                                  int32_t row, int32_t member) {
-    return {params.problem, batch, queries, member / params.row_tiles,
-            row + member % params.row_tiles * kRows};
+    return {params, batch, queries, params.row_tiles.quotient(member),
+            row + params.row_tiles.remainder(member) * kRows};
   }
 
-  OF_DEVICE int count() const { return clamp_to(queries.length * problem.group - first, 0, kRows); }
-  OF_DEVICE int32_t token(int row) const { return (first + row) / problem.group; }
+  OF_DEVICE int count() const {
+    return clamp_to(queries.length * params.group.value() - first, 0, kRows);
+  }
+  OF_DEVICE int32_t token(int row) const { return params.group.quotient(first + row); }
   OF_DEVICE int32_t head(int row) const {
-    return kv_head * problem.group + (first + row) % problem.group;
+    return kv_head * params.group.value() + params.group.remainder(first + row);
   }
   OF_DEVICE int64_t offset(const Tensor& tensor, int row) const {
     return tensor.offset(queries.entry, queries.start + token(row), head(row));
   }
 
-  OF_DEVICE RowTarget target(int row, int32_t column) const {
-    return {batch,
-            kv_head,
-            head(row),
-            offset(problem.out, row) + column * problem.out.column_stride,
-            offset(problem.lse, row),
-            column == 0 && problem.lse.present()};
+  // Writes four columns of a row that has seen all its keys.
+  OF_DEVICE void finish(int row, int32_t column, const PartialRow& whole) const {
+    const Problem& problem = params.problem;
+    const attention::RowResult result =
+        attention::finish_row(problem, head(row), whole.reference, whole.weight);
+    const float factor = result.factor * tile::descale_of(problem.v_descale, batch, kv_head);
+    const int64_t out = offset(problem.out, row);
+    OF_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      tile::store_element(problem.out, out + (column + i) * problem.out.column_stride,
+                          whole.sums.value[i] * factor);
+    }
+    if (column == 0 && problem.lse.present()) {
+      static_cast<float*>(problem.lse.data)[offset(problem.lse, row)] = result.lse;
+    }
   }
 };
 

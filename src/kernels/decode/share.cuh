@@ -17,69 +17,77 @@ struct Piece {
   int32_t row;  // the team's first
   Range keys;   // those that any query sees
   Range blocks;
-  int slot;  // of the partial result; -1 if the piece has all the keys
+  bool continues;        // an earlier team has the blocks before
+  int32_t later_blocks;  // left to the teams that follow
+  int32_t share;         // what each of those can take
+
+  OF_DEVICE bool is_whole() const { return !continues && later_blocks == 0; }
+  OF_DEVICE int slot() const { return continues ? 0 : 1; }
+
+  // For the thread that leads.
+  OF_DEVICE void note_join(const Params& params, int32_t team) const {
+    if (!params.splits || continues || (is_whole() && !params.joins_by_sequence)) return;
+    params.joins[params.joins_by_sequence ? batch : team] = {
+        batch, row, team, is_whole() ? 0 : 1 + ceil_div(later_blocks, share)};
+  }
 };
 
 template <KernelSpec kSpec>
 class Share {
  public:
-  using L = Layout<kSpec>;
-
-  // Calls `visit(piece)` for each piece of the team. The whole thread block
-  // takes part. The thread that `leads` notes what must be joined.
+  // Calls `visit(piece)` for each piece of the team, after the wait for earlier kernels. The whole
+  // thread block takes part. One thread of the team `leads`.
   template <typename Visit>
   OF_DEVICE static void for_each_piece(const Params& params, int32_t team, bool leads,
                                        Visit visit) {
-    const Problem& problem = params.problem;
-    Span span{team, 0, 0, INT64_MAX, 1};
-    if (params.splits) span = find_span(params, team, leads);
-    for (int64_t batch = span.sequence; batch < problem.batch && span.position < span.end;
-         batch += params.splits ? 1 : params.teams) {
+    Span span{team, 0, 0, INT32_MAX};
+    if (params.splits) span = find_span(params, team);
+    ptx::await_earlier_kernels();
+    ptx::admit_next_kernel();
+    if (leads && params.splits && !params.joins_by_sequence) params.joins[team] = {};
+    const auto share = static_cast<int32_t>(min_of<Position>(span.end - span.begin, INT32_MAX));
+    const uint32_t first_sequence = span.sequence;
+    for (uint32_t index = first_sequence;
+         index < static_cast<uint32_t>(params.problem.batch) && span.position < span.end;
+         index += params.splits ? 1 : params.teams.value()) {
+      const auto batch = static_cast<int32_t>(index);
       const Work work =
-          params.splits && batch == span.sequence
-              ? shared().start_work
-              : measure(problem, params.row_tiles * kRows, static_cast<int32_t>(batch));
-      for (int32_t group = 0; group < work.groups && span.position < span.end; ++group) {
-        const int64_t first = span.position + kCharge;
-        const int64_t last = first + work.blocks.size();
-        span.position = last;
-        const int64_t begin = max_of(first, span.begin);
-        const int64_t end = min_of(last, span.end);
+          params.splits && index == first_sequence ? shared().start_work : measure(params, batch);
+      const int32_t groups = kSpec.options ? work.groups : 1;
+      for (int32_t group = 0; group < groups && span.position < span.end; ++group) {
+        const Position first = span.position + kCharge;
+        const Position last = first + work.blocks.size();
+        if (params.splits) span.position = last;
+        const Position begin = max_of(first, span.begin);
+        const Position end = min_of(last, span.end);
         if (end <= begin) continue;
-        const Piece piece{static_cast<int32_t>(batch),
-                          work.sequence,
-                          group * params.row_tiles * kRows,
-                          work.keys,
-                          {work.blocks.begin + static_cast<int32_t>(begin - first),
-                           work.blocks.begin + static_cast<int32_t>(end - first)},
-                          begin != first ? 0
-                          : end != last  ? 1
-                                         : -1};
-        visit(piece);
-        if (params.splits && leads && begin == first && (end != last || params.joins_by_sequence)) {
-          const auto teams = static_cast<int32_t>((last - 1 - kCharge) / span.size - team + 1);
-          params.joins[params.joins_by_sequence ? batch : team] = {piece.batch, piece.row, team,
-                                                                   end != last ? teams : 0};
-        }
+        const auto later_blocks = static_cast<int32_t>(last - end);
+        const Range blocks{work.blocks.begin + static_cast<int32_t>(begin - first),
+                           work.blocks.end - later_blocks};
+        visit(Piece{batch, work.sequence, group * params.team_rows(), work.keys, blocks,
+                    begin != first, later_blocks, share});
       }
     }
   }
 
  private:
-  static constexpr int64_t kCharge = 2;
-  static constexpr int64_t kLeastShare = 2;
+  using L = Layout<kSpec>;
+  using Position = typename L::Position;
+
+  static constexpr Position kLeastShare = 2;
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
   // Where queries are ragged, another kernel fills in the rows of an invalid sequence.
-  OF_DEVICE static Work measure(const Problem& problem, int32_t team_rows, int32_t batch) {
-    Work work{locate(problem, batch), {0, 0}, {0, 1}, 0};
+  OF_DEVICE static Work measure(const Params& params, int32_t batch) {
+    const Problem& problem = params.problem;
+    Work work{locate(problem, batch), {0, 0}, {0, 1}, 1};
     const int32_t queries = work.sequence.queries.length;
-    const bool ragged = problem.queries.packed() || problem.queries.used.present();
-    if (queries == 0 || (ragged && !work.sequence.valid())) return work;
-    const int32_t rows = queries * problem.group;
-    work.groups = OF_RARELY(rows > team_rows) ? ceil_div(rows, team_rows) : 1;
-    if (work.sequence.valid()) {
+    if (problem.queries.packed() || problem.queries.used.present()) {
+      work.groups =
+          work.sequence.valid() ? ceil_div(queries * problem.group, params.team_rows()) : 0;
+    }
+    if (work.sequence.valid() && queries != 0) {
       work.keys =
           Band{problem.window, queries, work.sequence.keys.length}.seen_by_any<false>({0, queries});
     }
@@ -87,65 +95,51 @@ class Share {
     return work;
   }
 
-  // Memory stands idle until this is known. So the usual call gets a copy of the code in which the
-  // compiler can see what is absent, and which has a third of the instructions.
-  OF_DEVICE static Work work_of(const Params& params, int32_t batch) {
-    if (OF_RARELY(!params.is_usual)) {
-      return measure(params.problem, params.row_tiles * kRows, batch);
-    }
-    Problem usual = params.problem;
-    drop_rare_indices(usual);
-    return measure(usual, params.row_tiles * kRows, batch);
-  }
-
-  OF_DEVICE static int64_t cost_of(const Work& work) {
-    return work.groups * (kCharge + work.blocks.size());
-  }
-
   // A team's part of the line, and a sequence in or shortly before which it starts.
   struct Span {
     int32_t sequence;
-    int64_t position;  // of that sequence
-    int64_t begin;
-    int64_t end;
-    int64_t size;
+    Position position;  // of that sequence
+    Position begin;
+    Position end;
   };
 
   // Also leaves that sequence's work in shared memory.
-  OF_DEVICE static Span find_span(const Params& params, int32_t team, bool leads) {
+  OF_DEVICE static Span find_span(const Params& params, int32_t team) {
     const int32_t batch = params.problem.batch;
     const int thread = ptx::thread_index();
-    if (leads && !params.joins_by_sequence) params.joins[team] = {};
-    const int32_t each = ceil_div(batch, L::kThreads);
+    const int32_t each = ceil_div<uint32_t>(batch, L::kThreads);
     const Range mine{min_of(thread * each, batch), min_of((thread + 1) * each, batch)};
-    int64_t cost = 0;
+    Position cost = 0;
     Work work{};
     OF_NO_UNROLL
     for (int32_t index = mine.end - 1; index >= mine.begin; --index) {
-      work = work_of(params, index);
-      cost += cost_of(work);
+      ptx::await_earlier_kernels();  // here, so that the loop's set-up comes before it
+      work = measure(params, index);
+      cost += Position{work.groups} * (kCharge + work.blocks.size());
     }
-    int64_t through = cost;
+    Position through = cost;
     OF_NO_UNROLL
     for (int distance = 1; distance < min_of(batch, 32); distance *= 2) {
-      const int64_t earlier = ptx::shuffle(through, max_of(tile::lane() - distance, 0));
+      const Position earlier = ptx::shuffle(through, max_of(tile::lane() - distance, 0));
       if (tile::lane() >= distance) through += earlier;
     }
     if (tile::lane() == min_of(batch, 32) - 1) shared().warp_costs[thread / 32] = through;
     if (thread == 0) shared().start_sequence = batch;
     ptx::sync_block();
 
-    int64_t total = 0;
-    int64_t position = through - cost;
+    Position total = 0;
+    Position position = through - cost;
     OF_UNROLL
     for (int warp = 0; warp < kWarps; ++warp) {
       if (warp == thread / 32) position += total;
       total += shared().warp_costs[warp];
     }
     // Every team pays the first charge anyway, so that one is left off the line.
-    const int64_t size =
-        max_of(ceil_div<int64_t>(max_of(total, kCharge) - kCharge, params.teams), kLeastShare);
-    const int64_t begin = kCharge + team * size;
+    const Position last = max_of<Position>(total - kCharge - 1, 0);
+    const Position quotient = last <= INT32_MAX ? params.teams.quotient(static_cast<int32_t>(last))
+                                                : last / params.teams.value();
+    const Position size = max_of<Position>(quotient + 1, kLeastShare);
+    const Position begin = kCharge + team * size;
     if (position <= begin && begin < position + cost) {
       shared().start_sequence = mine.begin;
       shared().start_position = position;
@@ -153,7 +147,7 @@ class Share {
     }
     ptx::sync_block();
     const int32_t sequence = shared().start_sequence;
-    return {sequence, sequence < batch ? shared().start_position : 0, begin, begin + size, size};
+    return {sequence, sequence < batch ? shared().start_position : 0, begin, begin + size};
   }
 };
 

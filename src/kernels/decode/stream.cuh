@@ -53,6 +53,11 @@ class KeyStream {
   // Whether some page that was asked for does not exist.
   OF_DEVICE bool is_spoiled() const { return ptx::any(spoiled_); }
 
+  OF_DEVICE void start() {
+    OF_NO_UNROLL
+    for (int stage = 0; stage < kSpec.stages; ++stage) fetch(piece_.blocks.begin + stage, stage);
+  }
+
   // Starts to load a block, each in turn. Keys that no query sees become zeros.
   OF_DEVICE void fetch(int32_t block, int stage) {
     const int32_t key = first_key(block);

@@ -1,0 +1,50 @@
+"""How calls with few queries are shared out over a GPU and joined again."""
+
+import random
+
+import torch
+from checks import BF16, FP16, assert_same_bits, cases, check_cache
+from inputs import FORMS, make_cache, new_keys, view_of
+
+import oneflash
+
+
+@cases("kv_heads,dim", [(1, 128), (2, 64), (3, 72), (8, 64)])
+def test_one_sequence_in_many_parts(target, kv_heads, dim):
+    length = 12000 // kv_heads
+    cache, _ = make_cache(target, [length], length + 9, kv_heads=kv_heads, dim=dim)
+    check_cache(target.randn(1, 1, 3 * kv_heads, dim), *cache)
+
+
+@cases("seed", range(6))
+def test_ragged_batches(target, seed):
+    draw = random.Random(seed)
+    batch, queries, group = [2, 7, 33, 131][seed % 4], draw.randint(1, 3), draw.choice([1, 4, 7])
+    lengths = [draw.choice([0, 1, 63, 64, 65, 200]) for _ in range(batch)]
+    lengths[draw.randrange(batch)] = 900
+    dtype, page = draw.choice([BF16, FP16]), draw.choice([None, 16, 40])
+    cache, options = make_cache(target, lengths, 910, page, 1, 64, dtype, room=queries)
+    options.update(new_keys(target, batch, queries, 1, 64, dtype=dtype))
+    q = target.randn(batch, queries, group, 64, dtype=dtype)
+    check_cache(q, *cache, causal=True, window=draw.choice([None, (300, 0)]), **options)
+
+
+@cases("dim", [64, 128])
+def test_an_index_that_changes_nothing_changes_no_bit(target, dim):
+    cache, _ = make_cache(target, [700, 3, 450], 700, dim=dim)
+    q = target.randn(3, 2, 8, dim)
+    plain = oneflash.cache_attention(q, *cache, causal=True)
+    indexed = oneflash.cache_attention(
+        q, *cache, causal=True, cache_batch_idx=target.ints([0, 1, 2])
+    )
+    assert_same_bits("out", indexed, plain)
+
+
+@cases("form", FORMS)
+@cases("name", ["k", "v"])
+def test_new_keys_in_any_layout(target, name, form):
+    k_cache, v_cache = target.randn(2, 400, 2, 128), target.randn(2, 400, 2, 40)
+    new = dict(k=target.randn(2, 2, 2, 128), v=target.randn(2, 2, 2, 40))
+    new[name] = view_of(target, form, new[name])
+    check_cache(target.randn(2, 2, 4, 128), k_cache, v_cache, target.ints([398, 63]), **new)
+    assert torch.equal(v_cache[1, 63:65], new["v"][1])
