@@ -66,7 +66,7 @@ Device& Device::get(int ordinal) {
   return all_devices()[ordinal];
 }
 
-Device::Device(int ordinal) : functions_(manifest().kernels.size()) {
+Device::Device(int ordinal) : slots_(manifest().kernels.size()) {
   const Driver& api = driver();
   const char* what = "reading a device's properties";
   check(api.cuDeviceGet(&handle_, ordinal), what);
@@ -105,15 +105,7 @@ std::span<const Kernel* const> Device::kernels(std::string_view family) const {
   return found->second;
 }
 
-bool Device::starts_early(const Kernel& kernel) const {
-  constexpr int kLeastDriver = 12030;
-  return driver().version >= kLeastDriver &&
-         std::ranges::any_of(kernel.targets, [&](const Target& target) {
-           return target.architecture >= 90 && target.runs_on(architecture_);
-         });
-}
-
-Context Device::context() {
+Context Device::retained_context() {
   if (Context known = context_.load(std::memory_order_acquire)) return known;
   const std::lock_guard lock(loading_);
   if (context_.load() == nullptr) {
@@ -124,23 +116,47 @@ Context Device::context() {
   return context_.load();
 }
 
-Function Device::function(const Kernel& kernel) {
-  std::atomic<Function>& slot = functions_[&kernel - manifest().kernels.data()];
-  if (Function known = slot.load(std::memory_order_acquire)) return known;
+Context Device::context() {
+  // cudaDeviceReset unloads every module. The context keeps its handle, but gets another id.
+  Context primary = retained_context();
+  ContextId id = 0;
+  check(driver().cuCtxGetId(primary, &id), "identifying the device's context");
+  if (context_id_.load(std::memory_order_acquire) == id) return primary;
   const std::lock_guard lock(loading_);
-  if (slot.load() == nullptr) {
-    const Driver& api = driver();
-    const RelaxedCapture relaxed;
-    const std::string what = concat("loading ", kernel.name, " on ", name_);
-    Module module = nullptr;
-    Function loaded = nullptr;
-    check(api.cuModuleLoadData(&module, kernel.image), what.c_str());
-    check(api.cuModuleGetFunction(&loaded, module, kernel.name), what.c_str());
-    check(api.cuFuncSetAttribute(loaded, kFunctionMaxDynamicShared, kernel.shared_bytes),
-          what.c_str());
-    slot.store(loaded, std::memory_order_release);
+  if (context_id_.load() != id) {
+    for (Slot& slot : slots_) slot.filled.store(false);
+    context_id_.store(id, std::memory_order_release);
   }
-  return slot.load();
+  return primary;
+}
+
+LoadedKernel Device::load(const Kernel& kernel) const {
+  constexpr int kLeastDriverToStartEarly = 12030;  // older ones cannot capture such a launch
+  const Driver& api = driver();
+  const RelaxedCapture relaxed;
+  const std::string what = concat("loading ", kernel.name, " on ", name_);
+  Module module = nullptr;
+  Function function = nullptr;
+  check(api.cuModuleLoadData(&module, kernel.image), what.c_str());
+  check(api.cuModuleGetFunction(&function, module, kernel.name), what.c_str());
+  check(api.cuFuncSetAttribute(function, kFunctionMaxDynamicShared, kernel.shared_bytes),
+        what.c_str());
+  // Only the driver knows which of the image's codes it took: even a new chip may get the PTX of
+  // sm_80, which has no wait.
+  int architecture = 0;
+  check(api.cuFuncGetAttribute(&architecture, kFunctionPtxArchitecture, function), what.c_str());
+  return {function, architecture >= 90 && api.version >= kLeastDriverToStartEarly};
+}
+
+LoadedKernel Device::loaded(const Kernel& kernel) {
+  Slot& slot = slots_[&kernel - manifest().kernels.data()];
+  if (slot.filled.load(std::memory_order_acquire)) return slot.kernel;
+  const std::lock_guard lock(loading_);
+  if (!slot.filled.load()) {
+    slot.kernel = load(kernel);
+    slot.filled.store(true, std::memory_order_release);
+  }
+  return slot.kernel;
 }
 
 ContextScope::ContextScope(Device& device) {

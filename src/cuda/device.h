@@ -14,6 +14,11 @@
 
 namespace oneflash::cuda {
 
+struct LoadedKernel {
+  Function function;
+  bool can_start_early;  // its code here can wait for earlier kernels itself, in a graph too
+};
+
 class Device {
  public:
   static int count();
@@ -32,14 +37,20 @@ class Device {
   // The family's kernels that this chip can run, in the manifest's order.
   std::span<const Kernel* const> kernels(std::string_view family) const;
 
-  // Whether the kernel's code here can wait for earlier kernels itself, in a graph too.
-  bool starts_early(const Kernel& kernel) const;
-
+  // The primary context. If that was reset since the last call, its kernels will be loaded anew.
   Context context();
   // Loads the kernel on first use. The context must be current.
-  Function function(const Kernel& kernel);
+  LoadedKernel loaded(const Kernel& kernel);
 
  private:
+  struct Slot {
+    std::atomic<bool> filled;
+    LoadedKernel kernel;
+  };
+
+  Context retained_context();
+  LoadedKernel load(const Kernel& kernel) const;
+
   int handle_ = 0;
   std::string name_;
   int architecture_ = 0;
@@ -51,7 +62,8 @@ class Device {
 
   std::mutex loading_;
   std::atomic<Context> context_{};
-  std::vector<std::atomic<Function>> functions_;  // by place in the manifest
+  std::atomic<ContextId> context_id_{};  // of the context that the slots were filled in
+  std::vector<Slot> slots_;              // by place in the manifest
 };
 
 // Makes a device's context current, and puts back the thread's own afterwards. Autograd's threads

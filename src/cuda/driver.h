@@ -15,6 +15,7 @@ using Function = struct CUfunc_st*;
 using Module = struct CUmod_st*;
 using Stream = struct CUstream_st*;
 using DevicePointer = unsigned long long;  // NOLINT(google-runtime-int): the driver's own type
+using ContextId = unsigned long long;      // NOLINT(google-runtime-int)
 
 // The values of the driver's enumerations.
 inline constexpr Result kSuccess = 0;
@@ -24,14 +25,15 @@ inline constexpr int kAttributeL2Bytes = 38;
 inline constexpr int kAttributeMajor = 75;
 inline constexpr int kAttributeMinor = 76;
 inline constexpr int kAttributeSharedBytesOptIn = 97;
+inline constexpr int kFunctionPtxArchitecture = 5;  // 90 for code made from compute_90
 inline constexpr int kFunctionMaxDynamicShared = 8;
 inline constexpr int kCaptureModeRelaxed = 2;
 inline constexpr int kMapUint8 = 0;
 inline constexpr int kMapUint16 = 1;
-inline constexpr int kMapSwizzle32 = 1;
-inline constexpr int kMapSwizzle64 = 2;
+inline constexpr int kMapNoInterleave = 0;
 inline constexpr int kMapSwizzle128 = 3;
 inline constexpr int kMapPromote128 = 2;
+inline constexpr int kMapFillZeros = 0;
 inline constexpr int kLaunchStartsEarly = 6;  // "programmatic stream serialization"
 
 struct LaunchAttribute {
@@ -48,7 +50,8 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
-// X(exported name, parameters). Every one returns a Result.
+// X(exported name, parameters). Every one returns a Result. Without the suffix _ptsz, a null stream
+// is the legacy one.
 #define OF_DRIVER_FUNCTIONS(X)                                                                    \
   X(cuInit, (unsigned flags))                                                                     \
   X(cuDriverGetVersion, (int* version))                                                           \
@@ -62,9 +65,11 @@ struct LaunchConfig {
   X(cuDevicePrimaryCtxRetain, (Context * context, int device))                                    \
   X(cuCtxGetCurrent, (Context * context))                                                         \
   X(cuCtxSetCurrent, (Context context))                                                           \
+  X(cuCtxGetId, (Context context, ContextId * id))                                                \
   X(cuThreadExchangeStreamCaptureMode, (int* mode))                                               \
   X(cuModuleLoadData, (Module * module, const void* image))                                       \
   X(cuModuleGetFunction, (Function * function, Module module, const char* name))                  \
+  X(cuFuncGetAttribute, (int* value, int attribute, Function function))                           \
   X(cuFuncSetAttribute, (Function function, int attribute, int value))                            \
   X(cuLaunchKernelEx,                                                                             \
     (const LaunchConfig* config, Function function, void** parameters, void** extra))             \

@@ -21,6 +21,7 @@ void Launcher::launch_untyped(const Kernel& kernel, int64_t blocks, const void* 
                               bool early) {
   if (blocks > INT32_MAX) fail(ONEFLASH_INTERNAL_ERROR, kernel.name, " got ", blocks, " blocks");
   if (rehearsal_ || blocks == 0) return;
+  const LoadedKernel loaded = device_.loaded(kernel);
   void* parameters[] = {const_cast<void*>(params)};
   LaunchAttribute attribute{kLaunchStartsEarly, {1}};
   const LaunchConfig config{{static_cast<unsigned>(blocks), 1, 1},
@@ -28,9 +29,8 @@ void Launcher::launch_untyped(const Kernel& kernel, int64_t blocks, const void* 
                             static_cast<unsigned>(kernel.shared_bytes),
                             stream_,
                             &attribute,
-                            early ? 1U : 0U};
-  const Result result =
-      driver().cuLaunchKernelEx(&config, device_.function(kernel), parameters, nullptr);
+                            early && loaded.can_start_early ? 1U : 0U};
+  const Result result = driver().cuLaunchKernelEx(&config, loaded.function, parameters, nullptr);
   if (result != kSuccess) check(result, concat("launching ", kernel.name).c_str());
 }
 

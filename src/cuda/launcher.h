@@ -45,7 +45,7 @@ class Launcher {
   // before they end.
   template <typename Params>
   void launch_early(const Kernel& kernel, int64_t blocks, const Params& params) {
-    launch_untyped(kernel, blocks, &params, device_.starts_early(kernel));
+    launch_untyped(kernel, blocks, &params, true);
   }
 
   // A family's first kernel, or its first of a type.

@@ -48,8 +48,9 @@ MappedTensor map_tensor(const Tensor& tensor, const Extents& extents, bool ragge
                            static_cast<uint32_t>(box_rows), 1, 1, 1};
   const uint32_t steps[5] = {1, 1, 1, 1, 1};
   check(driver().cuTensorMapEncodeTiled(&mapped.map, element_bytes == 1 ? kMapUint8 : kMapUint16, 5,
-                                        empty ? spare : tensor.data, sizes, strides, box, steps, 0,
-                                        kMapSwizzle128, kMapPromote128, 0),
+                                        empty ? spare : tensor.data, sizes, strides, box, steps,
+                                        kMapNoInterleave, kMapSwizzle128, kMapPromote128,
+                                        kMapFillZeros),
         "describing a tensor to the copy engine");
   return mapped;
 }

@@ -6,6 +6,7 @@
 #include <cuda.h>
 #include <gtest/gtest.h>
 
+#include <cstddef>
 #include <type_traits>
 #include <vector>
 
@@ -46,14 +47,28 @@ TEST(Driver, ConstantsAreTheToolkits) {
   EXPECT_EQ(kAttributeMajor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   EXPECT_EQ(kAttributeMinor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
   EXPECT_EQ(kAttributeSharedBytesOptIn, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
+  EXPECT_EQ(kFunctionPtxArchitecture, CU_FUNC_ATTRIBUTE_PTX_VERSION);
   EXPECT_EQ(kFunctionMaxDynamicShared, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
   EXPECT_EQ(kCaptureModeRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
   EXPECT_EQ(kMapUint8, CU_TENSOR_MAP_DATA_TYPE_UINT8);
   EXPECT_EQ(kMapUint16, CU_TENSOR_MAP_DATA_TYPE_UINT16);
-  EXPECT_EQ(kMapSwizzle32, CU_TENSOR_MAP_SWIZZLE_32B);
-  EXPECT_EQ(kMapSwizzle64, CU_TENSOR_MAP_SWIZZLE_64B);
+  EXPECT_EQ(kMapNoInterleave, CU_TENSOR_MAP_INTERLEAVE_NONE);
   EXPECT_EQ(kMapSwizzle128, CU_TENSOR_MAP_SWIZZLE_128B);
   EXPECT_EQ(kMapPromote128, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  EXPECT_EQ(kMapFillZeros, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  EXPECT_EQ(kLaunchStartsEarly, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+}
+
+TEST(Driver, StructsAreLaidOutAsTheToolkits) {
+  EXPECT_EQ(offsetof(LaunchConfig, grid), offsetof(CUlaunchConfig, gridDimX));
+  EXPECT_EQ(offsetof(LaunchConfig, block), offsetof(CUlaunchConfig, blockDimX));
+  EXPECT_EQ(offsetof(LaunchConfig, shared_bytes), offsetof(CUlaunchConfig, sharedMemBytes));
+  EXPECT_EQ(offsetof(LaunchConfig, stream), offsetof(CUlaunchConfig, hStream));
+  EXPECT_EQ(offsetof(LaunchConfig, attributes), offsetof(CUlaunchConfig, attrs));
+  EXPECT_EQ(offsetof(LaunchConfig, attribute_count), offsetof(CUlaunchConfig, numAttrs));
+  EXPECT_EQ(sizeof(LaunchAttribute), sizeof(CUlaunchAttribute));
+  EXPECT_EQ(offsetof(LaunchAttribute, value),
+            offsetof(CUlaunchAttribute, value.programmaticStreamSerializationAllowed));
   EXPECT_GE(alignof(TensorMap), alignof(CUtensorMap));
 }
 

@@ -9,6 +9,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -26,6 +27,7 @@ using namespace oneflash::emulator;  // NOLINT(google-build-using-namespace)
 struct oneflash::cuda::CUctx_st {
   int architecture;
   int shared_bytes;
+  ContextId resets = 0;
 };
 
 struct oneflash::cuda::CUmod_st {
@@ -36,8 +38,9 @@ struct oneflash::cuda::CUmod_st {
 struct oneflash::cuda::CUfunc_st {
   Context context;
   std::string name;
-  const Entry* entry;
+  const Entry* entry;  // null once its context has been reset
   int shared_bytes;
+  int ptx_architecture;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -72,6 +75,7 @@ const std::map<Result, const char*> kErrorNames = {
 constexpr int kKiB = 1024;
 constexpr int kDefaultSharedBytes = 48 * kKiB;
 constexpr size_t kMaxParamsBytes = 4096;
+constexpr int kReleasePtx = 80;      // the architecture of the PTX in a release
 constexpr int kMultiprocessors = 3;  // so few that persistent blocks take several tiles
 
 // The device ordinals count these. The last is too old for any kernel.
@@ -85,6 +89,7 @@ std::map<std::string, Result> injected;
 std::map<std::string, int> launches;  // by kernel
 std::map<std::string, const Entry*> replacements;
 uint64_t launch_count = 0;
+int early_launches = 0;
 
 thread_local Context current = nullptr;
 thread_local int capture_mode = 0;
@@ -161,6 +166,11 @@ OF_EXPORTED int oneflash_emulator_launches(const char* kernel) {
   return launches[kernel];
 }
 
+OF_EXPORTED int oneflash_emulator_early_launches() {
+  const std::lock_guard lock(machine_lock());
+  return early_launches;
+}
+
 // Runs `kernel` from another module, or with null from its own again.
 OF_EXPORTED Result oneflash_emulator_replace(const char* kernel, const char* path) {
   return serve(__func__, [&] {
@@ -228,6 +238,20 @@ Result cuDevicePrimaryCtxRetain(Context* context, int device) {
   return serve(__func__, [&] { *context = &chip(device); });
 }
 
+// The library never calls this one, but its users may.
+OF_EXPORTED Result cuDevicePrimaryCtxReset_v2(int device) {
+  return serve(__func__, [&] {
+    ++chip(device).resets;
+    for (CUfunc_st& function : functions) {
+      if (function.context == &chip(device)) function.entry = nullptr;
+    }
+  });
+}
+
+Result cuCtxGetId(Context context, ContextId* id) {
+  return serve(__func__, [&] { *id = context->resets * std::size(chips) + (context - chips); });
+}
+
 Result cuCtxGetCurrent(Context* context) {
   return serve(__func__, [&] { *context = current; });
 }
@@ -259,8 +283,17 @@ Result cuModuleGetFunction(Function* function, Module module, const char* name) 
         entry->least_architecture <= architecture && architecture <= entry->greatest_architecture,
         kNoBinaryForGpu, name, " is not built for sm_", architecture);
     require(entry->params_bytes <= kMaxParamsBytes, kInvalidImage, "too many parameters");
-    *function =
-        &functions.emplace_back(CUfunc_st{module->context, name, entry, kDefaultSharedBytes});
+    const int ptx_architecture =
+        setting("CUDA_FORCE_PTX_JIT", 0) != 0 ? std::min(architecture, kReleasePtx) : architecture;
+    *function = &functions.emplace_back(
+        CUfunc_st{module->context, name, entry, kDefaultSharedBytes, ptx_architecture});
+  });
+}
+
+Result cuFuncGetAttribute(int* value, int attribute, Function function) {
+  return serve(__func__, [&] {
+    require(attribute == kFunctionPtxArchitecture, kInvalidValue, "not emulated");
+    *value = function->ptx_architecture;
   });
 }
 
@@ -281,6 +314,16 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
     const unsigned shared_bytes = config->shared_bytes;
     require_context();
     require(function->context == current, kInvalidHandle, "the kernel is of another context");
+    require(function->entry != nullptr, kInvalidHandle, "the kernel's context was reset");
+    for (const LaunchAttribute& attribute :
+         std::span(config->attributes, config->attribute_count)) {
+      require(attribute.id == kLaunchStartsEarly, kNotSupported, "attribute ", attribute.id);
+      if (attribute.value[0] == 0) continue;
+      // A real driver would let it race.
+      require(function->ptx_architecture >= 90, kLaunchFailed, function->name,
+              " starts early, but its code cannot wait");
+      ++early_launches;
+    }
     const auto replaced = replacements.find(function->name);
     const Entry& entry = replaced != replacements.end() ? *replaced->second : *function->entry;
     require(grid_x >= 1 && grid_x <= INT32_MAX, kInvalidValue, "a grid of ", grid_x, " blocks");
@@ -335,7 +378,8 @@ Result cuTensorMapEncodeTiled(TensorMap* map, int type, uint32_t rank, void* bas
   return serve(__func__, [&] {
     require_context();
     require(current->architecture >= 90, kNotSupported, "the chip has no TMA");
-    require((type == kMapUint8 || type == kMapUint16) && interleave == 0 && fill == 0,
+    require((type == kMapUint8 || type == kMapUint16) && interleave == kMapNoInterleave &&
+                fill == kMapFillZeros,
             kNotSupported, "this type, interleave or fill is not emulated");
     require(rank >= 1 && rank <= MapContents::kRank, kInvalidValue, "rank ", rank);
     require(swizzle >= 0 && swizzle <= kMapSwizzle128, kInvalidValue, "swizzle ", swizzle);

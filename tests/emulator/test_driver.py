@@ -1,8 +1,6 @@
 """The emulated driver refuses what the real one does, and the host code reports its errors."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_void_p
 
@@ -11,6 +9,7 @@ import torch
 from checks import FP16, check
 from drivers import Driver, DriverError
 from emulation import BUILD, activate, launched_by, needs_emulator
+from programs import run_python
 
 import oneflash
 from oneflash import _abi
@@ -24,6 +23,11 @@ SOUND_MAP = dict(extents=(64, 8, 1, 1, 1), strides=(128,) * 4, box=(64, 8, 1, 1,
 @pytest.fixture
 def driver():
     return Driver(_abi.LIBRARY_PATH, bytes(BUILD / "modules/probes.so"), "cpu", 90)
+
+
+def unload_all_kernels():
+    for ordinal in range(len(_abi.describe(True)["cuda"]["devices"])):
+        assert _abi.library.cuDevicePrimaryCtxReset_v2(ordinal) == 0
 
 
 def refusal(action):
@@ -108,6 +112,48 @@ def test_a_driver_error_is_reported_and_the_next_call_works(function, code, exce
     check(*inputs, backward=False)
 
 
+def test_kernels_are_loaded_again_after_a_reset(monkeypatch):
+    inputs = activate("sm90", 90, monkeypatch).qkv(1, 70, 70, 1, 1, 64)
+    for _ in range(2):
+        check(*inputs, backward=False)
+        unload_all_kernels()
+
+
+@pytest.mark.parametrize(
+    ("chip", "forced_ptx", "expected"), [(90, 0, 1), (120, 0, 1), (120, 1, 0), (80, 0, 0)]
+)
+def test_only_code_that_can_wait_starts_early(chip, forced_ptx, expected, monkeypatch, request):
+    inputs = activate("", chip, monkeypatch).qkv(1, 1, 20, 1, 1, 64)
+    monkeypatch.setenv("CUDA_FORCE_PTX_JIT", str(forced_ptx))
+    unload_all_kernels()
+    request.addfinalizer(unload_all_kernels)
+    before = _abi.library.oneflash_emulator_early_launches()
+    check(*inputs, backward=False)
+    assert _abi.library.oneflash_emulator_early_launches() - before == expected
+
+
+def test_a_call_from_an_exit_handler():
+    """A handler registered before the first call runs after that call's statics are destroyed."""
+    script = """
+        import ctypes, numpy
+        from oneflash import _abi, _arrays, _calls, _options
+
+        kind = _arrays.NumpyArrays(numpy)
+        kind.device = lambda array: (_abi.CUDA, 4, 0)
+        q, out = numpy.ones((2, 1, 1, 1, 64), "float16")
+        arrays = dict(q=q, k=q, v=q, out=out)
+        call = bytes(_calls._pack_attention(kind, _options.make_options(), arrays))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((arrays, call)))  # outlive the interpreter
+
+        libc, library = ctypes.CDLL(None), _abi.library
+        library.oneflash_last_error.restype = ctypes.c_void_p
+        libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(library.oneflash_last_error()), None)
+        libc["__cxa_atexit"](library.oneflash_forward, call, None)
+        assert library.oneflash_forward(call) == 0
+    """
+    assert run_python(script, env={**os.environ, "MALLOC_PERTURB_": "165"}) == "\n"
+
+
 def test_too_old_a_gpu_is_named(monkeypatch):
     inputs = activate("", 52, monkeypatch).qkv(1, 4, 4, 1, 1, 8)
     with pytest.raises(oneflash.UnsupportedError, match=r"sm_52 \(driver for CUDA 12.9\).*sm_61"):
@@ -133,8 +179,7 @@ def first_device(**settings):
         "from oneflash import _abi; found = _abi.describe(True)['cuda'];"
         "print(found['error'] or found['devices'][0])"
     )
-    command = [sys.executable, "-c", script]
-    return subprocess.check_output(command, env={**os.environ, **settings}, text=True)
+    return run_python(script, env={**os.environ, **settings})
 
 
 def test_too_old_a_driver_is_named():
