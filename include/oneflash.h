@@ -122,8 +122,7 @@ typedef struct oneflash_attention {
   oneflash_tensor k;   /* q's type, or in the forward float8; heads divide q's */
   oneflash_tensor v;   /* as k, with any last extent, value_dim */
   oneflash_tensor out; /* as q with value_dim; bfloat16 for a float8 q. The backward reads it */
-  oneflash_tensor
-      lse; /* float32 (batch, heads, rows) or (heads, tokens); optional in the forward */
+  oneflash_tensor lse; /* float32 (batch, heads, rows) or (heads, tokens). A forward may omit it */
 
   /* The backward's input and outputs, each shaped and typed like its namesake. */
   oneflash_tensor dout;

@@ -9,6 +9,7 @@
 #include "api/device_indices.h"
 #include "api/index_check.h"
 #include "api/normalise.h"
+#include "api/sized_structs.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
@@ -16,8 +17,6 @@ namespace oneflash::api {
 namespace {
 
 constexpr std::array kBackendNames{"auto", "cpu", "simt", "mma", "sm90"};
-constexpr uint32_t kMinStructSize = 8;
-constexpr uint32_t kMaxStructSize = 1 << 16;
 constexpr uintptr_t kWorkspaceAlignment = 256;
 
 // Of a fixed size, so that reporting a failure cannot fail.
@@ -42,42 +41,6 @@ oneflash_status guarded(const Body& body) noexcept {
   } catch (...) {
     return report(ONEFLASH_INTERNAL_ERROR, "an unknown exception was thrown");
   }
-}
-
-// How many bytes a caller's struct, of any release, has in common with ours.
-uint32_t common_size(const char* name, const void* theirs, uint32_t our_size) {
-  if (theirs == nullptr) refuse(name, " is null; it must point to a struct");
-  uint32_t size = 0;
-  std::memcpy(&size, theirs, sizeof size);
-  if (size < kMinStructSize || size > kMaxStructSize) {
-    refuse(name, "->struct_size is ", size, "; it must be the struct's sizeof, here ", our_size);
-  }
-  const auto* bytes = static_cast<const unsigned char*>(theirs);
-  for (uint32_t offset = our_size; offset < size; ++offset) {
-    if (bytes[offset] != 0) {
-      fail(ONEFLASH_UNSUPPORTED, name, "->struct_size is ", size, " and byte ", offset,
-           " is set; oneflash " ONEFLASH_VERSION " knows only the first ", our_size);
-    }
-  }
-  return std::min(size, our_size);
-}
-
-void check_device(const oneflash_device& device) {
-  if (device.type != ONEFLASH_CPU && device.type != ONEFLASH_CUDA) {
-    refuse("device.type is ", device.type, "; it must be 0 (CPU) or 1 (CUDA)");
-  }
-  if (device.index < 0) refuse("device.index is ", device.index, "; it must not be negative");
-}
-
-// The caller's struct, with zeros for the fields that it predates.
-template <typename Call>
-Call read_call(const Call* theirs) {
-  const uint32_t size = common_size("call", theirs, sizeof(Call));
-  Call call;
-  std::memcpy(&call, theirs, size);
-  std::memset(reinterpret_cast<char*>(&call) + size, 0, sizeof call - size);
-  check_device(call.device);
-  return call;
 }
 
 std::string_view environment(const char* name) {

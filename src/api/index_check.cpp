@@ -81,7 +81,7 @@ void check_pages(const Problem& problem, const SequenceSpan& keys) {
     const int64_t page = problem.cache.block_table(keys.entry, column);
     if (page < 0 || page >= problem.keys.entries) {
       refuse_index("block_table[", keys.entry, ", ", column, "] is ", page,
-                   "; it is in use, so it must ", "be one of the cache's ", problem.keys.entries,
+                   "; it is in use, so it must be one of the cache's ", problem.keys.entries,
                    " pages");
     }
   }
@@ -101,7 +101,7 @@ void check_indices(const Problem& problem) {
     const Sequence sequence = locate(problem, index);
     if (!sequence.valid()) {  // all that is left to be wrong is a rotary position
       refuse_index("rotary_cos and rotary_sin have ", append.rotary_rows,
-                   " positions; they must cover ", "the new rows of sequence ", index,
+                   " positions; they must cover the new rows of sequence ", index,
                    ", which start at position ", rotary_position(problem, index));
     }
     check_pages(problem, sequence.keys);

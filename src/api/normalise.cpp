@@ -274,7 +274,7 @@ class AttentionReader {
 
   // Takes an array over (batch, heads, queries, keys) whose entries each cover a square of side
   // `tile`, and holds the sequences to its extents.
-  Tensor take_over_scores(const char* name, const oneflash_tensor& argument, DType dtype,
+  Tensor take_over_scores(const char* name, const oneflash_tensor& argument, DTypes dtypes,
                           int32_t tile) {
     const auto varies = [](const RowLayout& layout) {
       return layout.packed() || layout.used.present();
@@ -292,8 +292,8 @@ class AttentionReader {
                                problem_.queries, ragged_queries);
     const Axis keys =
         reach(tile == 1 ? "keys" : "key tiles", &Tensor::column_stride, problem_.keys, ragged_keys);
-    const Tensor tensor = take(name, argument, dtype == DType::kF32 ? kFloats : DTypes{dtype},
-                               {batch_.or_one(), heads_.or_one(), queries, keys});
+    const Tensor tensor =
+        take(name, argument, dtypes, {batch_.or_one(), heads_.or_one(), queries, keys});
     const auto cap = [tile](RowLayout& layout, int64_t extent) {
       if (extent == 1) return;
       layout.longest = static_cast<int32_t>(min_of<int64_t>(layout.longest, extent * tile));
@@ -305,13 +305,13 @@ class AttentionReader {
 
   void read_masks() {
     problem_.tile_mask.is_sparse = has(ONEFLASH_SPARSE_MASK);
-    if (given(call_.bias)) problem_.bias = take_over_scores("bias", call_.bias, DType::kF32, 1);
-    if (given(call_.mask)) problem_.mask = take_over_scores("mask", call_.mask, DType::kBool, 1);
+    if (given(call_.bias)) problem_.bias = take_over_scores("bias", call_.bias, kFloats, 1);
+    if (given(call_.mask)) problem_.mask = take_over_scores("mask", call_.mask, {DType::kBool}, 1);
     require("mask_bits", call_.mask_bits, "mask_tiles", call_.mask_tiles);
     if (!given(call_.mask_tiles)) return;
     if (given(call_.mask)) refuse("mask and mask_tiles are both given; a call takes one of them");
     TileMask& mask = problem_.tile_mask;
-    mask.tiles = take_over_scores("mask_tiles", call_.mask_tiles, DType::kI32, kMaskTile);
+    mask.tiles = take_over_scores("mask_tiles", call_.mask_tiles, {DType::kI32}, kMaskTile);
     if (!given(call_.mask_bits)) return;
     constexpr int64_t kWords = kMaskTile / 32;
     const Tensor bits = take("mask_bits", call_.mask_bits, {DType::kI32},
