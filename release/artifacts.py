@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import gzip
-import hashlib
 import io
-import json
-import os
 import sys
 import tarfile
 import zipfile
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from release import tools
 from release.fatbins import Fatbins
 from release.platforms import Platform
-from release.process import ReleaseError, run
+from release.process import jobs, run
 from release.source import Source
-
-CHECKSUMS = "SHA256SUMS"
-MANIFEST = "manifest.json"
 
 
 def wheel_name(version: str, platform: Platform) -> str:
@@ -30,10 +23,6 @@ def wheel_name(version: str, platform: Platform) -> str:
 
 def sdk_name(version: str, platform: Platform) -> str:
     return f"oneflash-sdk-{version}-{platform.name}.{'zip' if platform.is_windows else 'tar.gz'}"
-
-
-def sha256(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
 def build_wheel(
@@ -50,8 +39,7 @@ def build_wheel(
     environment = {
         "SOURCE_DATE_EPOCH": str(source.epoch),
         "_PYTHON_HOST_PLATFORM": platform.wheel_tag,
-        "CMAKE_BUILD_PARALLEL_LEVEL": os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL")
-        or str(os.cpu_count()),
+        "CMAKE_BUILD_PARALLEL_LEVEL": jobs(),
         **dict.fromkeys(("CFLAGS", "CXXFLAGS", "ASMFLAGS", "LDFLAGS", "CMAKE_ARGS"), ""),
     }
     command = (sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", dist)
@@ -84,11 +72,10 @@ def build_sdk(source: Source, tree: Path, platform: Platform, dist: Path) -> Non
             tar.addfile(entry, io.BytesIO(content))
 
 
-def write_manifest(source: Source, fatbins: Fatbins, dist: Path) -> None:
-    """Also writes SHA256SUMS, which covers the manifest."""
+def manifest(source: Source, fatbins: Fatbins) -> dict[str, object]:
     toolchain = {"nvcc": fatbins.nvcc, "zig": tools.ZIG_VERSION}
     toolchain.update({name: metadata.version(name) for name in ("cmake", "scikit-build-core")})
-    manifest = {
+    return {
         "version": source.version,
         "commit": source.commit,
         "date": source.date,
@@ -98,31 +85,3 @@ def write_manifest(source: Source, fatbins: Fatbins, dist: Path) -> None:
         "kernels": len(fatbins.kernels),
         "kernel_filter": fatbins.kernel_filter,
     }
-    (dist / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-    write_checksums(dist)
-
-
-def read_manifest(dist: Path) -> Any:
-    return json.loads((dist / MANIFEST).read_text())
-
-
-def write_checksums(dist: Path) -> None:
-    lines = [f"{sha256(path)}  {path.name}\n" for path in sorted(dist.iterdir())]
-    (dist / CHECKSUMS).write_text("".join(lines))
-
-
-def parse_checksums(text: str) -> dict[str, str]:
-    return {
-        name: digest for digest, _, name in (line.partition("  ") for line in text.splitlines())
-    }
-
-
-def checked_files(dist: Path) -> list[Path]:
-    """Every file of the release in `dist`, once each has matched its checksum."""
-    if not (dist / CHECKSUMS).exists():
-        raise ReleaseError(f"{dist} has no {CHECKSUMS}: it must be the result of `make release`")
-    checksums = parse_checksums((dist / CHECKSUMS).read_text())
-    for name, digest in checksums.items():
-        if not (dist / name).is_file() or sha256(dist / name) != digest:
-            raise ReleaseError(f"{dist / name} is missing, or does not match {CHECKSUMS}")
-    return [dist / name for name in (*checksums, CHECKSUMS)]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from release import artifacts, catalogue, fatbins, site, source, tools, verify
+from release import artifacts, catalogue, fatbins, inventory, site, source, tools, verify
 from release.folders import replacing
 from release.platforms import PLATFORMS
 from release.process import ROOT, ReleaseError, step
@@ -25,7 +25,7 @@ def _build_files(commit: source.Source, gpu_code: fatbins.Fatbins, work: Path, d
         with step(f"Wheel and SDK for {platform.name}"):
             artifacts.build_wheel(commit, tree, platform, gpu_code, dist)
             artifacts.build_sdk(commit, tree, platform, dist)
-    artifacts.write_manifest(commit, gpu_code, dist)
+    inventory.seal(dist, artifacts.manifest(commit, gpu_code))
     return tree
 
 
@@ -60,7 +60,7 @@ def release(dist: Path, work: Path, given: Path | None, kernel_filter: str, url:
             site.write([catalogue.from_folder(staged)], url, staged / "site")
         with step("Installing and running, natively, under Wine and under qemu"):
             try_installed(staged, "not test_suite")
-    for path in artifacts.checked_files(dist):
+    for path in inventory.checked_files(dist):
         print(f"{path.stat().st_size / 1e6:6.1f} MB  {path}")
     if gpu_code.kernel_filter:
         print(f"This is a trial build, with only the kernels that match {gpu_code.kernel_filter}.")
@@ -68,14 +68,14 @@ def release(dist: Path, work: Path, given: Path | None, kernel_filter: str, url:
 
 def reproduce(dist: Path, work: Path, given: Path | None) -> None:
     """Builds the commit again in other folders, and compares the result with `dist`."""
-    first = {path.name: artifacts.sha256(path) for path in artifacts.checked_files(dist)}
+    first = {path.name: inventory.sha256(path) for path in inventory.checked_files(dist)}
     commit, again = source.identify(ROOT), work / "again"
     shutil.rmtree(again, ignore_errors=True)
     (again / "dist").mkdir(parents=True)
-    kernel_filter = artifacts.read_manifest(dist)["kernel_filter"]
+    kernel_filter = inventory.read_manifest(dist)["kernel_filter"]
     gpu_code = fatbins.read(given) if given else fatbins.compile_into(again / "gpu", kernel_filter)
     _build_files(commit, gpu_code, again / "host", again / "dist")
-    second = {path.name: artifacts.sha256(path) for path in (again / "dist").iterdir()}
+    second = {path.name: inventory.sha256(path) for path in (again / "dist").iterdir()}
     if differing := sorted({name for name, _ in first.items() ^ second.items()}):
         raise ReleaseError(f"{dist} and {again / 'dist'} differ in {', '.join(differing)}")
     print(f"All {len(first)} files have the same bytes.")

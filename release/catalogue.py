@@ -14,7 +14,7 @@ from urllib.parse import quote, urlsplit
 
 from packaging.version import InvalidVersion, Version
 
-from release import artifacts
+from release import inventory
 from release.process import ReleaseError
 
 
@@ -45,10 +45,10 @@ def clean_url(name: str, url: str) -> str:
 
 def from_folder(dist: Path) -> Release:
     files = [
-        File(path.name, path.stat().st_size, artifacts.sha256(path), path)
-        for path in artifacts.checked_files(dist)
+        File(path.name, path.stat().st_size, inventory.sha256(path), path)
+        for path in inventory.checked_files(dist)
     ]
-    manifest = artifacts.read_manifest(dist)
+    manifest = inventory.read_manifest(dist)
     return Release(Version(manifest["version"]), manifest["date"], manifest["notes"], files)
 
 
@@ -78,19 +78,19 @@ def _from_reply(reply: Any) -> Release | None:
         asset["name"]: clean_url("a file's URL", asset["browser_download_url"])
         for asset in reply.get("assets") or []
     }
-    if reply.get("draft") or artifacts.CHECKSUMS not in urls:
+    if reply.get("draft") or inventory.CHECKSUMS not in urls:
         return None
     try:
         version = Version(reply["tag_name"])
     except InvalidVersion:
         return None
-    checksums = artifacts.parse_checksums(_fetch(urls[artifacts.CHECKSUMS])[0])
+    checksums = inventory.parse_checksums(_fetch(urls[inventory.CHECKSUMS])[0])
     if missing := sorted(set(checksums) - set(urls)):
         raise ReleaseError(f"release {version} lacks {', '.join(missing)}")
     files = [
         File(name, asset["size"], checksums.get(name, ""), urls[name], asset.get("download_count"))
         for asset in reply["assets"]
-        if (name := asset["name"]) in checksums or name == artifacts.CHECKSUMS
+        if (name := asset["name"]) in checksums or name == inventory.CHECKSUMS
     ]
     return Release(version, (reply.get("published_at") or "")[:10], reply.get("body") or "", files)
 

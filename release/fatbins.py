@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from release import tools
-from release.process import ROOT, ReleaseError, run
+from release.process import ROOT, ReleaseError, jobs, run
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,6 @@ def compile_into(folder: Path, kernel_filter: str) -> Fatbins:
         f"-DONEFLASH_KERNEL_FILTER={kernel_filter}",
     )
     run("cmake", "-S", ROOT, "-B", folder, "-GNinja", *options)
-    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(os.cpu_count())
-    if subprocess.run(["ninja", "-C", folder, "-j", jobs, "fatbins"]).returncode:
+    if subprocess.run(["ninja", "-C", folder, "-j", jobs(), "fatbins"]).returncode:
         raise ReleaseError("the GPU code did not compile")
     return read(folder)

@@ -40,6 +40,11 @@ def run(*command: object, env: Mapping[str, str] | None = None, cwd: Path | None
     return done.stdout
 
 
+def jobs() -> str:
+    """How many compilers may run at once."""
+    return os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(os.cpu_count())
+
+
 @contextlib.contextmanager
 def step(name: str) -> Iterator[None]:
     print(f"{name} ...", flush=True)

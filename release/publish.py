@@ -6,13 +6,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from release import artifacts
+from release import inventory
 from release.process import ReleaseError, run
 
 
 def publish(dist: Path) -> None:
-    files = artifacts.checked_files(dist)
-    manifest = artifacts.read_manifest(dist)
+    files = inventory.checked_files(dist)
+    manifest = inventory.read_manifest(dist)
     if manifest["kernel_filter"]:
         raise ReleaseError(
             f"{dist} is a trial build, with only the kernels that match "

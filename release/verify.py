@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from release import artifacts, tools
+from release import artifacts, inventory, tools
 from release.binaries import Linkage, read_linkage
 from release.fatbins import Fatbins
 from release.platforms import ARCHITECTURES, PLATFORMS, Platform
@@ -133,7 +133,7 @@ def verify_fatbins(fatbins: Fatbins) -> None:
 
 
 def verify_files(dist: Path, tree: Path, fatbins: Fatbins) -> None:
-    version = artifacts.read_manifest(dist)["version"]
+    version = inventory.read_manifest(dist)["version"]
     faults = []
     for platform in PLATFORMS:
         path = dist / artifacts.wheel_name(version, platform)

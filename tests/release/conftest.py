@@ -2,14 +2,13 @@
 
 import functools
 import http.server
-import json
 import os
 import threading
 from pathlib import Path
 
 import pytest
 
-from release import artifacts
+from release import inventory
 
 for module in ("elftools", "jinja2", "pefile", "uv"):
     pytest.importorskip(module)
@@ -32,12 +31,10 @@ def make_dist(tmp_path):
     def make(version, *names, notes="", kernel_filter=""):
         folder = tmp_path / f"dist-{version}"
         folder.mkdir()
-        manifest = {"version": version, "commit": "c0ffee", "date": "2026-01-02", "notes": notes}
-        text = json.dumps({**manifest, "kernel_filter": kernel_filter})
-        (folder / artifacts.MANIFEST).write_text(text)
         for name in names:
             (folder / name).write_text(name)
-        artifacts.write_checksums(folder)
+        manifest = {"version": version, "commit": "c0ffee", "date": "2026-01-02", "notes": notes}
+        inventory.seal(folder, {**manifest, "kernel_filter": kernel_filter})
         return folder
 
     return make

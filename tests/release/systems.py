@@ -5,7 +5,7 @@ from pathlib import PureWindowsPath
 
 import pytest
 
-from release import artifacts, tools
+from release import artifacts, inventory, tools
 from release.platforms import ARM, LINUX, WINDOWS
 from release.process import run
 
@@ -50,7 +50,7 @@ class Linux:
         return self.run(self.interpreter, *words, **options)
 
     def install(self, dist):
-        wheel = dist / artifacts.wheel_name(artifacts.read_manifest(dist)["version"], self.platform)
+        wheel = dist / artifacts.wheel_name(inventory.read_manifest(dist)["version"], self.platform)
         options = ("--isolated", "--no-index", "--no-deps", "--no-compile", *self.install_options)
         self.python("-m", "pip", "install", *options, self.path(wheel))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import systems
 
-from release import artifacts, tools
+from release import artifacts, inventory, tools
 from release.process import ROOT, run
 
 pytestmark = [pytest.mark.release, pytest.mark.timeout(1200)]
@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 
 @pytest.fixture(scope="module")
 def manifest(dist):
-    return artifacts.read_manifest(dist)
+    return inventory.read_manifest(dist)
 
 
 @pytest.fixture(scope="module", params=systems.each(systems.Linux, systems.Windows, systems.Arm))
