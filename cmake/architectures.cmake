@@ -12,6 +12,9 @@ elseif(ONEFLASH_NVCC AND NOT ONEFLASH_CUDA_ARCHITECTURES STREQUAL "none")
   string(REGEX MATCH "release ([0-9]+\\.[0-9]+)" _ "${text}")
   set(ONEFLASH_NVCC_VERSION ${CMAKE_MATCH_1})
   execute_process(COMMAND ${ONEFLASH_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
+  if(ONEFLASH_NVCC_VERSION VERSION_LESS 12.1)  # the code for these chips has instructions of PTX 8.1
+    string(REGEX REPLACE "sm_(89|90)" "" known "${known}")
+  endif()
 
   if(ONEFLASH_CUDA_ARCHITECTURES MATCHES "^(all|release)$")
     # Machine code also runs on later chips of its major version, and PTX on all later chips.
@@ -26,20 +29,27 @@ elseif(ONEFLASH_NVCC AND NOT ONEFLASH_CUDA_ARCHITECTURES STREQUAL "none")
                     OUTPUT_VARIABLE text ERROR_QUIET)
     string(REGEX MATCHALL "[0-9]+\\.[0-9]" wanted "${text}")
     list(TRANSFORM wanted REPLACE "\\." "")
-    list(TRANSFORM wanted REPLACE "^90$" "90a")
-    list(REMOVE_DUPLICATES wanted)
   else()
     set(wanted ${ONEFLASH_CUDA_ARCHITECTURES})
   endif()
+  list(TRANSFORM wanted REPLACE "^90$" "90a")  # plain sm_90 has no wgmma
+  list(REMOVE_DUPLICATES wanted)
+  if(wanted AND ONEFLASH_NVCC_VERSION VERSION_LESS 12.0)
+    message(FATAL_ERROR "${ONEFLASH_NVCC} is nvcc ${ONEFLASH_NVCC_VERSION}, but C++20 needs 12.0 or "
+                        "later: install a newer one, or set ONEFLASH_CUDA_ARCHITECTURES to 'none'")
+  endif()
 
   foreach(architecture IN LISTS wanted)
-    string(REGEX MATCH "^[0-9]+" number ${architecture})
-    if(number AND known MATCHES "sm_${number}[\r\n]")
+    if(NOT architecture MATCHES "^([0-9]+)(a|-ptx)?$")
+      message(FATAL_ERROR "ONEFLASH_CUDA_ARCHITECTURES has '${architecture}', but must be all, "
+                          "release, native, none, or a list such as 80;90a;80-ptx")
+    endif()
+    if(known MATCHES "sm_${CMAKE_MATCH_1}[\r\n]")
       list(APPEND ONEFLASH_ARCHITECTURES ${architecture})
     elseif(NOT ONEFLASH_CUDA_ARCHITECTURES STREQUAL "all")
       string(REGEX MATCHALL "[0-9]+" known "${known}")
       message(FATAL_ERROR "ONEFLASH_CUDA_ARCHITECTURES asks for '${architecture}', but nvcc "
-                          "${ONEFLASH_NVCC_VERSION} knows only ${known}")
+                          "${ONEFLASH_NVCC_VERSION} can build oneflash only for ${known}")
     endif()
   endforeach()
 elseif(NOT ONEFLASH_CUDA_ARCHITECTURES MATCHES "^(all|native|none)$")
