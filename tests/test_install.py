@@ -3,6 +3,7 @@
 The environments borrow torch and transformers from the one that runs the tests.
 """
 
+import email
 import importlib.metadata
 import os
 import sys
@@ -25,6 +26,13 @@ CLEAN = {
 }
 
 
+FOR_THE_CPU = (
+    "--no-deps",
+    "--no-build-isolation",
+    "-Ccmake.define.ONEFLASH_CUDA_ARCHITECTURES=none",
+)
+
+
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
     """A folder with oneflash, built from a git URL for the CPU alone, and its aliases."""
@@ -33,12 +41,7 @@ def wheels(tmp_path_factory):
         (folder / Path(given).name).symlink_to(Path(given).resolve())
     else:
         source = f"git+{ROOT.as_uri()}" if (ROOT / ".git").exists() else ROOT
-        options = (
-            "--no-deps",
-            "--no-build-isolation",
-            "-Ccmake.define.ONEFLASH_CUDA_ARCHITECTURES=none",
-        )
-        run(sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", folder, source)
+        run(sys.executable, "-m", "pip", "wheel", *FOR_THE_CPU, "--wheel-dir", folder, source)
     run(sys.executable, ROOT / "python/wheels/alias_wheels.py", folder)
     return folder
 
@@ -114,6 +117,30 @@ def test_the_wheel_serves_any_python(wheels):
     (wheel,) = wheels.glob("oneflash-*-py3-none-*.whl")
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {top for top in tops if not top.endswith(".dist-info")} == {"oneflash", "oneflash.pth"}
+
+
+def test_the_fa3_alias_lands_beside_oneflash(wheels):
+    """Fedora and Red Hat keep purelib and platlib in different folders."""
+
+    def roots():
+        for wheel in (*wheels.glob("oneflash-*"), *wheels.glob("flash_attn_3-*")):
+            with zipfile.ZipFile(wheel) as archive:
+                (name,) = (name for name in archive.namelist() if name.endswith("-info/WHEEL"))
+                yield email.message_from_bytes(archive.read(name))["Root-Is-Purelib"]
+
+    assert list(roots()) == ["false", "false"]
+
+
+@pytest.mark.skipif("ONEFLASH_TEST_WHEEL" in os.environ, reason="builds from the checkout")
+@pytest.mark.parametrize("environment", ["pip"], indirect=True)
+def test_an_editable_install(environment):
+    unoptimised = "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"  # builds sooner
+    environment.manage("install", *FOR_THE_CPU, unoptimised, "--editable", ROOT)
+    environment.run(f"""
+        import flash_attn, torch
+        assert flash_attn.__file__.startswith({str(ROOT)!r})
+        assert (flash_attn.flash_attn_func(*torch.ones(3, 1, 4, 2, 8)) == 1).all()
+    """)
 
 
 def test_install_opt_in_and_remove(environment, wheels):

@@ -90,7 +90,10 @@ def _library_path() -> Path:
     if override:
         return Path(override).resolve()
     names = {"win32": "oneflash.dll", "darwin": "liboneflash.dylib"}
-    return Path(__file__).resolve().parent / "lib" / names.get(sys.platform, "liboneflash.so")
+    name = names.get(sys.platform, "liboneflash.so")
+    # An editable install has two folders: the checkout's, and one for what was built.
+    paths = [Path(folder).resolve() / "lib" / name for folder in sys.modules["oneflash"].__path__]
+    return next(filter(Path.exists, paths), paths[0])
 
 
 def load(path: Path) -> ctypes.CDLL:

@@ -13,7 +13,8 @@ import zipfile
 from pathlib import Path
 
 ALIASES = Path(__file__).resolve().parents[1] / "oneflash" / "_aliases"
-WHEEL = b"Wheel-Version: 1.0\nGenerator: oneflash\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+# A .pth file's path is relative, so it must land beside oneflash, in platlib.
+WHEEL = b"Wheel-Version: 1.0\nGenerator: oneflash\nRoot-Is-Purelib: false\nTag: py3-none-any\n"
 
 
 def write_wheel(wheel: Path, info: str, files: dict[str, bytes]) -> None:
