@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import oneflash
+from oneflash import _doctor
 from oneflash._bench import rows
 
 
 def _names(text: str) -> list[str]:
-    return [] if text == "none" else text.split(",")
+    return list(dict.fromkeys(text.split(",")))
+
+
+def _peers(text: str) -> list[str]:
+    return [] if text == "none" else _names(text)
 
 
 def _positive(text: str) -> int:
@@ -25,6 +31,8 @@ def _output(text: str) -> Path:
     path = Path(text)
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"is {text!r}, but must be a file in an existing folder")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"is {text!r}, but that cannot be written")
     return path
 
 
@@ -51,7 +59,7 @@ def _add_bench_arguments(bench: argparse.ArgumentParser) -> None:
     add("--passes", type=_names, metavar="LIST", help="from forward,backward,both")
     add(
         "--peers",
-        type=_names,
+        type=_peers,
         metavar="LIST",
         help="from cudnn,flash,efficient,torch,fa3,flex,stored,alias, or none (default: by row)",
     )
@@ -79,18 +87,26 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = make_parser().parse_args(argv)
-    if arguments.command == "doctor":
-        from oneflash import _doctor
-
-        return _doctor.main(arguments.json)
+def _bench(arguments: argparse.Namespace) -> int:
     try:
         from oneflash._bench import command
 
         return command.main(arguments)
+    except BrokenPipeError:
+        raise
     except ModuleNotFoundError as error:
         print(f"oneflash bench: needs {error.name}: pip install {error.name}", file=sys.stderr)
     except (ValueError, ImportError, OSError) as error:
         print(f"oneflash bench: {error}", file=sys.stderr)
     return 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(argv)
+    try:
+        status = _bench(arguments) if arguments.command == "bench" else _doctor.main(arguments.json)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would flush again on its way out
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return status

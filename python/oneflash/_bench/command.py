@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import math
+import os
 import platform
 import warnings
 from collections.abc import Iterable, Sequence
@@ -27,6 +29,25 @@ def _require_known(option: str, given: Iterable[str], known: Iterable[str]) -> N
             raise ValueError(f"{option} is {name!r}, but must be among: {', '.join(known)}")
 
 
+def _require_room(row: Row, on_gpu: bool) -> None:
+    """A host that runs out of memory ends the process, and perhaps others, without an error."""
+    memory = math.inf
+    if on_gpu:
+        memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    elif hasattr(os, "sysconf"):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if row.input_bytes > memory:
+        raise ValueError(
+            f"--shape is {row.name!r}, whose inputs take {row.input_bytes / 1e9:.3g} GB, but the "
+            f"device has {memory / 1e9:.3g} GB"
+        )
+
+
+def _directions(row: Row, arguments: argparse.Namespace) -> list[str]:
+    wanted = arguments.passes or row.passes
+    return [each for each in wanted if each == "forward" or row.passes != ("forward",)]
+
+
 def _select_rows(arguments: argparse.Namespace, on_gpu: bool) -> dict[str, list[Row]]:
     known = rows.groups(torch.get_num_threads())
     _require_known("a group", arguments.groups, known)
@@ -37,6 +58,8 @@ def _select_rows(arguments: argparse.Namespace, on_gpu: bool) -> dict[str, list[
     if arguments.shape:
         usual = ("cudnn", "flash", "efficient", "fa3") if on_gpu else ("torch",)
         chosen["custom"] = [rows.parse_shape(text, usual) for text in arguments.shape]
+        for row in chosen["custom"]:
+            _require_room(row, on_gpu)
     peers_given = arguments.peers is not None
     if peers_given:
         _require_known("a peer", arguments.peers, PEERS)
@@ -49,6 +72,8 @@ def _select_rows(arguments: argparse.Namespace, on_gpu: bool) -> dict[str, list[
                 selected.setdefault(name, []).append(dataclasses.replace(row, peers=peers))
     if not selected:
         raise ValueError(f"--only is {arguments.only}, but no row's name contains that")
+    if not any(_directions(row, arguments) for group in selected.values() for row in group):
+        raise ValueError(f"--passes is {arguments.passes}, but these rows have only a forward")
     return selected
 
 
@@ -96,15 +121,10 @@ def _race_group(
     columns = [*run["ours"], *peers, *[report.FA3_LEVEL] * carried]
     table = report.Table(run, group, [row.name for row in members], columns)
     for row in members:
-        directions = [
-            direction
-            for direction in arguments.passes or row.passes
-            if direction == "forward" or row.passes != ("forward",)
-        ]
         racing = [*ours, *(PEERS[name] for name in row.peers if name in peers)]
         recorded = dict(zip(rows.PASSES, row.recorded))
         try:
-            for result in race_row(row, directions, racing, timer):
+            for result in race_row(row, _directions(row, arguments), racing, timer):
                 result["group"] = group
                 if result["pass"] in recorded:
                     report.add_fa3_level(run, result, recorded[result["pass"]])
@@ -126,6 +146,8 @@ def main(arguments: argparse.Namespace) -> int:
     ours = [contestants.variant(text) for text in arguments.variant or ["oneflash"]]
     if len({contestant.name for contestant in ours}) < len(ours):
         raise ValueError(f"--variant is {arguments.variant}, but the names must differ")
+    if arguments.json and arguments.chart and arguments.json.resolve() == arguments.chart.resolve():
+        raise ValueError(f"--json and --chart are both {str(arguments.json)!r}, but must differ")
     if arguments.chart:
         from oneflash._bench import chart
 

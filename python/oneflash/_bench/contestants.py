@@ -20,6 +20,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import oneflash
 from oneflash import _abi
 from oneflash._activate import is_alias
+from oneflash._bench.report import BEST, FA3_LEVEL
 from oneflash._bench.workload import Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor, Optional[Tensor]], Tensor]
@@ -61,6 +62,8 @@ def _oneflash(work: Workload) -> Attend:
 
 
 def _alias(work: Workload) -> Attend:
+    _require_dense(work)
+    _refuse_if(work.row.window or work.row.feature, "is raced on plain rows only")
     oneflash.activate("fa2")
     flash_attn_func = importlib.import_module("flash_attn").flash_attn_func
     return lambda q, k, v, _: flash_attn_func(q, k, v, causal=work.row.causal)
@@ -99,6 +102,7 @@ def _flash(work: Workload) -> Attend:
 def _stored(work: Workload) -> Attend:
     row = work.row
     _require_dense(work)
+    _refuse_if(row.causal and row.queries > row.keys, "gives NaN for a row that sees no key")
     hidden = ~work.visible(torch.arange(row.queries, device=work.device), row.queries, row.keys)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
@@ -179,7 +183,7 @@ def variant(text: str) -> Contestant:
     """oneflash under the environment of "NAME" or "NAME:VARIABLE=VALUE,VARIABLE=VALUE"."""
     name, _, settings = text.partition(":")
     pairs = [setting.partition("=") for setting in settings.split(",") if settings]
-    if not name or name in PEERS or not all(key and equals for key, equals, _ in pairs):
+    if name in ("", *PEERS, BEST, FA3_LEVEL) or not all(key and equals for key, equals, _ in pairs):
         raise ValueError(
             f"--variant is {text!r}, but must be NAME or NAME:VARIABLE=VALUE[,VARIABLE=VALUE], "
             "with a name that no peer has"

@@ -12,8 +12,9 @@ from torch import Tensor
 from oneflash import UnsupportedError
 from oneflash._bench.contestants import Contestant, NotApplicable
 from oneflash._bench.rows import Row
+from oneflash._bench.sample import Sample, WrongResult
 from oneflash._bench.timing import Job, Timer
-from oneflash._bench.workload import SCORE_FEATURES, Sample, Workload
+from oneflash._bench.workload import SCORE_FEATURES, Workload
 
 _FORWARDS_IN = {"forward": 1.0, "backward": 2.5, "both": 3.5}
 
@@ -73,7 +74,7 @@ def _peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
 
 def _failure(contestant: Contestant, error: Exception) -> dict[str, Any]:
     absent = isinstance(error, (NotApplicable, UnsupportedError))
-    wrong = isinstance(error, ArithmeticError)
+    wrong = isinstance(error, WrongResult)
     status = "wrong" if wrong else "failed" if contestant.is_ours and not absent else "n/a"
     reason = (str(error).strip() or type(error).__name__).splitlines()[0]
     return {"status": status, "reason": reason}

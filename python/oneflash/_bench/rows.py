@@ -63,6 +63,13 @@ class Row:
     def packed(self) -> bool:
         return bool(self.lengths) and not self.decode
 
+    @property
+    def input_bytes(self) -> int:
+        """Of q, k and v, for a row of one length and type."""
+        of_keys = self.keys * self.kv_heads * (self.dim + self.value_dim)
+        item_bytes = {"fp32": 4, "fp8": 1}.get(self.dtype, 2)
+        return self.batch * (self.queries * self.heads * self.dim + of_keys) * item_bytes
+
 
 def _mask(causal: bool) -> str:
     return "causal" if causal else "full"
@@ -260,4 +267,7 @@ def parse_shape(text: str, peers: tuple[str, ...]) -> Row:
         fields["causal"] = True
     if "page" in fields:
         fields["decode"] = True
-    return Row(text, **fields, peers=peers)
+    row = Row(text, **fields, peers=peers)
+    if row.heads % row.kv_heads:
+        raise ValueError(f"--shape has kv_heads={row.kv_heads}, but that must divide {row.heads}")
+    return row

@@ -1,4 +1,4 @@
-"""A row's inputs, how much work they hold, and the check of a result against float64."""
+"""A row's inputs, and how much work they hold."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ from oneflash._bench.rows import DTYPES, Row
 SCORE_FEATURES = ("dropout", "alibi", "softcap", "sinks")
 
 _COLD_BYTES = 400e6  # decode cycles through this much cache, so that none of it stays in L2
-_SAMPLED_ROWS = 48
-_TOLERANCES = {"fp32": 2e-3, "fp16": 4e-3, "bf16": 2e-2, "fp8": 8e-2}  # of the relative L2 error
 
 MaskFunction = Callable[[Any, Any, Tensor, Tensor], Tensor]
 
@@ -142,74 +140,3 @@ class Workload:
         counted = functools.cache(pairs)
         total = sum(map(counted, self.query_lengths, self.key_lengths))
         return 2.0 * (row.dim + row.value_dim) * row.heads * total
-
-
-class Sample:
-    """Some query rows of one head, in float64. With dout zero elsewhere they decide every gradient.
-
-    That keeps the check cheap at any length.
-    """
-
-    def __init__(self, work: Workload, with_feature: bool) -> None:
-        row = self.row = work.row
-        self.work = work
-        options = work.feature_options if with_feature else {}
-        # A dropout mask is exported from the first head on, so that one is sampled.
-        self.entry, self.head = (0, 0) if "dropout" in options else (row.batch - 1, row.heads - 1)
-        if row.lengths:
-            self.entry = row.lengths.index(row.keys)
-        queries, keys = work.query_lengths[self.entry], work.key_lengths[self.entry]
-        self.rows = torch.linspace(0, queries - 1, _SAMPLED_ROWS).long().unique().to(work.device)
-
-        parts = self._queries(work.q), self._keys(work.k), self._keys(work.v)
-        q, k, v = (part.double().requires_grad_() for part in parts)
-        scores = q @ k.T * row.dim**-0.5
-        if "softcap" in options:
-            scores = options["softcap"] * torch.tanh(scores / options["softcap"])
-        if "alibi_slopes" in options:
-            distance = self.rows[:, None] + keys - queries - torch.arange(keys, device=work.device)
-            scores = scores - options["alibi_slopes"][self.head] * distance.abs()
-        if work.bias is not None:
-            scores = scores + work.bias[0, self.head, self.rows]
-        weights = scores.exp() * work.visible(self.rows, queries, keys)
-        sink = options["sinks"][self.head].exp() if "sinks" in options else 1e-100
-        weights = weights / (weights.sum(-1, keepdim=True) + sink)
-        if "dropout" in options:
-            share = options["dropout"]
-            keep = oneflash.dropout_mask(options["rng_state"], (1, 1, queries, keys), share)
-            weights = weights * keep[0, 0, self.rows] / (1 - share)
-        self.out, self.leaves = weights @ v, (q, k, v)
-
-    def _sequence(self, x: Tensor) -> Tensor:
-        if not self.row.packed:
-            return x[self.entry]
-        lengths = self.work.key_lengths
-        return x.narrow(0, sum(lengths[: self.entry]), lengths[self.entry])
-
-    def _queries(self, x: Tensor) -> Tensor:
-        return self._sequence(x)[:, self.head].float()[self.rows]
-
-    def _keys(self, x: Tensor) -> Tensor:
-        x = x.select(-2, self.head // (self.row.heads // self.row.kv_heads))
-        table = self.work.block_table
-        own = self._sequence(x) if table is None else x.float()[table[self.entry]].flatten(0, 1)
-        return own[: self.work.key_lengths[self.entry]]
-
-    def _require(self, name: str, whole: Tensor, found: Tensor, exact: Tensor) -> None:
-        error = float((found.double() - exact).norm() / exact.norm().clamp(min=1e-3))
-        if not whole.isfinite().all():
-            raise ArithmeticError(f"wrong result: {name} is not finite")
-        if error > _TOLERANCES[self.row.dtype]:
-            raise ArithmeticError(f"wrong result: {name} is off by {error:.1%}")
-
-    def check_output(self, out: Tensor) -> None:
-        self._require("out", out, self._queries(out.detach()), self.out.detach())
-
-    def check_gradients(self, backward: Callable[[Tensor], Sequence[Tensor]]) -> None:
-        dout = torch.zeros_like(self.work.dout)
-        sampled = self._queries(self.work.dout)
-        self._sequence(dout)[self.rows, self.head] = sampled.to(dout.dtype)
-        exact = torch.autograd.grad(self.out, self.leaves, sampled.double(), retain_graph=True)
-        for name, whole, expected in zip(("dq", "dk", "dv"), backward(dout), exact):
-            found = self._queries(whole) if name == "dq" else self._keys(whole)
-            self._require(name, whole, found, expected)

@@ -1,54 +1,21 @@
-"""oneflash doctor and oneflash bench."""
+"""oneflash bench."""
 
 import dataclasses
 import json
 import os
-import sys
 from xml.etree import ElementTree
 
 import pytest
 import torch
 from checks import cases
-from programs import run
 
 import oneflash
-from oneflash import _cli, _doctor
+from oneflash import _cli
 from oneflash._bench import contestants, report, rows, timing
 from oneflash._bench.race import race_row
 from oneflash._bench.workload import Workload
 
 TINY = "batch=1,keys=70,heads=2,dim=32,dtype=fp32,causal"
-
-
-def test_doctor(capsys):
-    assert _cli.main(["doctor", "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)
-    assert found["versions"]["oneflash"] == oneflash.__version__
-    assert all(device["check"]["ok"] for device in found["devices"])
-    assert len(found["devices"]) == 1 + torch.cuda.device_count()
-    assert found["names"]["flash_attn"]["owner"] == "oneflash"
-
-
-def test_doctor_reports_a_wrong_result(capsys, monkeypatch):
-    monkeypatch.setattr(oneflash, "attention", lambda q, k, v, **_: v)
-    assert _cli.main(["doctor"]) == 1
-    assert "Problem: A small call failed on cpu: largest error" in capsys.readouterr().out
-
-
-def test_doctor_advises_on_a_gpu_that_the_build_lacks():
-    found = _doctor.examine()
-    found["cuda"].update(architectures=[], devices=[{}])
-    assert any(is_problem and "no GPU code" in text for is_problem, text in _doctor._advice(found))
-
-
-def test_doctor_explains_a_broken_flash_attn_that_comes_first(tmp_path):
-    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    text = run(
-        sys.executable, "-m", "oneflash", "doctor", status=1, env=dict(os.environ, PYTHONPATH=path)
-    )
-    assert "is broken (ImportError: undefined symbol: _ZN3c10)" in text
-    assert "pip uninstall flash-attn" in text
 
 
 @pytest.fixture
@@ -104,14 +71,28 @@ def test_bench_times_no_wrong_result_and_carries_on(bench, monkeypatch, capsys, 
     [
         (["grids"], "a group is 'grids', but must be among: grid"),
         (["--shape", "keys=-4"], "--shape has 'keys=-4'"),
+        (["--shape", "heads=6,kv_heads=4"], "kv_heads=4, but that must divide 6"),
+        (["--shape", "keys=1000000000,heads=60000"], "whose inputs take 4.61e+07 GB"),
+        (["--shape", "decode", "--passes", "backward"], "these rows have only a forward"),
+        (["--passes", "none"], "a pass is 'none'"),
+        (["--json", "run.svg", "--chart", "./run.svg"], "are both 'run.svg'"),
+        (["--variant", "best peer"], "a name that no peer has"),
         (["--peers", "fa9"], "a peer is 'fa9'"),
         (["--variant", "a:b"], "--variant is 'a:b'"),
         (["--only", "nothing"], "no row's name contains"),
     ],
 )
-def test_bench_names_a_bad_argument(bench, capsys, words, message):
+def test_bench_names_a_bad_argument(bench, capsys, monkeypatch, tmp_path, words, message):
+    monkeypatch.chdir(tmp_path)
     assert bench(*words) == 2
     assert message in capsys.readouterr().err
+
+
+@cases("peer,shape", [("alias", "window=8"), ("alias", "page=16"), ("stored", "queries=99")])
+def test_a_peer_that_cannot_run_a_row_is_not_called_wrong(bench, tmp_path, peer, shape):
+    stored = tmp_path / "run.json"
+    assert bench("--shape", f"{TINY},{shape}", "--peers", peer, "--json", stored) == 0
+    assert json.loads(stored.read_text())["results"][0]["entries"][peer]["status"] == "n/a"
 
 
 @pytest.mark.parametrize("group", rows.groups(2))

@@ -1,0 +1,56 @@
+"""oneflash doctor."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from programs import run
+
+import oneflash
+from oneflash import _cli, _doctor
+
+
+def test_doctor(capsys, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: None)  # an nvidia-smi without a usable GPU
+    assert _cli.main(["doctor", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["versions"]["oneflash"] == oneflash.__version__
+    assert all(device["check"]["ok"] for device in found["devices"])
+    assert len(found["devices"]) == 1 + torch.cuda.device_count()
+    assert found["names"]["flash_attn"]["owner"] == "oneflash"
+
+
+def test_doctor_reports_a_wrong_result(capsys, monkeypatch):
+    monkeypatch.setattr(oneflash, "attention", lambda q, k, v, **_: v)
+    assert _cli.main(["doctor"]) == 1
+    assert "Problem: A small call failed on cpu: largest error" in capsys.readouterr().out
+
+
+def test_doctor_advises_on_a_gpu_that_the_build_lacks():
+    found = _doctor.examine()
+    found["cuda"].update(architectures=[], devices=[{}])
+    assert any(is_problem and "no GPU code" in text for is_problem, text in _doctor._advice(found))
+
+
+def test_doctor_explains_a_broken_flash_attn_that_comes_first(tmp_path):
+    (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    text = run(
+        sys.executable, "-m", "oneflash", "doctor", status=1, env=dict(os.environ, PYTHONPATH=path)
+    )
+    assert "is broken (ImportError: undefined symbol: _ZN3c10)" in text
+    assert "pip uninstall flash-attn" in text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows reports a closed pipe otherwise")
+def test_a_reader_that_has_gone_causes_no_traceback():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as pipe:
+        command = [sys.executable, "-m", "oneflash", "doctor"]
+        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert "BrokenPipeError" not in done.stderr
