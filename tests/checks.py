@@ -94,6 +94,17 @@ def assert_gradient(name, got, exact, dtype):
     assert_within(name, got, exact, bound, "(4 eps)")
 
 
+def assert_gradients(found, exact, dtype):
+    """Both are dq, dk and dv."""
+    for name, ours, theirs in zip(("dq", "dk", "dv"), found, exact):
+        assert_gradient(name, ours, theirs, dtype)
+
+
+def assert_same_but_for_order(got, expected):
+    """Two runs of a backward, whose sums may have been taken in another order."""
+    torch.testing.assert_close(got, expected, atol=1e-3, rtol=2**-7)
+
+
 def reference_options(options, batch, heads, queries, keys):
     translated = {name: value for name, value in options.items() if name not in _HINTS}
     if isinstance(options.get("mask"), oneflash.BlockMask):

@@ -5,6 +5,7 @@ import pytest
 import reference
 import torch
 from checks import assert_output, cases
+from programs import run_python
 
 import oneflash
 
@@ -101,9 +102,25 @@ def test_the_widest_span_and_one_element_more():
         attend(2**40 + 1)
 
 
-def test_numpy_float64_is_refused():
-    with pytest.raises(TypeError, match="q has dtype float64; oneflash takes float32"):
-        oneflash.attention(*[randn(1, 4, 1, 8, dtype="float64")] * 3)
+@cases("dtype", ["float64", "int8", "bool"])
+def test_other_types_are_refused(dtype):
+    run_python(f"""
+        import numpy, oneflash, pytest  # and not ml_dtypes, which teaches NumPy bfloat16
+        with pytest.raises(TypeError, match="q has dtype {dtype}; .* float32"):
+            oneflash.attention(*numpy.zeros((3, 1, 4, 1, 8), "{dtype}"))
+    """)
+
+
+def test_a_byte_swapped_rng_state_gives_the_same_mask():
+    state = numpy.array([1, 2], "int64")
+    forms = state, FORMS["byte-swapped"](state)
+    assert numpy.array_equal(*(oneflash.dropout_mask(each, (1, 1, 9, 9), 0.5) for each in forms))
+
+
+def test_a_window_may_be_an_array():
+    inputs = [randn(1, 40, 2, 24) for _ in "qkv"]
+    found = oneflash.attention(*inputs, window=numpy.array([7, 2]))
+    assert numpy.array_equal(found, oneflash.attention(*inputs, window=(7, 2)))
 
 
 @pytest.mark.cuda

@@ -58,6 +58,8 @@ def test_drawing():
     mask = BlockMask.from_function(lambda batch, head, query, key: key <= query, 384, 384)
     assert mask.draw() == "▒▒····\n██▒▒··\n████▒▒"
     assert mask.draw(width=2) == "▒▒"
+    with pytest.raises(IndexError, match="head is 2, but the mask has only 1"):
+        mask.draw(head=2)
     assert len(ElementTree.fromstring(mask._repr_svg_()).findall("{*}rect")) == 1 + 6
 
 
@@ -71,3 +73,23 @@ def test_errors():
     x = torch.zeros(1, 100, 1, 8)
     with pytest.raises(ValueError, match="made for 90 queries and 90 keys, but the call has 100"):
         oneflash.attention(x, x, x, mask=BlockMask.from_documents(torch.zeros(90)))
+    with pytest.raises(ValueError, match="made for 90 queries, but the call has 100"):
+        oneflash.cache_attention(x, x, x, 90, mask=BlockMask.from_documents(torch.zeros(90)))
+    with pytest.raises(TypeError, match=r"make it with like=q, or pass mask\.to"):
+        oneflash.attention(x, x, x, mask=BlockMask.from_documents(numpy.zeros(100)))
+    with pytest.raises(ValueError, match=r"^mask\.tiles has shape \(3, 1, 1, 1\)"):
+        oneflash.attention(x, x, x, mask=BlockMask.from_documents(torch.zeros(3, 100)))
+
+
+@pytest.mark.parametrize(
+    "error,message,visible,queries",
+    [
+        (TypeError, "visible is None", None, 4),
+        (TypeError, "the result of visible is a builtins.bool", lambda *_: True, 4),
+        (ValueError, r"visible has shape \(3,\).*\(4, 4\)", lambda *_: numpy.ones(3, bool), 4),
+        (ValueError, f"queries is {2**30 + 1}.* to {2**30}", numpy.less, 2**30 + 1),
+    ],
+)
+def test_from_function_names_what_is_wrong(error, message, visible, queries):
+    with pytest.raises(error, match=message):
+        BlockMask.from_function(visible, queries, 4)

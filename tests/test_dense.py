@@ -3,7 +3,17 @@
 import pytest
 import reference
 import torch
-from checks import BF16, CAUSAL, FP16, FP32, assert_same_bits, cases, check, results_of
+from checks import (
+    BF16,
+    CAUSAL,
+    FP16,
+    FP32,
+    assert_same_bits,
+    assert_same_but_for_order,
+    cases,
+    check,
+    results_of,
+)
 
 import oneflash
 
@@ -130,9 +140,7 @@ def test_heads_first_layout(target, dim):
     assert_same_bits("out", found["out"].transpose(1, 2), expected["out"])
     assert_same_bits("lse", found["lse"], expected["lse"])
     for name in ("dq", "dk", "dv"):
-        torch.testing.assert_close(
-            found[name].transpose(1, 2), expected[name], atol=1e-3, rtol=2**-7
-        )
+        assert_same_but_for_order(found[name].transpose(1, 2), expected[name])
 
 
 def test_lse_is_optional(target):

@@ -6,7 +6,7 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
-from checks import BF16, FP32, assert_gradient, assert_output
+from checks import BF16, FP32, assert_gradients, assert_output
 from programs import run_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,8 +25,8 @@ def equals_one_full_call(device, strategy, order, dtype, kv_heads, group=None, *
     exact = reference.attention(*leaves, **options)
     assert_output(out, None, exact)
     expected = torch.autograd.grad(exact[0], leaves, dout.double())
-    for name, ours, theirs in zip("qkv", torch.autograd.grad(out, own, dout), expected):
-        assert_gradient("d" + name, distributed.unshard(ours, **where), theirs, dtype)
+    found = [distributed.unshard(x, **where) for x in torch.autograd.grad(out, own, dout)]
+    assert_gradients(found, expected, dtype)
 
 
 class LargestTensor(TorchDispatchMode):

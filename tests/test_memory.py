@@ -3,7 +3,16 @@
 import pytest
 import reference
 import torch
-from checks import assert_gradient, assert_output, assert_same_bits, cases, check, results_of
+from checks import (
+    assert_gradient,
+    assert_gradients,
+    assert_output,
+    assert_same_bits,
+    assert_same_but_for_order,
+    cases,
+    check,
+    results_of,
+)
 from inputs import FORMS, view_of
 
 import oneflash
@@ -37,7 +46,7 @@ def test_results_may_be_written_into_views(target, form):
     _calls.backward(TORCH, options, dict(arrays, lse=lse, dout=dout))
     for name in ("out", "dq", "dk", "dv"):
         view = arrays[name]
-        torch.testing.assert_close(view, expected[name], atol=1e-3, rtol=2**-7)
+        assert_same_but_for_order(view, expected[name])
         whole = view.fill_(torch.nan).new_empty(0).set_(view.untyped_storage())
         assert whole.isnan().all(), f"a write strayed between the elements of {name}"
 
@@ -78,8 +87,8 @@ def check_sample(inputs, dout, found, **options):
     leaves = [x.double().requires_grad_() for x in inputs]
     exact = reference.attention(*leaves, **options)
     assert_output(found["out"], None, exact)
-    for name, gradient in zip("qkv", torch.autograd.grad(exact[0], leaves, dout.double())):
-        assert_gradient("d" + name, found["d" + name], gradient, dout.dtype)
+    expected = torch.autograd.grad(exact[0], leaves, dout.double())
+    assert_gradients([found["d" + name] for name in "qkv"], expected, dout.dtype)
 
 
 @pytest.mark.large

@@ -95,6 +95,15 @@ def test_mask_broadcasts(target, shape):
     check(*target.qkv(BATCH, QUERIES, KEYS, HEADS, 2, 64), mask=mask)
 
 
+@pytest.mark.per_device
+def test_a_mask_or_bias_may_have_no_axes(target):
+    inputs = target.qkv(1, 5, 7, 2, 1, 64)
+    assert not oneflash.attention(*inputs, mask=target.ints(0).bool()).any()
+    _, lse = oneflash.attention(*inputs, return_lse=True)
+    _, raised = oneflash.attention(*inputs, bias=target.ints(3).float(), return_lse=True)
+    torch.testing.assert_close(raised, lse + 3, atol=0.01, rtol=0)
+
+
 def tiled_mask(target, batch, heads, queries, keys):
     """Hidden, visible and partly visible tiles, and a row and a column of hidden tiles."""
     states = torch.randint(3, (batch, heads, -(-queries // 128), -(-keys // 128)))

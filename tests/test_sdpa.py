@@ -4,6 +4,7 @@ import pytest
 import torch
 from checks import FP32, assert_gradient, assert_within, cases
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as torchs
 
 import oneflash
@@ -64,6 +65,31 @@ def test_grouped_heads(target, value_heads):
     compare(target, [(2, 6, 20, 16), (2, 2, 33, 16), (2, value_heads, 33, 16)], enable_gqa=True)
 
 
+@pytest.mark.large
+@cases("query,key", [((65536,), (65536,)), ((2, 65536), (2, 1)), ((2, 0), (2, 0))])
+def test_the_axis_before_the_rows_has_no_limits(target, query, key):
+    compare(target, [(*query, 2, 4), (*key, 3, 4), (*key, 3, 4)])
+
+
+@pytest.mark.parametrize("make,diagonal", [(causal_upper_left, 0), (causal_lower_right, 13)])
+def test_torchs_causal_biases_stand_for_their_masks(target, make, diagonal):
+    inputs = [target.randn(2, 2, rows, 16, dtype=FP32) for rows in (20, 33, 33)]
+    visible = torch.ones(20, 33, dtype=torch.bool, device=target.device).tril(diagonal)
+    assert_within("out", ours(*inputs, make(20, 33)), ours(*inputs, visible), 1e-5)
+    with pytest.raises(ValueError, match="attn_mask was made for 20 queries and 30 keys"):
+        ours(*inputs, make(20, 30))
+
+
+@pytest.mark.unguarded
+@pytest.mark.large
+@pytest.mark.timeout(120)
+def test_a_call_with_a_mask_compiles(target):
+    x, mask = target.randn(2, 4, 20, 16).clone(), torch.rand(20, 20, device=target.device) < 0.7
+    compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert torch.equal(compiled(x, x, x, mask), ours(x, x, x, mask))
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_errors():
     query, key = torch.zeros(2, 6, 20, 16), torch.zeros(2, 2, 33, 16)
     with pytest.raises(ValueError, match=r"key has 2 heads.*enable_gqa=True"):
@@ -72,6 +98,13 @@ def test_errors():
         ours(query, query, torch.zeros(3, 6, 20, 16))
     with pytest.raises(TypeError, match="attn_mask is a builtins"):
         ours(query, query, query, True)
+    with pytest.raises(ValueError, match=r"^attn_mask has shape \(1, 1, 20, 19\)"):
+        ours(query, query, query, torch.zeros(20, 19))
+    for laid_out in (query, query.transpose(1, 2).contiguous().transpose(1, 2)):
+        with pytest.raises(ValueError, match=r"^key has shape \(2, 6, 20, 8\)"):
+            ours(laid_out, query[..., :8], query)
+    with pytest.raises(TypeError, match="query is a nested tensor"):
+        ours(torch.nested.nested_tensor(list(query)), key, key)
 
 
 def test_the_result_is_laid_out_like_the_query(target):
@@ -168,3 +201,13 @@ def test_the_module_drops_out_only_in_training():
     module, x = FlashAttention(8, dropout=0.5), torch.randn(1, 2, 9, 8)
     assert not torch.equal(module(x, x, x), ours(x, x, x))
     assert torch.equal(module.eval()(x, x, x), ours(x, x, x))
+
+
+def test_the_module_names_what_is_wrong():
+    x = torch.zeros(1, 2, 9, 8)
+    with pytest.raises(TypeError, match=r"head_dim is 8\.5"):
+        FlashAttention(8.5)
+    with pytest.raises(TypeError, match=r"K is a numpy\.ndarray"):
+        FlashAttention(8)(x, x.numpy(), x)
+    with pytest.raises(TypeError, match=r"Q has dtype torch\.int64"):
+        FlashAttention(8)(x.long(), x, x)

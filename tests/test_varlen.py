@@ -3,7 +3,17 @@
 import pytest
 import reference
 import torch
-from checks import BF16, CAUSAL, FP16, FP32, assert_same_bits, cases, check, results_of
+from checks import (
+    BF16,
+    CAUSAL,
+    FP16,
+    FP32,
+    assert_same_bits,
+    assert_same_but_for_order,
+    cases,
+    check,
+    results_of,
+)
 
 import oneflash
 
@@ -99,7 +109,7 @@ def test_nan_in_one_sequence_stays_there(target, spoiled, dim):
     found = results_of(q, k, v, *offsets, dout=dout)
     assert_same_bits("out", found["out"][good], clean["out"][good])
     for name in ("dq", "dk", "dv"):
-        torch.testing.assert_close(found[name][good], clean[name][good], atol=1e-3, rtol=2**-7)
+        assert_same_but_for_order(found[name][good], clean[name][good])
 
 
 @cases("offsets", [[0, 144, 432, 944], [3, 144, 432, 946]])

@@ -162,6 +162,12 @@ def is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def require_torch(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not is_torch(value):
+            raise TypeError(f"{name} is {type_name(value)}, but must be a torch tensor")
+
+
 def rank_of(value: Any) -> int:
     """The number of axes, and 0 for what is no array."""
     # torch 2.4 cannot compile getattr with a default on a tensor.

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oneflash import _abi, _calls
 from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of, rank_of
 from oneflash._block_mask import BlockMask
 from oneflash._calls import Arrays
-from oneflash._options import Options, Window, integer, make_options
+from oneflash._errors import ARGUMENT_ERRORS, reword
+from oneflash._options import LARGEST_INT64, LONGEST, Options, Window, integer, make_options
 
-# cache_attention's names for the library's arguments.
+# The callers' names for the library's arguments.
+_NAMES = {"mask_tiles": "mask.tiles", "mask_bits": "mask.bits"}
 _CACHE_NAMES = {
+    **_NAMES,
     "k": "k_cache",
     "v": "v_cache",
     "k_new": "k",
@@ -29,9 +31,14 @@ def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
         if array is None:
             continue
         if name == "mask" and isinstance(array, BlockMask):
+            if is_torch(q) and not is_torch(array.tiles):
+                raise TypeError(
+                    "mask is a BlockMask of other arrays than torch's, but q is a torch tensor: "
+                    "make it with like=q, or pass mask.to(q.device)"
+                )
             arrays["mask_tiles"], arrays["mask_bits"] = array.tiles, array.bits
-        elif name in ("mask", "bias") and 0 < rank_of(array) < 4:
-            arrays[name] = array[(None,) * (4 - array.ndim)]
+        elif name in ("mask", "bias") and (is_torch(array) or hasattr(array, "ndim")):
+            arrays[name] = array if array.ndim >= 4 else array[(None,) * (4 - array.ndim)]
         else:
             arrays[name] = array
     return arrays
@@ -41,32 +48,47 @@ def _mask_flags(mask: Array | BlockMask | None) -> int:
     return _abi.SPARSE_MASK if isinstance(mask, BlockMask) and mask._is_sparse else 0
 
 
-def _check_mask_lengths(mask: BlockMask, q: Array, k: Array, heads_first: bool) -> None:
-    """The library sees only whole tiles, so it cannot tell lengths within one apart."""
-    if rank_of(q) == rank_of(k) == 4:
-        axis = 2 if heads_first else 1
-        if q.shape[axis] != mask.shape[2] or k.shape[axis] != mask.shape[3]:
-            raise ValueError(
-                f"mask was made for {mask.shape[2]} queries and {mask.shape[3]} keys, but the "
-                f"call has {q.shape[axis]} and {k.shape[axis]}"
-            )
+def _check_mask_lengths(mask: BlockMask, q: Array, k: Array | None, heads_first: bool) -> None:
+    """The library sees only whole tiles, so it cannot tell lengths within one apart.
+
+    Without `k` the call has a cache, which uses only the start of a mask.
+    """
+    if rank_of(q) != 4:
+        return
+    axis = 2 if heads_first else 1
+    queries, keys = mask.shape[2:]
+    if k is None and q.shape[axis] > queries:
+        raise ValueError(f"mask was made for {queries} queries, but the call has {q.shape[axis]}")
+    if k is not None and rank_of(k) == 4 and (q.shape[axis] != queries or k.shape[axis] != keys):
+        raise ValueError(
+            f"mask was made for {queries} queries and {keys} keys, but the call has "
+            f"{q.shape[axis]} and {k.shape[axis]}"
+        )
+
+
+def _attend_without_torch(options: Options, arrays: Arrays, want_lse: bool) -> tuple[Array, Array]:
+    kind = plain_kind_of("q", arrays["q"])
+    written = ("k", "v") if "k_new" in arrays else ()
+    arrays = {name: kind.addressable(name, x, name in written) for name, x in arrays.items()}
+    if options.dropout and "rng_state" not in arrays:
+        arrays["rng_state"] = kind.draw_rng_state(arrays["q"])
+    return _calls.forward(kind, options, arrays, want_lse)
 
 
 def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = False) -> Any:
     q = arrays["q"]
-    if is_torch(q):
-        import oneflash._torch.dispatch as dispatch
+    try:
+        if is_torch(q):
+            import oneflash._torch.dispatch as dispatch
 
-        if (out := dispatch.attend_plainly(options, arrays, return_lse)) is not None:
-            return out
-        result = dispatch.attend(options, dispatch.autocast(arrays, is_cache), return_lse)
-    else:
-        kind = plain_kind_of("q", q)
-        written = ("k", "v") if "k_new" in arrays else ()
-        arrays = {name: kind.addressable(name, x, name in written) for name, x in arrays.items()}
-        if options.dropout and "rng_state" not in arrays:
-            arrays["rng_state"] = kind.draw_rng_state(q)
-        result = _calls.forward(kind, options, arrays, return_lse)
+            if (out := dispatch.attend_plainly(options, arrays, return_lse)) is not None:
+                return out
+            result = dispatch.attend(options, dispatch.autocast(arrays, is_cache), return_lse)
+        else:
+            result = _attend_without_torch(options, arrays, return_lse)
+    except ARGUMENT_ERRORS as error:
+        reword(error, _CACHE_NAMES if is_cache else _NAMES, options.heads_first)
+        raise
     return result if return_lse else result[0]
 
 
@@ -230,19 +252,16 @@ def cache_lengths(cache_seqlens: Any, q: Array, cu_seqlens_q: Array | None) -> A
     if cache_seqlens is None or rank_of(cache_seqlens):
         return cache_seqlens
     kind = kind_of("q", q)
-    batch = q.shape[0] if cu_seqlens_q is None else max(cu_seqlens_q.shape[0] - 1, 0)
-    if is_torch(cache_seqlens) and cache_seqlens.device == q.device:
+    # Where these are malformed any batch will do, since the call goes on to refuse them.
+    if cu_seqlens_q is None:
+        batch = q.shape[0] if q.ndim else 0
+    else:
+        batch = max(cu_seqlens_q.shape[0] - 1, 0) if rank_of(cu_seqlens_q) else 0
+    if is_torch(cache_seqlens) and is_torch(q) and cache_seqlens.device == q.device:
         return cache_seqlens.expand(batch)  # reading it would stall a GPU
-    return kind.full(q, batch, integer("cache_seqlens", cache_seqlens))
-
-
-def attend_cache(options: Options, arrays: Arrays, return_lse: bool) -> Any:
-    try:
-        return attend(options, arrays, return_lse, True)
-    except (TypeError, ValueError, RuntimeError) as error:
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (re.sub(r"\w+", lambda m: _CACHE_NAMES.get(m[0], m[0]), error.args[0]),)
-        raise
+    if isinstance(cache_seqlens, (list, tuple)):
+        kind.refuse_kind("cache_seqlens", cache_seqlens)
+    return kind.full(q, batch, integer("cache_seqlens", cache_seqlens, LARGEST_INT64))
 
 
 def cache_attention(
@@ -323,7 +342,9 @@ def cache_attention(
         k_descale=k_descale,
         v_descale=v_descale,
     )
-    return attend_cache(options, arrays, return_lse)
+    if isinstance(mask, BlockMask):
+        _check_mask_lengths(mask, q, None, options.heads_first)
+    return attend(options, arrays, return_lse, is_cache=True)
 
 
 def dropout_mask(rng_state: Array, shape: Sequence[int], dropout: float) -> Array:
@@ -331,13 +352,16 @@ def dropout_mask(rng_state: Array, shape: Sequence[int], dropout: float) -> Arra
 
     `shape` is (batch, heads, queries, keys). The result is a bool array beside `rng_state`.
     """
-    kind = kind_of("rng_state", rng_state)
-    extents = [integer("shape", extent) for extent in shape]
-    if len(extents) != 4 or min(extents) < 0:
-        raise ValueError(f"shape is {tuple(shape)}, but must be (batch, heads, queries, keys)")
+    extents = [integer("shape", each) for each in shape] if isinstance(shape, Iterable) else []
+    if len(extents) != 4 or min(extents) < 0 or max(extents[2:]) > LONGEST:
+        raise ValueError(
+            f"shape is {shape!r}, but must be (batch, heads, queries, keys), with lengths from 0 "
+            f"to {LONGEST}"
+        )
     share = make_options(dropout=dropout).dropout
     if is_torch(rng_state):
         import oneflash._torch.dispatch as dispatch
 
         return dispatch.dropout_mask(rng_state, extents, share)
-    return _calls.dropout_mask(kind, rng_state, extents, share)
+    kind = plain_kind_of("rng_state", rng_state)
+    return _calls.dropout_mask(kind, kind.addressable("rng_state", rng_state), extents, share)

@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from oneflash import _mask_pictures
 from oneflash._abi import MASK_TILE
-from oneflash._arrays import Array, is_torch, kind_of
-from oneflash._options import integer
+from oneflash._arrays import Array, is_torch, kind_of, type_name
+from oneflash._options import LONGEST, integer
 
 HIDDEN, VISIBLE, FIRST_PARTIAL = 0, 1, 2
 _SPARSE_TILES = 12  # see ONEFLASH_SPARSE_MASK
@@ -94,7 +95,7 @@ class _Builder:
 
 
 def _require_bool(name: str, array: Array) -> None:
-    if array.dtype != kind_of(name, array).dtype("bool"):
+    if kind_of(name, array).dtype("bool") != array.dtype:
         raise TypeError(f"{name} has dtype {array.dtype}, but must be bool (True is visible)")
 
 
@@ -167,8 +168,10 @@ class BlockMask:
 
         extents = {"batch": batch, "heads": heads, "queries": queries, "keys": keys}
         for name, extent in extents.items():
-            if integer(name, extent) < 0:
-                raise ValueError(f"{name} is {extent}, but must be 0 or more")
+            if not 0 <= integer(name, extent) <= LONGEST:
+                raise ValueError(f"{name} is {extent}, but must be from 0 to {LONGEST}")
+        if not callable(visible):
+            raise TypeError(f"visible is {type_name(visible)}, but must be a function")
         if like is not None:
             kind_of("like", like)
 
@@ -178,9 +181,15 @@ class BlockMask:
             indices = (numpy.full((1, 1), entry), numpy.full((1, 1), head), query, key)
             result = visible(*(_beside(like, index) for index in indices))
             _require_bool("the result of visible", result)
-            return numpy.broadcast_to(_host(result), (query.size, key.size))
+            try:
+                return numpy.broadcast_to(_host(result), (query.size, key.size))
+            except ValueError:
+                raise ValueError(
+                    f"the result of visible has shape {tuple(result.shape)}, but must broadcast to "
+                    f"that of its arguments, {(query.size, key.size)}"
+                ) from None
 
-        builder = _Builder(tuple(extents.values()))
+        builder = _Builder([int(extent) for extent in extents.values()])
         builder.add_all(piece)
         return builder.finish(like)
 
@@ -215,29 +224,16 @@ class BlockMask:
     def nbytes(self) -> int:
         return int(self.tiles.nbytes + self.bits.nbytes)
 
-    def _shades(self, batch: int, head: int, cells: int) -> Any:
-        """A matrix of at most `cells` a side: 0 is hidden, 1 visible, and a partial tile half."""
-        import numpy
-
+    def _shades(self, batch: int, head: int) -> Any:
+        for name, index, count in (("batch", batch, self.shape[0]), ("head", head, self.shape[1])):
+            if not -count <= integer(name, index) < count:
+                raise IndexError(f"{name} is {index}, but the mask has only {count}")
         tiles = _host(self.tiles[batch, head])
-        shades = numpy.where(tiles >= FIRST_PARTIAL, 0.5, tiles)
-        if not tiles.size:
-            return shades
-        step = math.ceil(max(tiles.shape) / cells)
-        for axis, count in enumerate(tiles.shape):
-            starts = numpy.arange(0, count, step)
-            sizes = numpy.expand_dims(numpy.diff(starts, append=count), 1 - axis)
-            shades = numpy.add.reduceat(shades, starts, axis) / sizes
-        return shades
+        return (tiles == VISIBLE) + 0.5 * (tiles >= FIRST_PARTIAL)
 
     def draw(self, batch: int = 0, head: int = 0, width: int = 64) -> str:
         """A picture in at most `width` columns of text. Queries go down and keys across."""
-        return "\n".join(
-            "".join(
-                2 * ("█" if shade == 1 else "·░▒▓"[math.ceil(shade * 3)]) for shade in row.tolist()
-            )
-            for row in self._shades(batch, head, max(width // 2, 1))
-        )
+        return _mask_pictures.as_text(self._shades(batch, head), width)
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self.shape}, density={self.density:.1%}, nbytes={self.nbytes})"
@@ -246,18 +242,4 @@ class BlockMask:
         return f"{self!r}\n{self.draw()}" if all(self.shape) else repr(self)
 
     def _repr_svg_(self) -> str | None:
-        if not all(self.shape):
-            return None
-        shades = self._shades(0, 0, 64)
-        rows, columns = shades.shape
-        cells = "".join(
-            f'<rect x="{x}" y="{y}" width="1" height="1" opacity="{shades[y, x]:.2f}"/>'
-            for y, x in zip(*shades.nonzero())
-        )
-        side = 320 / max(rows, columns)
-        return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {columns} {rows}" '
-            f'width="{columns * side:.0f}" height="{rows * side:.0f}" fill="#1f5fbf" '
-            f'shape-rendering="crispEdges"><title>{self!r}</title>'
-            f'<rect width="{columns}" height="{rows}" fill="#eee"/>{cells}</svg>'
-        )
+        return _mask_pictures.as_svg(self._shades(0, 0), repr(self)) if all(self.shape) else None

@@ -84,7 +84,8 @@ def empty_out(kind: ArrayKind, q: Array, v: Array) -> Array:
     except IndexError:
         raise ValueError("v has shape (), but must have 3 or 4 axes") from None
     dtype = q.dtype
-    return kind.empty(q, shape, kind.dtype("bfloat16") if dtype.itemsize == 1 else dtype)
+    is_fp8 = dtype.itemsize == 1 and "float8" in str(dtype)
+    return kind.empty(q, shape, kind.dtype("bfloat16") if is_fp8 else dtype)
 
 
 def empty_lse(kind: ArrayKind, q: Array, heads_first: bool = False) -> Array:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from oneflash import _calls
-from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of
+from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of, refuse_device
 from oneflash._options import is_heads_first
 
 
@@ -21,6 +21,8 @@ def _stacked(name: str, parts: Array | Sequence[Array]) -> Array:
     for index, part in enumerate(parts):
         if type(kind_of(f"{name}[{index}]", part)) is not type(kind):
             kind.refuse_kind(f"{name}[{index}]", part)
+        if kind.place(part) != kind.place(parts[0]):
+            refuse_device(f"{name}[{index}]", kind.place(part), kind.place(parts[0]))
         if part.shape != parts[0].shape:
             raise ValueError(
                 f"{name}[{index}] has shape {tuple(part.shape)}, but must match {name}[0], "

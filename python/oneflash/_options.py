@@ -10,6 +10,8 @@ from oneflash import _abi
 
 Window = Optional[Sequence[Optional[int]]]
 
+LONGEST = 2**30  # sequence
+LARGEST_INT64 = 2**63 - 1
 _LARGEST_COUNT = 2**31 - 1  # beyond every limit, so larger values mean the same
 _LEAST_DROPOUT = 2.0**-16  # the kernels compare 15 random bits, so less than this drops nothing
 
@@ -39,23 +41,34 @@ def _real(name: str, value: Any) -> float:
         raise TypeError(f"{name} is {value!r}, but must be a number") from None
 
 
-def integer(name: str, value: Any) -> int:
+def integer(name: str, value: Any, largest: int = _LARGEST_COUNT) -> int:
     if not isinstance(value, int):
         try:
             value = operator.index(value)
         except TypeError:
             raise TypeError(f"{name} is {value!r}, but must be an integer") from None
-    return max(-_LARGEST_COUNT, min(value, _LARGEST_COUNT))
+    return max(-largest, min(value, largest))
 
 
 def _window_bounds(window: Any) -> tuple[int, int]:
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
+    is_pair = isinstance(window, (tuple, list)) and len(window) == 2
+    if not (is_pair or getattr(window, "shape", None) == (2,)):
         raise TypeError(f"window is {window!r}, but must be None or a pair (left, right)")
     left, right = window
     return (
         -1 if left is None else integer("window[0]", left),
         -1 if right is None else integer("window[1]", right),
     )
+
+
+def key_heads_beside(num_heads_q: int | None, heads: int) -> int:
+    """Of flash-attn's `qkv` in the form that has all the `heads` of q, k and v on one axis."""
+    if not num_heads_q or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
+        raise ValueError(
+            f"num_heads_q is {num_heads_q}, but must leave an even number of qkv's {heads} heads "
+            "for k and v"
+        )
+    return (heads - num_heads_q) // 2
 
 
 def is_heads_first(layout: str) -> bool:

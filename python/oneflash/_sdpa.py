@@ -5,8 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from oneflash._arrays import Array, is_torch, type_name
+from oneflash._arrays import Array, is_torch, require_torch, type_name
 from oneflash._attention import attention
+from oneflash._errors import ARGUMENT_ERRORS, reword
+
+_MOST_HEADS = 65535
+_NAMES = {
+    "q": "query",
+    "k": "key",
+    "v": "value",
+    "mask": "attn_mask",
+    "bias": "attn_mask",
+    "dropout": "dropout_p",
+}
 
 
 def _leading_shape(tensors: dict[str, Array]) -> list[int]:
@@ -46,6 +57,22 @@ def _match_heads(q: Array, k: Array, v: Array, enable_gqa: bool) -> tuple[Array,
     return q, k, v
 
 
+def _is_causal_bias(attn_mask: Array) -> bool:
+    """torch's causal_lower_right and causal_upper_left are tensors whose values mean nothing."""
+    return attn_mask is not None and "CausalBias" in str(type(attn_mask))
+
+
+def _is_top_left(causal_bias: Array, query: Array, key: Array) -> bool:
+    require_torch(query=query, key=key)
+    made_for = causal_bias.seq_len_q, causal_bias.seq_len_kv
+    if made_for != (query.shape[-2], key.shape[-2]):
+        raise ValueError(
+            f"attn_mask was made for {made_for[0]} queries and {made_for[1]} keys, but the call "
+            f"has {query.shape[-2]} and {key.shape[-2]}"
+        )
+    return bool(causal_bias.variant.name == "UPPER_LEFT")
+
+
 def scaled_dot_product_attention(
     query: Array,
     key: Array,
@@ -62,15 +89,28 @@ def scaled_dot_product_attention(
     float one is added to the scores. `is_causal` is aligned to the top left.
     """
     tensors = {"query": query, "key": key, "value": value}
-    if attn_mask is not None:
+    top_left = True
+    if _is_causal_bias(attn_mask):
+        attn_mask, is_causal, top_left = None, True, _is_top_left(attn_mask, query, key)
+    elif attn_mask is not None:
         tensors["attn_mask"] = attn_mask
-    for name, tensor in tensors.items():
+    # To torch the axis before the rows is like any other, so it may pass our limits on heads.
+    heads_as_batch = False
+    for name, tensor in list(tensors.items()):
         if not is_torch(tensor):
             raise TypeError(f"{name} is {type_name(tensor)}, but must be a torch tensor")
-        if tensor.ndim < 2 and name != "attn_mask":
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but needs 2 axes or more")
+        if tensor.is_nested:
+            raise TypeError(f"{name} is a nested tensor: pass its values to varlen_attention")
+        shape = tensor.shape
+        if len(shape) < 3:
+            if len(shape) < 2 and name != "attn_mask":
+                raise ValueError(f"{name} has shape {tuple(shape)}, but needs 2 axes or more")
+            tensors[name] = tensor[(None,) * (3 - len(shape))]
+        elif not (0 < shape[-3] <= _MOST_HEADS or enable_gqa):
+            heads_as_batch = True
     rank = max(query.ndim, key.ndim, value.ndim)
-    tensors = {name: x if x.ndim >= 3 else x[(None,) * (3 - x.ndim)] for name, x in tensors.items()}
+    if heads_as_batch:
+        tensors = {name: x.unsqueeze(-3) for name, x in tensors.items()}
     leading = _leading_shape(tensors)
     q, k, v = (_one_batch_axis(tensors[name], leading) for name in ("query", "key", "value"))
     q, k, v = _match_heads(q, k, v, enable_gqa)
@@ -87,20 +127,26 @@ def scaled_dot_product_attention(
     rows_outermost = q.stride(2) > q.stride(1)
     if rows_outermost:
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out = attention(
-        q,
-        k,
-        v,
-        layout="bshd" if rows_outermost else "bhsd",
-        causal=is_causal,
-        top_left=True,
-        scale=scale,
-        dropout=dropout_p,
-        mask=mask,
-        bias=bias,
-    )
+    try:
+        out = attention(
+            q,
+            k,
+            v,
+            layout="bshd" if rows_outermost else "bhsd",
+            causal=is_causal,
+            top_left=top_left,
+            scale=scale,
+            dropout=dropout_p,
+            mask=mask,
+            bias=bias,
+        )
+    except ARGUMENT_ERRORS as error:
+        reword(error, _NAMES, heads_first=rows_outermost)
+        raise
     if rows_outermost:
         out = out.transpose(1, 2)
+    if heads_as_batch:
+        return out.reshape(*leading, *out.shape[-2:])
     if rank == 4 and len(leading) == 1:
         return out
     return out.reshape(*leading, *out.shape[-min(rank, 3) :])

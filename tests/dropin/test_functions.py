@@ -2,11 +2,22 @@
 
 import math
 import os
+import re
 
 import pytest
 import reference
 import torch
-from checks import BF16, FP8, FP32, assert_output, assert_same_bits, cases, check, check_cache
+from checks import (
+    BF16,
+    FP8,
+    FP32,
+    assert_output,
+    assert_same_bits,
+    assert_same_but_for_order,
+    cases,
+    check,
+    check_cache,
+)
 from programs import run_python
 
 import flash_attn as fa2
@@ -17,18 +28,16 @@ from flash_attn import flash_attn_interface as private
 pytestmark = pytest.mark.per_device
 
 
-def assert_gradients(found, expected):
+def assert_same_gradients(found, expected):
     for name, gradient in zip(("dq", "dk", "dv"), found):
-        torch.testing.assert_close(
-            gradient.view_as(expected[name]), expected[name], atol=1e-3, rtol=2**-7
-        )
+        assert_same_but_for_order(gradient.view_as(expected[name]), expected[name])
 
 
 def assert_like(function, inputs, expected, dout):
     leaves = [x.detach().requires_grad_() for x in inputs]
     out = function(*leaves)
     assert_same_bits("out", out, expected["out"])
-    assert_gradients(torch.autograd.grad(out, leaves, dout), expected)
+    assert_same_gradients(torch.autograd.grad(out, leaves, dout), expected)
 
 
 @cases("form", ["separate", "kvpacked", "qkvpacked"])
@@ -159,7 +168,7 @@ def test_fa2_private_calls(target, packed, layer):
     options = dict(dropout=0.2, rng_state=rng_state, scale=0.1, window=(40, 0))
     expected = check(q, k, v, *[cu] * packed, dout=dout, **options)
     assert_same_bits("out", out, expected["out"])
-    assert_gradients(gradients, expected)
+    assert_same_gradients(gradients, expected)
     torch.testing.assert_close(delta, (dout.float() * out).sum(-1).mT, atol=1e-4, rtol=1e-4)
 
 
@@ -187,7 +196,7 @@ def test_fa3_backward_uses_the_merged_results_that_it_is_given(target, layer):
         backward(dout, q, *half, expected["out"], expected["lse"], dq=dq, dk=dk, dv=dv)
     dq, dk, dv = zip(*gradients)
     torch.testing.assert_close(dq[0] + dq[1], expected["dq"], atol=1e-2, rtol=2**-6)
-    assert_gradients((expected["dq"], torch.cat(dk, 1), torch.cat(dv, 1)), expected)
+    assert_same_gradients((expected["dq"], torch.cat(dk, 1), torch.cat(dv, 1)), expected)
 
 
 @cases("interface", ["fa2", "raw", "fa3"])
@@ -263,11 +272,30 @@ def test_fa3_ragged_queries_and_fa2_paged_varlen(target):
     assert_output(out, None, exact)
 
 
-def test_packed_forms_check_their_shape():
-    with pytest.raises(ValueError, match=r"qkv has shape \(1, 4, 2, 2, 8\)"):
-        fa2.flash_attn_qkvpacked_func(torch.zeros(1, 4, 2, 2, 8))
-    with pytest.raises(ValueError, match="num_heads_q is 3"):
-        fa3.flash_attn_qkvpacked_func(torch.zeros(1, 4, 6, 8), num_heads_q=3)
+X, CU = torch.zeros(1, 4, 2, 8), torch.tensor([0, 4])
+PACKED, WITH_MASK = (*[X[0]] * 3, CU, CU), dict(dropout_p=0.1, return_attn_probs=True)
+WRONG = {
+    "qkv has shape (1, 4, 2, 2, 8)": lambda: fa2.flash_attn_qkvpacked_func(torch.stack([X, X], 2)),
+    "kv is a builtins.tuple": lambda: fa2.flash_attn_kvpacked_func(X, (X, X)),
+    "k is a numpy.ndarray": lambda: fa2.flash_attn_func(X, X.numpy(), X, return_attn_probs=True),
+    "window_size is 5": lambda: fa2.flash_attn_func(X, X, X, window_size=5),
+    "s_aux has shape (3)": lambda: fa2.flash_attn_with_kvcache(X, X, X, s_aux=torch.zeros(3)),
+    "max_seqlen_q is None": lambda: fa2.flash_attn_varlen_func(*PACKED, None, 4, **WITH_MASK),
+    "max_seqlen_k is -500": lambda: fa2.flash_attn_varlen_func(*PACKED, 4, -500, **WITH_MASK),
+    "qkv is None": lambda: fa3.flash_attn_qkvpacked_func(None),
+    "num_heads_q is 1": lambda: fa3.flash_attn_qkvpacked_func(X, num_heads_q=1),
+    "num_heads_q is -2": lambda: fa3.flash_attn_qkvpacked_func(X, num_heads_q=-2),
+    "attention_chunk is -1": lambda: fa3.flash_attn_func(X, X, X, attention_chunk=-1),
+    "softmax_scale is inf": lambda: fa3.flash_attn_varlen_func(*PACKED, 4, 4, None, None, math.inf),
+    "out_partial is a builtins.list": lambda: fa3.flash_attn_combine([X], [X[..., 0]]),
+    "cache_seqlens is None": lambda: fa3.get_scheduler_metadata(1, 1, 4, 2, 2, 8, None),
+}
+
+
+@pytest.mark.parametrize("message", WRONG)
+def test_an_error_has_upstreams_name_for_the_argument(message):
+    with pytest.raises((TypeError, ValueError), match="^" + re.escape(message)):
+        WRONG[message]()
 
 
 def test_the_switch_for_fa3s_old_return_value():

@@ -1,5 +1,6 @@
 """The layers and losses that flash-attn ships beside attention."""
 
+import re
 import types
 
 import pytest
@@ -124,6 +125,13 @@ def test_cross_entropy(settings, inplace):
     assert_close(mean, functional.cross_entropy(logits, labels))
 
 
+def test_labels_of_one_byte_are_not_taken_for_the_ignored_one():
+    logits, labels = torch.randn(3, 300), torch.tensor([0, 156, 255])  # -100 wraps to 156
+    assert_close(
+        CrossEntropyLoss()(logits, labels.byte()), functional.cross_entropy(logits, labels)
+    )
+
+
 def peak_bytes(function):
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
@@ -242,3 +250,33 @@ def test_mha_generates_as_it_trains():
     for state.seqlen_offset, end in ((0, 7), (7, 8), (8, 9)):
         outs.append(module(x[:, state.seqlen_offset : end], inference_params=state))
     assert_close(torch.cat(outs, 1), module(x))
+
+
+X, ANGLES, LOGITS = torch.zeros(2, 3, 4, 8), torch.zeros(2, 9, 2), torch.zeros(2, 5)
+LABELS = torch.tensor([0, 1])
+WRONG = {
+    "attention_mask is None": lambda: bert_padding.unpad_input(X, None),
+    "attention_mask has shape (2, 5)": lambda: bert_padding.unpad_input(X, LOGITS),
+    "attention_mask_in_length has": lambda: bert_padding.unpad_input_for_concatenated_sequences(
+        X, torch.tensor([[2, 2, 0], [1, 0, 0]])
+    ),
+    "seqlen_offsets has shape (3,)": lambda: apply_rotary(X, *ANGLES, torch.arange(3)),
+    "seqlen_offsets has dtype": lambda: apply_rotary(X, *ANGLES, torch.ones(2)),
+    "seqlen_offsets is [1, 2]": lambda: apply_rotary(X, *ANGLES, [1, 2]),
+    "cu_seqlens is a builtins.list": lambda: apply_rotary(X[0], *ANGLES, 0, [0, 3]),
+    "x has dtype torch.int64": lambda: apply_rotary(X.long(), *ANGLES),
+    "num_heads_q is 6": lambda: rotary.apply_rotary_emb_qkv_(X, *ANGLES, num_heads_q=6),
+    "labels has dtype torch.float32": lambda: cross_entropy_loss(LOGITS, LABELS / 2),
+    "precomputed_lse has shape (2, 1)": lambda: cross_entropy_loss(LOGITS, LABELS, LOGITS[:, :1]),
+    "label_smoothing is 2": lambda: cross_entropy_loss(LOGITS, LABELS, None, 2),
+    "dropout_p is 1": lambda: layer_norm.rms_norm_fn(X, X[0, 0, 0], None, dropout_p=1),
+    "weight is None": lambda: layer_norm.layer_norm_fn(X, None, None),
+    "num_heads is 0": lambda: mha.MHA(32, 0),
+    "nheads is 0": lambda: mha.get_alibi_slopes(0),
+}
+
+
+@pytest.mark.parametrize("message", WRONG)
+def test_a_wrong_argument_is_named(message):
+    with pytest.raises((TypeError, ValueError), match="^" + re.escape(message)):
+        WRONG[message]()

@@ -11,7 +11,7 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
-from checks import BF16, FP16, assert_gradient, assert_output, cases
+from checks import BF16, FP16, assert_gradients, assert_output, cases
 from programs import run_ranks
 from targets import count_calls
 
@@ -39,8 +39,7 @@ def compare(function, inputs, **options):
         torch.autograd.grad(out, leaves, dout),
         torch.autograd.grad(exact[0], wide, dout.double()),
     )
-    for name, *pair in zip("qkv", found, expected):
-        assert_gradient("d" + name, *pair, out.dtype)
+    assert_gradients(found, expected, out.dtype)
 
 
 @functools.cache
@@ -159,10 +158,8 @@ def ring_equals_one_full_call(device):
         exact, lse = reference.varlen_attention(*wide, offsets, causal=True)
         assert_output(out, None, (share(exact[None]), lse))
         expected = torch.autograd.grad(exact, wide, dout[0].double())
-        for letter, ours, theirs in zip(
-            "qkv", torch.autograd.grad(out, own, share(dout)), expected
-        ):
-            assert_gradient("d" + letter, ours, share(theirs[None]), dtype)
+        found = torch.autograd.grad(out, own, share(dout))
+        assert_gradients(found, [share(x[None]) for x in expected], dtype)
 
 
 def ring_on_oneflash(device):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 import oneflash
+from oneflash._arrays import require_torch
+from oneflash._options import integer
 
 
 class FlashAttention(torch.nn.Module):
@@ -18,7 +20,7 @@ class FlashAttention(torch.nn.Module):
         self, head_dim: int, causal: bool = False, dropout: float = 0.0, learn_scale: bool = False
     ) -> None:
         super().__init__()
-        if not 1 <= head_dim <= 1024:
+        if not 1 <= integer("head_dim", head_dim) <= 1024:
             raise ValueError(f"head_dim is {head_dim}, but must be from 1 to 1024")
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout is {dropout}, but must be at least 0 and below 1")
@@ -26,6 +28,9 @@ class FlashAttention(torch.nn.Module):
         self.scale = torch.nn.Parameter(torch.tensor(head_dim**-0.5), requires_grad=learn_scale)
 
     def forward(self, Q: Tensor, K: Tensor, V: Tensor, causal: bool | None = None) -> Tensor:
+        require_torch(Q=Q, K=K, V=V)
+        if Q.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise TypeError(f"Q has dtype {Q.dtype}, but must be float32, float16 or bfloat16")
         if Q.ndim != 4 or Q.shape[-1] != self.head_dim:
             raise ValueError(
                 f"Q has shape {tuple(Q.shape)}, but must be (batch, heads, length, head_dim) with "

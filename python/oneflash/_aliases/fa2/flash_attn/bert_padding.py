@@ -6,6 +6,8 @@ import torch
 from einops import rearrange, repeat  # noqa: F401  (callers import them from here)
 from torch import Tensor
 
+from oneflash._arrays import require_torch
+
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     return input.index_select(0, indices)
@@ -21,14 +23,18 @@ def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, T
     return index_first_axis(input, indices), input
 
 
+def _require_mask(name: str, mask: Tensor, hidden_states: Tensor) -> None:
+    require_torch(hidden_states=hidden_states, **{name: mask})
+    if mask.shape != hidden_states.shape[:2]:
+        raise ValueError(
+            f"{name} has shape {tuple(mask.shape)}, but must match the first two axes of "
+            f"hidden_states, {tuple(hidden_states.shape[:2])}"
+        )
+
+
 def _pack(
     hidden_states: Tensor, taken: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    if taken.shape != hidden_states.shape[:2]:
-        raise ValueError(
-            f"the mask has shape {tuple(taken.shape)}, but must match the first two axes of "
-            f"hidden_states, {tuple(hidden_states.shape[:2])}"
-        )
     (indices,) = taken.flatten().nonzero(as_tuple=True)
     padded = torch.cat([lengths.new_zeros(1), lengths])
     tokens = index_first_axis(hidden_states.flatten(0, 1), indices)
@@ -42,6 +48,7 @@ def unpad_input(
 
     Tokens of `unused_mask` take up room, but do not count as used.
     """
+    _require_mask("attention_mask", attention_mask, hidden_states)
     used = attention_mask.bool()
     taken = used if unused_mask is None else used | unused_mask.bool()
     return (*_pack(hidden_states, taken, taken.sum(-1)), used.sum(-1, dtype=torch.int32))
@@ -52,7 +59,14 @@ def unpad_input_for_concatenated_sequences(
 ) -> tuple[Tensor, Tensor, Tensor, int]:
     """Each row of the mask lists the lengths of the sequences in that row, then zeros."""
     lengths = attention_mask_in_length
-    taken = torch.arange(lengths.shape[1], device=lengths.device) < lengths.sum(1, keepdim=True)
+    _require_mask("attention_mask_in_length", lengths, hidden_states)
+    rows, totals = lengths.shape[1], lengths.sum(1, keepdim=True)
+    if (lengths < 0).any() or (totals > rows).any():
+        raise ValueError(
+            "attention_mask_in_length has a negative length, or a row that adds up to more than "
+            f"the {rows} of hidden_states"
+        )
+    taken = torch.arange(rows, device=lengths.device) < totals
     return _pack(hidden_states, taken, lengths[lengths != 0])
 
 

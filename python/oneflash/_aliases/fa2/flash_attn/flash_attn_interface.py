@@ -15,8 +15,18 @@ from torch import Tensor
 
 import flash_attn_2_cuda as flash_attn_gpu  # noqa: F401
 from oneflash import _abi, _attention
+from oneflash._arrays import require_torch
+from oneflash._errors import ARGUMENT_ERRORS, reword
+from oneflash._options import integer
 from oneflash._torch import dispatch, dropin, operators
 from oneflash._torch.dropin import maybe_contiguous  # noqa: F401
+
+_NAMES = {
+    "scale": "softmax_scale",
+    "window": "window_size",
+    "dropout": "dropout_p",
+    "sinks": "s_aux",
+}
 
 
 def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
@@ -200,6 +210,13 @@ _wrapped_flash_attn_backward = torch.ops.flash_attn._flash_attn_backward
 _wrapped_flash_attn_varlen_backward = torch.ops.flash_attn._flash_attn_varlen_backward
 
 
+def _mask_length(side: str, longest: Any) -> int:
+    length = integer(f"max_seqlen_{side}", longest)
+    if length < 0:
+        raise ValueError(f"max_seqlen_{side} is {length}, but must be 0 or more")
+    return length
+
+
 def _attend(call: dropin.Call, return_attn_probs: bool, longest: Sequence[Any] = (0, 0)) -> Any:
     options, arrays = call
     if (out := dispatch.attend_plainly(options, arrays, return_attn_probs)) is not None:
@@ -208,6 +225,7 @@ def _attend(call: dropin.Call, return_attn_probs: bool, longest: Sequence[Any] =
     want_mask = bool(return_attn_probs and options.dropout)
     if not (return_attn_probs or operators.is_intercepted(arrays.values())):
         return dispatch.attend(options, arrays, False)[0]
+    require_torch(**arrays)
     # Selective checkpointing knows attention by the names of these operators.
     tensors = arrays["q"], arrays["k"], arrays["v"]
     settings = (
@@ -225,7 +243,7 @@ def _attend(call: dropin.Call, return_attn_probs: bool, longest: Sequence[Any] =
         "s_aux": arrays.get("sinks"),
     }
     if "cu_seqlens_q" in arrays:
-        lengths = [int(length) if want_mask else 0 for length in longest]
+        lengths = list(map(_mask_length, "qk", longest)) if want_mask else [0, 0]
         offsets = arrays["cu_seqlens_q"], arrays["cu_seqlens_k"]
         results = _wrapped_flash_attn_varlen_forward(
             *tensors, *offsets, *lengths, *settings, arrays.get("block_table"), **extra
@@ -250,21 +268,25 @@ def flash_attn_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """oneflash.attention. With `return_attn_probs` it returns (out, lse, dropout mask)."""
-    call = dropin.describe_call(
-        q,
-        k,
-        v,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        empty_lse_positive=True,
-        dropout=dropout_p,
-        deterministic=deterministic,
-        alibi_slopes=alibi_slopes,
-        sinks=s_aux,
-    )
-    return _attend(call, return_attn_probs)
+    try:
+        call = dropin.describe_call(
+            q,
+            k,
+            v,
+            softmax_scale,
+            causal,
+            window_size,
+            softcap,
+            empty_lse_positive=True,
+            dropout=dropout_p,
+            deterministic=deterministic,
+            alibi_slopes=alibi_slopes,
+            sinks=s_aux,
+        )
+        return _attend(call, return_attn_probs)
+    except ARGUMENT_ERRORS as error:
+        reword(error, _NAMES)
+        raise
 
 
 def flash_attn_varlen_func(
@@ -288,24 +310,28 @@ def flash_attn_varlen_func(
 ) -> Any:
     """oneflash.varlen_attention."""
     dropin.require_offsets(cu_seqlens_q, cu_seqlens_k)
-    call = dropin.describe_call(
-        q,
-        k,
-        v,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        empty_lse_positive=True,
-        dropout=dropout_p,
-        deterministic=deterministic,
-        alibi_slopes=alibi_slopes,
-        sinks=s_aux,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        block_table=block_table,
-    )
-    return _attend(call, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+    try:
+        call = dropin.describe_call(
+            q,
+            k,
+            v,
+            softmax_scale,
+            causal,
+            window_size,
+            softcap,
+            empty_lse_positive=True,
+            dropout=dropout_p,
+            deterministic=deterministic,
+            alibi_slopes=alibi_slopes,
+            sinks=s_aux,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            block_table=block_table,
+        )
+        return _attend(call, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+    except ARGUMENT_ERRORS as error:
+        reword(error, _NAMES)
+        raise
 
 
 def flash_attn_qkvpacked_func(
@@ -319,6 +345,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    require_torch(qkv=qkv)
     q, k, v = dropin.split("qkv", qkv, 3, 5)
     return flash_attn_func(
         q,
@@ -347,6 +374,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    require_torch(kv=kv)
     k, v = dropin.split("kv", kv, 2, 5)
     return flash_attn_func(
         q,
@@ -376,6 +404,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    require_torch(qkv=qkv)
     q, k, v = dropin.split("qkv", qkv, 3, 4)
     return flash_attn_varlen_func(
         q,
@@ -412,6 +441,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
+    require_torch(kv=kv)
     k, v = dropin.split("kv", kv, 2, 4)
     return flash_attn_varlen_func(
         q,
@@ -455,26 +485,30 @@ def flash_attn_with_kvcache(
     s_aux: Tensor | None = None,
 ) -> Any:
     """oneflash.cache_attention."""
-    options, arrays = dropin.describe_call(
-        q,
-        k_cache,
-        v_cache,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        empty_lse_positive=True,
-        num_splits=num_splits,
-        rotary_interleaved=rotary_interleaved,
-        k_new=k,
-        v_new=v,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        seqused_k=_attention.cache_lengths(cache_seqlens, q, None),
-        cache_batch_idx=cache_batch_idx,
-        cache_leftpad=cache_leftpad,
-        block_table=block_table,
-        alibi_slopes=alibi_slopes,
-        sinks=s_aux,
-    )
-    return _attention.attend_cache(options, arrays, return_softmax_lse)
+    try:
+        call = dropin.describe_call(
+            q,
+            k_cache,
+            v_cache,
+            softmax_scale,
+            causal,
+            window_size,
+            softcap,
+            empty_lse_positive=True,
+            num_splits=num_splits,
+            rotary_interleaved=rotary_interleaved,
+            k_new=k,
+            v_new=v,
+            rotary_cos=rotary_cos,
+            rotary_sin=rotary_sin,
+            seqused_k=_attention.cache_lengths(cache_seqlens, q, None),
+            cache_batch_idx=cache_batch_idx,
+            cache_leftpad=cache_leftpad,
+            block_table=block_table,
+            alibi_slopes=alibi_slopes,
+            sinks=s_aux,
+        )
+        return _attention.attend(*call, return_softmax_lse, is_cache=True)
+    except ARGUMENT_ERRORS as error:
+        reword(error, _NAMES)
+        raise

@@ -17,9 +17,19 @@ from torch import Tensor
 
 from flash_attn_3 import _C
 from oneflash import _attention
+from oneflash._arrays import require_torch
+from oneflash._errors import ARGUMENT_ERRORS, reword
+from oneflash._options import key_heads_beside
 from oneflash._torch import dropin
 from oneflash._torch.dropin import maybe_contiguous  # noqa: F401
 
+_NAMES = {
+    "scale": "softmax_scale",
+    "window": "window_size",
+    "chunk": "attention_chunk",
+    "block_table": "page_table",
+    "sinks": "s_aux",
+}
 # Until mid-2025 upstream always returned (out, lse), and some programs still expect that.
 _ALWAYS_RETURN_LSE = os.environ.get("ONEFLASH_FA3_RETURN_LSE", "0") not in ("", "0")
 
@@ -186,24 +196,28 @@ def flash_attn_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """oneflash.attention. With `return_attn_probs` it returns (out, lse)."""
-    call = dropin.describe_fa3_call(
-        q,
-        k,
-        v,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        chunk=attention_chunk,
-        num_splits=num_splits,
-        deterministic=deterministic,
-        qv=qv,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        sinks=s_aux,
-    )
-    return _attention.attend(*call, return_attn_probs or _ALWAYS_RETURN_LSE)
+    try:
+        call = dropin.describe_fa3_call(
+            q,
+            k,
+            v,
+            softmax_scale,
+            causal,
+            window_size,
+            softcap,
+            chunk=attention_chunk,
+            num_splits=num_splits,
+            deterministic=deterministic,
+            qv=qv,
+            q_descale=q_descale,
+            k_descale=k_descale,
+            v_descale=v_descale,
+            sinks=s_aux,
+        )
+        return _attention.attend(*call, return_attn_probs or _ALWAYS_RETURN_LSE)
+    except ARGUMENT_ERRORS as error:
+        reword(error, _NAMES)
+        raise
 
 
 def flash_attn_varlen_func(
@@ -233,28 +247,32 @@ def flash_attn_varlen_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """oneflash.varlen_attention. Either set of offsets may be None, for dense tensors."""
-    call = dropin.describe_fa3_call(
-        q,
-        k,
-        v,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        chunk=attention_chunk,
-        num_splits=num_splits,
-        deterministic=deterministic,
-        qv=qv,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        sinks=s_aux,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        seqused_q=seqused_q,
-        seqused_k=seqused_k,
-    )
-    return _attention.attend(*call, return_attn_probs or _ALWAYS_RETURN_LSE)
+    try:
+        call = dropin.describe_fa3_call(
+            q,
+            k,
+            v,
+            softmax_scale,
+            causal,
+            window_size,
+            softcap,
+            chunk=attention_chunk,
+            num_splits=num_splits,
+            deterministic=deterministic,
+            qv=qv,
+            q_descale=q_descale,
+            k_descale=k_descale,
+            v_descale=v_descale,
+            sinks=s_aux,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            seqused_q=seqused_q,
+            seqused_k=seqused_k,
+        )
+        return _attention.attend(*call, return_attn_probs or _ALWAYS_RETURN_LSE)
+    except ARGUMENT_ERRORS as error:
+        reword(error, _NAMES)
+        raise
 
 
 def flash_attn_qkvpacked_func(
@@ -273,14 +291,10 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is (batch, rows, 3, heads, dim), or has all the heads of q, k and v on one axis."""
+    require_torch(qkv=qkv)
     if qkv.ndim == 4:
-        key_heads, odd = divmod(qkv.shape[2] - (num_heads_q or 0), 2)
-        if not num_heads_q or key_heads < 1 or odd:
-            raise ValueError(
-                f"num_heads_q is {num_heads_q}, but must leave an even number of qkv's "
-                f"{qkv.shape[2]} heads for k and v"
-            )
-        q, k, v = qkv.split([num_heads_q, key_heads, key_heads], 2)
+        key_heads = key_heads_beside(num_heads_q, qkv.shape[2])
+        q, k, v = qkv.split([qkv.shape[2] - 2 * key_heads, key_heads, key_heads], 2)
     else:
         q, k, v = dropin.split("qkv", qkv, 3, 5)
     return flash_attn_func(
@@ -335,37 +349,42 @@ def flash_attn_with_kvcache(
     s_aux: Tensor | None = None,
 ) -> Any:
     """oneflash.cache_attention."""
-    call = dropin.describe_fa3_call(
-        q,
-        k_cache,
-        v_cache,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        chunk=attention_chunk,
-        num_splits=num_splits,
-        rotary_interleaved=rotary_interleaved,
-        k_new=k,
-        v_new=v,
-        qv=qv,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        seqused_k=_attention.cache_lengths(cache_seqlens, q, cu_seqlens_q),
-        cache_batch_idx=cache_batch_idx,
-        cache_leftpad=cache_leftpad,
-        block_table=page_table,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k_new=cu_seqlens_k_new,
-        rotary_seqlens=rotary_seqlens,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        sinks=s_aux,
-    )
+    try:
+        call = dropin.describe_fa3_call(
+            q,
+            k_cache,
+            v_cache,
+            softmax_scale,
+            causal,
+            window_size,
+            softcap,
+            chunk=attention_chunk,
+            num_splits=num_splits,
+            rotary_interleaved=rotary_interleaved,
+            k_new=k,
+            v_new=v,
+            qv=qv,
+            rotary_cos=rotary_cos,
+            rotary_sin=rotary_sin,
+            seqused_k=_attention.cache_lengths(cache_seqlens, q, cu_seqlens_q),
+            cache_batch_idx=cache_batch_idx,
+            cache_leftpad=cache_leftpad,
+            block_table=page_table,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k_new=cu_seqlens_k_new,
+            rotary_seqlens=rotary_seqlens,
+            q_descale=q_descale,
+            k_descale=k_descale,
+            v_descale=v_descale,
+            sinks=s_aux,
+        )
+        found = _attention.attend(*call, return_softmax_lse, is_cache=True)
+    except ARGUMENT_ERRORS as error:
+        reword(error, _NAMES)
+        raise
     if not return_softmax_lse:
-        return _attention.attend_cache(*call, False)
-    out, lse = _attention.attend_cache(*call, True)
+        return found
+    out, lse = found
     return out, lse, lse.new_empty(0), lse.new_empty(0)
 
 
@@ -376,6 +395,7 @@ def flash_attn_combine(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """oneflash.merge, with each lse as (batch, rows, heads)."""
+    require_torch(out_partial=out_partial, lse_partial=lse_partial)
     return _C.fwd_combine(out_partial, lse_partial, out, out_dtype)
 
 
@@ -402,6 +422,7 @@ def get_scheduler_metadata(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> Tensor:
+    require_torch(cache_seqlens=cache_seqlens)
     return _C.get_scheduler_metadata(
         batch_size,
         max_seqlen_q,

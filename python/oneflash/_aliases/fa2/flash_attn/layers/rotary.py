@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flash_attn.ops.triton.rotary import apply_rotary
+from oneflash._options import key_heads_beside
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
@@ -66,12 +67,9 @@ def apply_rotary_emb_qkv_(
     """qkv is (batch, rows, 3, heads, dim), or has all the heads of q, k and v on one axis."""
     parts: tuple[Any, Any] = (0, 1)
     if qkv.ndim == 4:
-        if not num_heads_q or (qkv.shape[2] - num_heads_q) % 2:
-            raise ValueError(
-                f"num_heads_q is {num_heads_q}, but must leave an even number of qkv's "
-                f"{qkv.shape[2]} heads for k and v"
-            )
-        parts = slice(num_heads_q), slice(num_heads_q, (qkv.shape[2] + num_heads_q) // 2)
+        heads = qkv.shape[2]
+        key_heads = key_heads_beside(num_heads_q, heads)
+        parts = slice(heads - 2 * key_heads), slice(heads - 2 * key_heads, heads - key_heads)
     out = qkv.clone() if _is_tracked(qkv) else qkv
     key_tables = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
     for part, tables in zip(parts, ((cos, sin), key_tables)):

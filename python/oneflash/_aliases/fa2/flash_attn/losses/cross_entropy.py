@@ -35,7 +35,7 @@ class CrossEntropyLoss(torch.nn.Module):
     ) -> Tensor | tuple[Tensor, Tensor]:
         def reduced(losses: Tensor) -> Tensor:
             if self.reduction == "mean":
-                return losses.sum() / (target != self.ignore_index).sum()
+                return losses.sum() / (target.long() != self.ignore_index).sum()
             return losses.sum() if self.reduction == "sum" else losses
 
         losses, z_losses = cross_entropy_loss(

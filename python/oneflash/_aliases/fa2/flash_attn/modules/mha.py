@@ -14,11 +14,14 @@ from torch.utils.checkpoint import checkpoint
 
 import oneflash
 from flash_attn.layers.rotary import RotaryEmbedding
+from oneflash._options import integer
 
 
 def get_alibi_slopes(nheads: int) -> list[float]:
     """A geometric series for a power of two; further heads fall between its terms."""
-    whole = 1 << nheads.bit_length() - 1
+    if integer("nheads", nheads) < 1:
+        raise ValueError(f"nheads is {nheads}, but must be 1 or more")
+    whole = 1 << int(nheads).bit_length() - 1
     steps = [*range(1, whole + 1), *(index + 0.5 for index in range(nheads - whole))]
     return [2.0 ** (-8 * step / whole) for step in steps]
 
@@ -158,7 +161,11 @@ class MHA(nn.Module):
     ) -> None:
         super().__init__()
         self.num_heads, self.num_heads_kv = num_heads, num_heads_kv or num_heads
-        if embed_dim % num_heads or num_heads % self.num_heads_kv:
+        if (
+            min(num_heads, self.num_heads_kv) < 1
+            or embed_dim % num_heads
+            or num_heads % self.num_heads_kv
+        ):
             raise ValueError(
                 f"num_heads is {num_heads}, but must divide embed_dim, {embed_dim}, and be a "
                 f"multiple of num_heads_kv, {self.num_heads_kv}"

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from oneflash._arrays import require_torch
+
 _CHUNKS = 16  # so that two float32 copies of one stay well below 16-bit logits
 _MOST_AT_ONCE = 1 << 26
 
@@ -46,7 +48,7 @@ class _CrossEntropy(torch.autograd.Function):
         )
         own_classes = logits.shape[1]
         classes = own_classes * ranks
-        column = labels.long() - rank * own_classes
+        column = labels - rank * own_classes
         is_own = (column >= 0) & (column < own_classes)
         column = column.clamp(0, own_classes - 1)[:, None]
 
@@ -108,13 +110,23 @@ def cross_entropy_loss(
 
     With `inplace_backward` the gradient overwrites the logits.
     """
+    require_torch(logits=logits, labels=labels)
     if logits.ndim != 2 or labels.shape != logits.shape[:1]:
         raise ValueError(
             f"logits and labels have shapes {tuple(logits.shape)} and {tuple(labels.shape)}, but "
             "must be (tokens, classes) and (tokens,)"
         )
+    if labels.is_floating_point():
+        raise TypeError(f"labels has dtype {labels.dtype}, but must hold integers")
+    if precomputed_lse is not None and precomputed_lse.shape != labels.shape:
+        raise ValueError(
+            f"precomputed_lse has shape {tuple(precomputed_lse.shape)}, but must be "
+            f"{tuple(labels.shape)}"
+        )
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing is {label_smoothing}, but must be from 0 to 1")
     settings = label_smoothing, logit_scale, lse_square_scale, ignore_index, inplace_backward
     results: tuple[Tensor, Tensor] = _CrossEntropy.apply(
-        logits, labels, precomputed_lse, *settings, process_group
+        logits, labels.long(), precomputed_lse, *settings, process_group
     )
     return results

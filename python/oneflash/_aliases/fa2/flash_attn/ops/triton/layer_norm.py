@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from oneflash._arrays import require_torch
+
 
 def _dropped(x: Tensor, share: float) -> tuple[Tensor, Tensor | None]:
     if not share:
@@ -45,6 +47,9 @@ def layer_norm_fn(
     Returns the result; then a second one under `weight1`; with `prenorm` the sum itself; and with
     `return_dropout_mask` the masks of x and x1. A single value is not wrapped in a tuple.
     """
+    require_torch(x=x, weight=weight)
+    if not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p is {dropout_p}, but must be at least 0 and below 1")
     total = x.float() if rowscale is None else x.float() * rowscale.reshape(*x.shape[:-1], 1)
     total, keep = _dropped(total, dropout_p)
     keep1 = None

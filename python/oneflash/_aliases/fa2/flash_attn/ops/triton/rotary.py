@@ -5,6 +5,21 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from oneflash._arrays import require_torch
+from oneflash._options import integer
+
+
+def _checked_offsets(offsets: int | Tensor, batch: int) -> int | Tensor:
+    if isinstance(offsets, (int, torch.SymInt)):
+        return offsets
+    if not isinstance(offsets, Tensor):
+        return integer("seqlen_offsets", offsets)
+    if offsets.is_floating_point():
+        raise TypeError(f"seqlen_offsets has dtype {offsets.dtype}, but must hold integers")
+    if offsets.numel() not in (1, batch):
+        raise ValueError(f"seqlen_offsets has shape {tuple(offsets.shape)}, but must be ({batch},)")
+    return offsets
+
 
 def _positions(
     x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None
@@ -56,6 +71,11 @@ def apply_rotary(
     x is (batch, rows, heads, dim), or with `cu_seqlens` (tokens, heads, dim). `conjugate` turns the
     other way.
     """
+    require_torch(x=x, cos=cos, sin=sin)
+    if cu_seqlens is not None:
+        require_torch(cu_seqlens=cu_seqlens)
+    if not x.is_floating_point():
+        raise TypeError(f"x has dtype {x.dtype}, but must hold floats")
     if x.ndim != (4 if cu_seqlens is None else 3):
         raise ValueError(
             f"x has shape {tuple(x.shape)}, but must have 4 axes, or 3 when cu_seqlens is given"
@@ -65,9 +85,11 @@ def apply_rotary(
             f"cos and sin have shapes {tuple(cos.shape)} and {tuple(sin.shape)}, but must both be "
             f"(positions, at most {x.shape[-1] // 2})"
         )
+    batch = x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    offsets = _checked_offsets(seqlen_offsets, batch)
     half = cos.shape[1]
     wide = torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (t.to(wide).unsqueeze(-2) for t in _angles(x, cos, sin, seqlen_offsets, cu_seqlens))
+    cos, sin = (t.to(wide).unsqueeze(-2) for t in _angles(x, cos, sin, offsets, cu_seqlens))
     if conjugate:
         sin = -sin
     first, second = slice(0, half), slice(half, 2 * half)
