@@ -1,4 +1,4 @@
-"""One checked and timed causal attention call, on a GPU if torch has one, else on the CPU."""
+"""One checked and timed causal attention call, on a GPU if one can be used, else on the CPU."""
 
 from __future__ import annotations
 
@@ -14,12 +14,24 @@ import oneflash
 HEADS, DIM = 16, 128
 
 
-def main() -> int:
-    on_gpu = False
-    if importlib.util.find_spec("torch"):
-        import torch
+def has_usable_gpu() -> bool:
+    if not importlib.util.find_spec("torch"):
+        return False
+    import torch
 
-        on_gpu = torch.cuda.is_available()
+    if not torch.cuda.is_available():
+        return False
+    try:
+        oneflash.attention(*torch.zeros(3, 1, 1, 1, DIM, dtype=torch.float16).cuda())
+    except oneflash.UnsupportedError as error:
+        print(f"The GPU is not used: {error}")
+        return False
+    return True
+
+
+def main() -> int:
+    if on_gpu := has_usable_gpu():
+        import torch
     batch, tokens, dtype = (4, 8192, "float16") if on_gpu else (1, 2048, "float32")
     shape = (3, batch, tokens, HEADS, DIM)
     inputs = numpy.random.default_rng(0).standard_normal(shape, "float32").astype(dtype)

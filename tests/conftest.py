@@ -2,12 +2,15 @@
 
 import os
 import random
+import tempfile
 
+import numpy
 import pytest
 import targets
 import torch
 
 import oneflash
+from oneflash._torch import sdpa_override
 from oneflash._torch.arrays import TORCH
 
 oneflash.activate("fa2", "fa3")  # before any test imports transformers
@@ -29,15 +32,24 @@ def pytest_addoption(parser):
         help="run each test that takes a target just once on each back end, with arguments and an "
         "emulated chip drawn from SEED",
     )
+    parser.addoption(
+        "--shuffle", type=int, metavar="SEED", help="run the tests in an order drawn from SEED"
+    )
 
 
 def pytest_configure(config):
+    if not targets.has_gpu_code():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the examples and the docs would choose a GPU
     config.targets = targets.present()
     unknown = set(config.getoption("target")) - {"host", *(each.name for each in config.targets)}
     if unknown:
         raise pytest.UsageError(f"no such target is present: {', '.join(sorted(unknown))}")
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(2, torch.get_num_threads() // workers))
+    # torch would otherwise reuse graphs that an earlier run traced through other code of ours.
+    compiled = tempfile.TemporaryDirectory(prefix="oneflash-compiled-")
+    config.add_cleanup(compiled.cleanup)
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = compiled.name
 
 
 def pytest_generate_tests(metafunc):
@@ -89,6 +101,8 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=dropped)
     left_out = set(dropped)
     items[:] = [item for item in kept if item not in left_out]
+    if config.getoption("shuffle") is not None:
+        random.Random(config.getoption("shuffle")).shuffle(items)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -103,9 +117,30 @@ def pytest_runtest_call(item):
         raise
 
 
+def _process_state():
+    return {
+        **{name: text for name, text in os.environ.items() if name.startswith("ONEFLASH_")},
+        "working folder": os.getcwd(),
+        "threads": torch.get_num_threads(),
+        "default dtype": torch.get_default_dtype(),
+        "grad mode": torch.is_grad_enabled(),
+        "deterministic mode": torch.are_deterministic_algorithms_enabled(),
+        "process group": torch.distributed.is_available() and torch.distributed.is_initialized(),
+        "sdpa override": len(sdpa_override._libraries),
+    }
+
+
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
+def _isolated():
+    """Each test starts alike. One that leaves a change behind fails, and not some later one."""
+    before = _process_state()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for name in ("ONEFLASH_BACKEND", "ONEFLASH_CHECK"):
+            monkeypatch.delenv(name, raising=False)
+        torch.manual_seed(0)
+        numpy.random.seed(0)
+        yield
+    assert _process_state() == before, "the test changed the state of the whole process"
 
 
 @pytest.fixture

@@ -46,11 +46,8 @@ class Target:
         return (self.chip or _devices()[0]["architecture"]) != "sm_75"
 
     def activate(self, monkeypatch):
-        monkeypatch.delenv("ONEFLASH_CHECK", raising=False)
         if self.backend:
             monkeypatch.setenv("ONEFLASH_BACKEND", self.backend)
-        else:
-            monkeypatch.delenv("ONEFLASH_BACKEND", raising=False)
         if self.chip:
             pose_as(self.chip, monkeypatch)
 
@@ -137,8 +134,12 @@ def count_calls(monkeypatch):
     return counts
 
 
+def has_gpu_code():
+    return bool(_abi.describe(False)["cuda"]["architectures"])
+
+
 def _gpu_backends():
-    if not torch.cuda.is_available() or not _abi.describe(False)["cuda"]["architectures"]:
+    if not torch.cuda.is_available() or not has_gpu_code():
         return []
     capability = torch.cuda.get_device_capability()
     return ["simt"] + ["mma"] * (capability >= (7, 5)) + ["sm90"] * (capability == (9, 0))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import socket
 import sys
 
 import pytest
@@ -18,6 +17,21 @@ PAGES = [
 
 def test_demo():
     assert "(ok)" in run(sys.executable, EXAMPLES / "demo.py")
+
+
+def test_demo_uses_the_cpu_beside_a_gpu_that_the_build_lacks():
+    text = run_python(f"""
+        import runpy, torch
+        torch.cuda.is_available = lambda: True
+        torch.Tensor.cuda = lambda x: x
+        from oneflash import UnsupportedError
+        from oneflash._torch.arrays import TORCH
+        def refuse(array):
+            raise UnsupportedError("no GPU code")
+        TORCH.device = refuse
+        runpy.run_path({str(EXAMPLES / "demo.py")!r}, run_name="__main__")
+    """)
+    assert re.search(r"The GPU is not used: no GPU code\n.* on the CPU\n", text)
 
 
 @pytest.mark.per_device
@@ -44,10 +58,10 @@ def test_llama_step():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_long_context_under_torchrun():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launcher = ("-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}")
+def test_long_context_under_torchrun(tmp_path):
+    # With port 0 torchrun picks a free one and holds it, so no other process can take it first.
+    meeting = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    launcher = ("-m", "torch.distributed.run", *meeting, "--log-dir", tmp_path)
     environment = dict(os.environ, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     text = run(
         sys.executable,

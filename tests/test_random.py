@@ -14,6 +14,7 @@ import reference
 import torch
 from checks import BF16, EPS, FP16, FP32, assert_output, assert_within, reference_options
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from inputs import FORMS, OPTIONS, make_cache, make_option, new_keys, rotary, view_of
 
 import oneflash
@@ -21,6 +22,10 @@ import oneflash
 SHARDS = 6  # of each test, so that xdist can spread them
 DRAWS = -(-int(os.environ.get("ONEFLASH_TEST_DRAWS", "120")) // (2 * SHARDS))
 SEED = int(os.environ.get("ONEFLASH_TEST_SEED", "0"))
+
+# Hypothesis also draws the literals of whichever modules of ours have been imported, so a seed's
+# draws would depend on the tests that ran earlier. It has no setting for that.
+providers.is_local_module_file = lambda path: False
 
 pytestmark = [pytest.mark.parametrize("shard", range(SHARDS)), pytest.mark.timeout(120 + DRAWS)]
 
