@@ -57,6 +57,17 @@ def test_each_instruction_set(monkeypatch, instruction_set, dtype):
     check(*inputs(1, 1, 1500, 8, 2, 128, dtype))
 
 
+@cases("instruction_set", _abi.describe(False)["cpu"]["instruction_sets"])
+@cases("dtype", [FP32, BF16])
+@cases("jump", [6, 12, 88, 180, 2000])
+def test_a_late_key_far_above_the_rest(monkeypatch, instruction_set, dtype, jump):
+    monkeypatch.setenv("ONEFLASH_CPU_ISA", instruction_set)
+    q, k, v = inputs(1, 300, 640, 1, 1, 64, dtype)
+    q[..., 0], k[..., 0] = 0, 0
+    q[0, 37::64, 0, 0], k[0, 300, 0, 0] = 8, jump
+    check(q, k, v, backward=False)
+
+
 @cases(
     "shape,options",
     [

@@ -66,6 +66,11 @@ class Factors {
     multiplier_.multiply(left, right, scale, retained, result);
   }
 
+  bool multiply_and_weigh(const Operand& left, const Operand& right, float scale, Softmax& softmax,
+                          const Matrix& weights) const {
+    return multiplier_.multiply_and_weigh(left, right, scale, softmax, weights);
+  }
+
  private:
   const Kernels& kernels_;
   const Multiplier& multiplier_;

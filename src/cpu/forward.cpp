@@ -148,7 +148,7 @@ class ForwardWorker {
   void begin_tile(Tile& tile, int64_t first) {
     const auto count = static_cast<int32_t>(min_of<int64_t>(kLanes, unit_->lanes() - first));
     describe_lanes(problem_, *unit_, first, count, tile.lanes);
-    std::ranges::fill(tile.softmax.maximum, -kInfinity);
+    std::ranges::fill(tile.softmax.reference, -kInfinity);
     std::ranges::fill(tile.softmax.sum, 0.0F);
   }
 
@@ -178,7 +178,10 @@ class ForwardWorker {
   void weigh(Tile& tile, const Matrix& scores) {
     options_.apply(scores);
     kernels_.softmax_step(scores, tile.softmax);
-    if (problem_.dropout.active()) kernels_.scale(scores, options_.dropout_factors(scores, 1));
+  }
+
+  void drop(const Matrix& weights) {
+    if (problem_.dropout.active()) kernels_.scale(weights, options_.dropout_factors(weights, 1));
   }
 
   void pack_queries(Tile& tile) {
@@ -208,6 +211,22 @@ class ForwardWorker {
             problem_.qv.present() ? factors_.left(values, qv_value_buffer_) : Operand{}};
   }
 
+  // For the selected tile, whose first key is number `skipped` of the packed ones.
+  void multiply_and_weigh(Tile& tile, const PackedKeys& packed, int32_t skipped,
+                          const Matrix& scores) {
+    const Operand keys = Factors::rows_from(packed.keys, skipped);
+    if (!problem_.qv.present() && options_.is_plain(scores) &&
+        factors_.multiply_and_weigh(keys, tile.queries, key_scale_, tile.softmax, scores)) {
+      return;
+    }
+    factors_.multiply(keys, tile.queries, key_scale_, nullptr, scores);
+    if (problem_.qv.present()) {
+      factors_.multiply(Factors::rows_from(packed.qv_values, skipped), tile.qv, qv_scale_,
+                        kRetainAll.data(), scores);
+    }
+    weigh(tile, scores);
+  }
+
   void attend_packed(std::span<Tile> tiles, Range key_blocks, Range seen) {
     for (Tile& tile : tiles) pack_queries(tile);
     for (int32_t block = key_blocks.begin; block < key_blocks.end; ++block) {
@@ -218,13 +237,8 @@ class ForwardWorker {
         if (packed.range.empty()) packed = pack_keys(keys_in_block(block, seen));
         const int32_t skipped = keys.begin - packed.range.begin;
         const Matrix scores = scores_.sized(keys.size(), tile.lanes.count);
-        factors_.multiply(Factors::rows_from(packed.keys, skipped), tile.queries, key_scale_,
-                          nullptr, scores);
-        if (problem_.qv.present()) {
-          factors_.multiply(Factors::rows_from(packed.qv_values, skipped), tile.qv, qv_scale_,
-                            kRetainAll.data(), scores);
-        }
-        weigh(tile, scores);
+        multiply_and_weigh(tile, packed, skipped, scores);
+        drop(scores);
         factors_.multiply(factors_.terms(packed.values, skipped, keys.size()),
                           factors_.right(scores, weight_buffer_), 1, tile.softmax.retained,
                           tile.weighted.sized(problem_.value_dim, tile.lanes.count));
@@ -256,6 +270,7 @@ class ForwardWorker {
         kernels_.stream_keys(values, {}, qv_.slice(0, lanes.count), qv_scale_, true, scores);
       }
       weigh(tile, scores);
+      drop(scores);
       const Rows next = key_rows(key_list, keys_in_block(block + 1, lanes.seen_by_any));
       kernels_.stream_values(values, next.column_stride == 1 ? next : Rows{}, scores,
                              tile.softmax.retained, results);
@@ -269,7 +284,7 @@ class ForwardWorker {
         problem_.dropout.keep_scale * descale(problem_.v_descale, unit_->batch, unit_->kv_head);
     std::array<float, kLanes> factors{};
     for (int32_t lane = 0; lane < lanes.count; ++lane) {
-      float maximum = tile.softmax.maximum[lane];
+      float maximum = tile.softmax.reference[lane];
       float sum = tile.softmax.sum[lane];
       float retained = 1;
       const float sink =
@@ -296,7 +311,7 @@ class ForwardWorker {
     for (int32_t lane = 0; lane < tile.lanes.count; ++lane) {
       std::copy_n(results_.row(lane), problem_.value_dim,
                   unit_->partial_values(split, first + lane));
-      unit_->partial_maximum(split, first + lane) = tile.softmax.maximum[lane];
+      unit_->partial_maximum(split, first + lane) = tile.softmax.reference[lane];
       unit_->partial_sum(split, first + lane) = tile.softmax.sum[lane];
     }
   }
@@ -307,7 +322,7 @@ class ForwardWorker {
       begin_tile(tile, first);
       clear(results_.slice(0, tile.lanes.count));
       for (int32_t lane = 0; lane < tile.lanes.count; ++lane) {
-        float& maximum = tile.softmax.maximum[lane];
+        float& maximum = tile.softmax.reference[lane];
         for (int32_t split = 0; split < unit_->splits.count; ++split) {
           maximum = max_of(maximum, unit_->partial_maximum(split, first + lane));
         }

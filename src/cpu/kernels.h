@@ -52,6 +52,14 @@ struct Operand {
   int32_t depth;        // in words
 };
 
+// The online softmax of each lane. Weights are e^(score - reference), and the reference is at or
+// somewhat below the largest score so far.
+struct alignas(64) Softmax {
+  float reference[kLanes];
+  float sum[kLanes];
+  float retained[kLanes];  // what the latest step multiplied the earlier weights by
+};
+
 // One way to multiply tiles. The packing functions may write their result to `buffer`.
 struct Multiplier {
   int32_t values_in_word;
@@ -63,6 +71,10 @@ struct Multiplier {
   // column, or is null to overwrite. `right.pitch` is 1.
   void (*multiply)(const Operand& left, const Operand& right, float scale, const float* retained,
                    const Matrix& result);
+  // The product and a softmax step that keeps the references, in one pass. Returns false, and
+  // leaves `softmax` as it was, if they are not yet set or the scores have outgrown them.
+  bool (*multiply_and_weigh)(const Operand& left, const Operand& right, float scale,
+                             Softmax& softmax, const Matrix& weights);
   // If not null, a thread calls these before its first product and after its last.
   void (*enter)();
   void (*leave)();
@@ -79,13 +91,6 @@ struct alignas(64) Lanes {
   int32_t count;
   Range seen_by_any;
   Range seen_by_all;
-};
-
-// The online softmax of each lane.
-struct alignas(64) Softmax {
-  float maximum[kLanes];
-  float sum[kLanes];
-  float retained[kLanes];  // what the latest step multiplied the earlier weights by
 };
 
 // Functions may read and write a matrix up to the next multiple of kLine columns.

@@ -76,7 +76,7 @@ inline double estimate_work(const Problem& problem) {
 // The lanes in a task: many, to repay packing its keys, but few enough that their `floats_a_lane`
 // stay in the L2 cache and that the threads end together.
 inline int32_t choose_block_lanes(const Problem& problem, int32_t floats_a_lane, int32_t threads) {
-  constexpr int32_t kMostLanes = 8 * kLanes;
+  constexpr int32_t kMostLanes = 16 * kLanes;
   constexpr int32_t kCacheFloats = 160 * 1024;
   // Packing costs about as much as 32 more lanes, and a thread idles for about half a task. The sum
   // of the two is least at sqrt(64 * share), and this bound picks the nearest power of two.

@@ -116,6 +116,12 @@ Matrix ScoreOptions::gather(const Rows& rows) {
   return by_key_;
 }
 
+bool ScoreOptions::is_plain(const Matrix& scores) const {
+  return problem_.softcap == 0 && !problem_.alibi_slopes.present() && !problem_.bias.present() &&
+         mask_.count == 0 && lanes_->seen_by_all.begin <= keys_.begin &&
+         keys_.begin + scores.rows <= lanes_->seen_by_all.end;
+}
+
 void ScoreOptions::apply(const Matrix& scores, const Matrix* derivative) {
   const int32_t first = keys_.begin;
   if (problem_.softcap != 0) kernels_.softcap(scores, problem_.softcap, derivative);

@@ -26,6 +26,9 @@ class ScoreOptions {
   // Moves to a tile. Returns false if it is empty or the mask hides all of it.
   bool select(const Unit& unit, const Lanes& lanes, Range keys);
 
+  // Whether `apply` has nothing to do.
+  bool is_plain(const Matrix& scores) const;
+
   // Takes the tile's scaled products to its scores. `derivative`, if any, gets that of the softcap.
   void apply(const Matrix& scores, const Matrix* derivative = nullptr);
 

@@ -77,9 +77,9 @@ class AmxProducts {
 
   // Reads whole blocks of both factors. What lies past their ends reaches only sums that are
   // dropped.
-  static void multiply(const Operand& left, const Operand& right, float scale,
-                       const float* retained, const Matrix& result) {
-    const Product product{left, right, scale, retained, result};
+  template <typename Finisher>
+  static void compute(const Product& product) {
+    const Matrix result = product.result;
     alignas(64) float sums[kBlock * kBlock];
     int32_t stored_row = -1;
     int32_t stored_column = 0;
@@ -87,7 +87,7 @@ class AmxProducts {
       for (int32_t column = 0; column < result.columns; column += kBlock) {
         multiply_block(product, row, column);
         // The vector units finish the block before while the matrix unit works on this one.
-        if (stored_row >= 0) finish_block(product, stored_row, stored_column, sums);
+        if (stored_row >= 0) finish_block<Finisher>(product, stored_row, stored_column, sums);
         Unit::template store<0>(sums, kBlock);
         Unit::template store<1>(sums + kSide, kBlock);
         Unit::template store<2>(sums + kSide * kBlock, kBlock);
@@ -96,7 +96,7 @@ class AmxProducts {
         stored_column = column;
       }
     }
-    finish_block(product, stored_row, stored_column, sums);
+    finish_block<Finisher>(product, stored_row, stored_column, sums);
   }
 
  private:
@@ -126,14 +126,14 @@ class AmxProducts {
     }
   }
 
+  template <typename Finisher>
   OF_PORTABLE static void finish_block(const Product& product, int32_t row, int32_t column,
                                        const float* sums) {
-    const Finisher finisher(product, row, column);
     const int32_t rows = min_of(kBlock, product.result.rows - row);
-    const bool both_halves = product.result.columns - column > kWidth;
-    for (int32_t r = 0; r < rows; ++r, sums += kBlock) {
-      finisher.write(r, 0, load(sums));
-      if (both_halves) finisher.write(r, 1, load(sums + kWidth));
+    for (int32_t half = 0; half < min_of(kBlock, product.result.columns - column); half += kWidth) {
+      Finisher finisher(product, row, column + half);
+      for (int64_t r = 0; r < rows; ++r) finisher.write(load(sums + r * kBlock + half));
+      finisher.end();
     }
   }
 };

@@ -86,7 +86,7 @@ inline void softmax_step(const Matrix& tile, Softmax& softmax) {
   constexpr int kChains = 4;  // independent ones, to hide latency
   const Matrix scores = tile;
   for (int32_t lane = 0; lane < scores.columns; lane += kWidth) {
-    const Floats before = load(softmax.maximum + lane);
+    const Floats before = load(softmax.reference + lane);
     Floats maxima[kChains] = {before, before, before, before};
     for (int32_t row = 0; row < scores.rows; row += kChains) {
       OF_UNROLL
@@ -107,7 +107,7 @@ inline void softmax_step(const Matrix& tile, Softmax& softmax) {
       }
     }
     const Floats retained = exp_of_negative(before - base);
-    store(softmax.maximum + lane, maximum);
+    store(softmax.reference + lane, maximum);
     store(softmax.retained + lane, retained);
     store(softmax.sum + lane,
           load(softmax.sum + lane) * retained + ((sums[0] + sums[1]) + (sums[2] + sums[3])));

@@ -12,17 +12,23 @@ namespace oneflash::cpu::ONEFLASH_ISA {
 
 template <typename Format>
 constexpr Multiplier vector_multiplier(int32_t values_in_word) {
-  return {values_in_word, Format::pack_across, Format::pack_down, Format::pack_down,
-          multiply<Format>};
+  return {values_in_word,
+          Format::pack_across,
+          Format::pack_down,
+          Format::pack_down,
+          multiply<VectorProducts<Format>>,
+          multiply_and_weigh<VectorProducts<Format>>};
 }
 
 constexpr Multiplier kFloat32 = vector_multiplier<FloatWords>(1);
 #if defined(ONEFLASH_AMX_UNIT)
+using Amx = AmxProducts<ONEFLASH_AMX_UNIT>;
 constexpr Multiplier kBFloat16{.values_in_word = 2,
                                .pack_across = PairWords::pack_across,
                                .pack_down = PairWords::pack_down,
-                               .pack_transposed = AmxProducts<ONEFLASH_AMX_UNIT>::pack_transposed,
-                               .multiply = AmxProducts<ONEFLASH_AMX_UNIT>::multiply,
+                               .pack_transposed = Amx::pack_transposed,
+                               .multiply = multiply<Amx>,
+                               .multiply_and_weigh = multiply_and_weigh<Amx>,
                                .enter = ONEFLASH_AMX_UNIT::configure,
                                .leave = ONEFLASH_AMX_UNIT::release};
 #elif defined(__AVX512BF16__)

@@ -2,7 +2,7 @@
 // broadcast against vectors of the right.
 #pragma once
 
-#include "cpu/simd/vector.h"
+#include "cpu/simd/product.h"
 
 namespace oneflash::cpu::ONEFLASH_ISA {
 
@@ -65,38 +65,7 @@ struct PairWords {
 };
 #endif
 
-struct Product {
-  Operand left;
-  Operand right;
-  float scale;
-  const float* retained;
-  Matrix result;
-};
-
-// Writes the sums of the block that begins at a given row and column.
-class Finisher {
- public:
-  OF_PORTABLE Finisher(const Product& product, int32_t row, int32_t column)
-      : corner_(product.result.row(row) + column),
-        pitch_(product.result.pitch),
-        retained_(product.retained == nullptr ? nullptr : product.retained + column),
-        scale_(product.scale) {}
-
-  OF_PORTABLE void write(int64_t row, int64_t vector, Floats sum) const {
-    float* place = corner_ + row * pitch_ + vector * kWidth;
-    const Floats term = sum * scale_;
-    if (retained_ == nullptr) return store(place, term);
-    store(place, term + load(retained_ + vector * kWidth) * load(place));
-  }
-
- private:
-  float* corner_;
-  int64_t pitch_;
-  const float* retained_;
-  float scale_;
-};
-
-template <typename Format, int kRows, int kVectors>
+template <typename Format, typename Finisher, int kRows, int kVectors>
 [[gnu::noinline]] void multiply_block(const Product& product, int32_t row, int32_t column) {
   const int64_t pitch = product.left.pitch;
   const float* left = product.left.data + row * pitch;
@@ -117,40 +86,47 @@ template <typename Format, int kRows, int kVectors>
     left += product.left.depth_pitch;
     right += product.right.depth_pitch;
   } while (--depth > 0);
-  const Finisher finisher(product, row, column);
   OF_UNROLL
-  for (int r = 0; r < kRows; ++r) {
+  for (int v = 0; v < kVectors; ++v) {
+    Finisher finisher(product, row, column + v * kWidth);
     OF_UNROLL
-    for (int v = 0; v < kVectors; ++v) finisher.write(r, v, sums[r][v]);
+    for (int r = 0; r < kRows; ++r) finisher.write(sums[r][v]);
+    finisher.end();
   }
 }
 
 // Every row of kVectors vectors of columns.
-template <typename Format, int kVectors>
+template <typename Format, typename Finisher, int kVectors>
 void multiply_panel(const Product& product, int32_t column) {
   constexpr int kRows = min_of(8, kRegisters * 3 / 4 / kVectors);
   const int32_t rows = product.result.rows;
   int32_t row = 0;
   // A last block of two rows has too few sums to hide their latency: 6 + 2 goes as 4 + 4.
   for (; rows - row >= kRows && (kRows != 6 || rows - row != 8); row += kRows) {
-    multiply_block<Format, kRows, kVectors>(product, row, column);
+    multiply_block<Format, Finisher, kRows, kVectors>(product, row, column);
   }
-  for (; rows - row >= 4; row += 4) multiply_block<Format, 4, kVectors>(product, row, column);
-  for (; row < rows; ++row) multiply_block<Format, 1, kVectors>(product, row, column);
+  for (; rows - row >= 4; row += 4)
+    multiply_block<Format, Finisher, 4, kVectors>(product, row, column);
+  for (; row < rows; ++row) multiply_block<Format, Finisher, 1, kVectors>(product, row, column);
 }
 
 template <typename Format>
-void multiply(const Operand& left, const Operand& right, float scale, const float* retained,
-              const Matrix& result) {
-  constexpr int kWidest = kRegisters / 8;
-  const Product product{left, right, scale, retained, result};
-  int32_t column = 0;
-  const auto vectors_left = [&] { return ceil_div(max_of(result.columns - column, 0), kWidth); };
-  for (; vectors_left() >= kWidest; column += kWidest * kWidth) {
-    multiply_panel<Format, kWidest>(product, column);
+struct VectorProducts {
+  template <typename Finisher>
+  static void compute(const Product& product) {
+    constexpr int kWidest = kRegisters / 8;
+    int32_t column = 0;
+    const auto vectors_left = [&] {
+      return ceil_div(max_of(product.result.columns - column, 0), kWidth);
+    };
+    for (; vectors_left() >= kWidest; column += kWidest * kWidth) {
+      multiply_panel<Format, Finisher, kWidest>(product, column);
+    }
+    for (; vectors_left() >= 2; column += 2 * kWidth) {
+      multiply_panel<Format, Finisher, 2>(product, column);
+    }
+    if (vectors_left() == 1) multiply_panel<Format, Finisher, 1>(product, column);
   }
-  for (; vectors_left() >= 2; column += 2 * kWidth) multiply_panel<Format, 2>(product, column);
-  if (vectors_left() == 1) multiply_panel<Format, 1>(product, column);
-}
+};
 
 }  // namespace oneflash::cpu::ONEFLASH_ISA

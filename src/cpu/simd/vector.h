@@ -86,20 +86,30 @@ OF_PORTABLE Floats exp2_of_fraction(Floats x) {
               x * (0.240164444F + x * (0.055799935F + x * (0.00901699972F + x * 0.00186714452F))));
 }
 
-// e^x for x <= 0. Minus infinity gives 0, and NaN gives NaN.
-OF_PORTABLE Floats exp_of_negative(Floats x) {
+// 2^power, for powers below 128. Minus infinity gives 0, and NaN gives NaN.
+OF_PORTABLE Floats exp2_of(Floats power) {
 #if defined(__AVX512F__)
-  const Floats power = x * kLog2E;
   const Floats fraction = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   return _mm512_maskz_scalef_ps(0xFFFF, exp2_of_fraction(fraction), power);
 #else
-  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-  const Floats power = larger(splat(-126.5F), x * kLog2E);  // 2^-127 has the bits of 0
+  constexpr float kRounder = 0x1.8p23F;   // adding it leaves the nearest integer in the low bits
+  power = larger(splat(-126.5F), power);  // 2^-127 has the bits of 0
   const Floats rounded = (power - 0.5F) + kRounder;
   const auto whole = bits_as<Floats>((bits_as<Words>(rounded) + 127U) << 23U);
   return exp2_of_fraction(power - (rounded - kRounder)) * whole;
 #endif
 }
+
+// The same for any power. Those above 127 give a huge result, or infinity.
+OF_PORTABLE Floats exp2_of_any(Floats power) {
+#if defined(__AVX512F__)
+  return exp2_of(power);
+#else
+  return exp2_of(smaller(splat(127), power));
+#endif
+}
+
+OF_PORTABLE Floats exp_of_negative(Floats x) { return exp2_of(x * kLog2E); }
 
 OF_PORTABLE Floats tanh_of(Floats x) {
   const Floats decay = exp_of_negative(-2.0F * magnitude(x));
