@@ -120,7 +120,7 @@ Context Device::context() {
   // cudaDeviceReset unloads every module. The context keeps its handle, but gets another id.
   Context primary = retained_context();
   ContextId id = 0;
-  check(driver().cuCtxGetId(primary, &id), "identifying the device's context");
+  if (driver().cuCtxGetId(primary, &id) != kSuccess) return primary;  // its first use will say why
   if (context_id_.load(std::memory_order_acquire) == id) return primary;
   const std::lock_guard lock(loading_);
   if (context_id_.load() != id) {

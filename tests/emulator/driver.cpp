@@ -27,6 +27,7 @@ using namespace oneflash::emulator;  // NOLINT(google-build-using-namespace)
 struct oneflash::cuda::CUctx_st {
   int architecture;
   int shared_bytes;
+  int multiprocessors = 3;  // so few that persistent blocks take several tiles
   ContextId resets = 0;
 };
 
@@ -75,12 +76,11 @@ const std::map<Result, const char*> kErrorNames = {
 constexpr int kKiB = 1024;
 constexpr int kDefaultSharedBytes = 48 * kKiB;
 constexpr size_t kMaxParamsBytes = 4096;
-constexpr int kReleasePtx = 80;      // the architecture of the PTX in a release
-constexpr int kMultiprocessors = 3;  // so few that persistent blocks take several tiles
+constexpr int kReleasePtx = 80;  // the architecture of the PTX in a release
 
 // The device ordinals count these. The last is too old for any kernel.
-CUctx_st chips[] = {{90, 227 * kKiB}, {61, 48 * kKiB}, {70, 96 * kKiB},  {75, 64 * kKiB},
-                    {80, 163 * kKiB}, {86, 99 * kKiB}, {120, 99 * kKiB}, {52, 48 * kKiB}};
+CUctx_st chips[] = {{90, 227 * kKiB}, {61, 48 * kKiB}, {70, 96 * kKiB},      {75, 64 * kKiB},
+                    {80, 163 * kKiB}, {86, 99 * kKiB}, {120, 99 * kKiB, 48}, {52, 48 * kKiB}};
 
 bool initialised = false;
 std::deque<CUmod_st> modules;
@@ -98,6 +98,14 @@ thread_local std::string explanation;  // of the last failure
 uint64_t setting(const char* name, uint64_t otherwise) {
   const char* text = std::getenv(name);
   return text != nullptr ? std::strtoull(text, nullptr, 10) : otherwise;
+}
+
+// Hopper's separate backward kernels need nothing of each other.
+bool must_await(const LaunchConfig& config, const std::string& kernel) {
+  static bool after_backward = false;
+  const bool backward = kernel.starts_with("sm90_backward");
+  const bool independent = std::exchange(after_backward, backward) && backward;
+  return config.attribute_count != 0 && config.attributes->id == kLaunchStartsEarly && !independent;
 }
 
 struct Refusal {
@@ -217,7 +225,7 @@ Result cuDeviceGetName(char* name, int length, int device) {
 
 Result cuDeviceGetAttribute(int* value, int attribute, int device) {
   return serve(__func__, [&] {
-    const std::map<int, int> values = {{kAttributeMultiprocessors, kMultiprocessors},
+    const std::map<int, int> values = {{kAttributeMultiprocessors, chip(device).multiprocessors},
                                        {kAttributeL2Bytes, 512 * kKiB},
                                        {kAttributeMajor, chip(device).architecture / 10},
                                        {kAttributeMinor, chip(device).architecture % 10},
@@ -340,8 +348,9 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
     std::memcpy(params, parameters[0], entry.params_bytes);
     const uint64_t seed = setting("ONEFLASH_EMULATOR_SEED", ++launch_count);
     ++launches[function->name];
-    const std::string failure = run_launch({&entry, params, grid_x, static_cast<int>(block_x),
-                                            shared_bytes, current->architecture, seed});
+    const std::string failure =
+        run_launch({&entry, params, grid_x, static_cast<int>(block_x), shared_bytes,
+                    current->architecture, seed, must_await(*config, function->name)});
     require(failure.empty(), kLaunchFailed, "with seed ", seed, ", ", failure);
   });
 }

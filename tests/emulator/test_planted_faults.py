@@ -27,6 +27,10 @@ FAULTS = {
         "sm90", "sm90/consumer.cuh", r"ptx::wgmma_wait<kPending>\(\);",
         "if (kPending == 0) ptx::wgmma_wait<0>();", WRONG,
     ),
+    "missing wait for earlier kernels": (
+        "sm90", "sm90/consumer.cuh", r"if \(!params.runs_beside\) ptx::await_earlier_kernels\(\);", "",
+        "global memory before the wait for earlier kernels",
+    ),
     "wrong descriptor stride": (
         "sm90", "tile/swizzle.h", r"8 \* kPanelWidth / 16", "4 * kPanelWidth / 16", WRONG,
     ),

@@ -22,6 +22,7 @@ struct Launch {
   uint32_t shared_bytes;
   int architecture;
   uint64_t seed;
+  bool must_await;  // on a GPU, a kernel that this one depends on could still be running
 };
 
 // Returns what went wrong, or nothing. One launch at a time.

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <bitset>
 #include <cstring>
 #include <vector>
 
@@ -90,6 +91,29 @@ class SharedMemory final : Unit {
   int fences_[kMaxThreads];
 } shared;
 
+// Launches run one after another, so a missing wait for the earlier ones is caught by rule.
+class EarlierKernels final : Unit {
+ public:
+  void start_block() override { awaited_.reset(); }
+
+  void finish_block() override {
+    if (here.launch->must_await && awaited_.none()) {
+      fault("the block was launched early, and ends without waiting for earlier kernels");
+    }
+  }
+
+  void await() { awaited_.set(here.thread); }
+
+  void check(Access access) const {
+    if (here.launch->must_await && !awaited_[here.thread]) {
+      fault("a ", name_of(access), " of global memory before the wait for earlier kernels");
+    }
+  }
+
+ private:
+  std::bitset<kMaxThreads> awaited_;
+} earlier_kernels;
+
 bool is_constant_of_kernel(const void* pointer) {
   Dl_info object{};
   Dl_info kernel{};
@@ -132,7 +156,7 @@ bool is_declared(const void* begin, size_t bytes, Access access) {
 void check_global(const void* begin, size_t bytes, Access access, size_t alignment) {
   const auto address = reinterpret_cast<uintptr_t>(begin);
   const bool aligned = (address & (alignment - 1)) == 0;
-  if (aligned && is_declared(begin, bytes, access)) return;
+  if (aligned && is_declared(begin, bytes, access)) return earlier_kernels.check(access);
   if (access == Access::kRead && is_constant_of_kernel(begin)) return;
   if (regions.empty()) fault("a ", name_of(access), " of global memory, but the call has none");
   const Region& nearest = *std::ranges::min_element(
@@ -180,6 +204,8 @@ uint32_t shared_address(const void* pointer) {
   }
   return address;
 }
+
+void await_earlier_kernels() { emulator::earlier_kernels.await(); }
 
 void fence_async_shared() {
   emulator::require_hopper("fence.proxy.async");

@@ -75,8 +75,7 @@ inline float atomic_add(float* target, float value) {
   return old;
 }
 
-// Launches run one after another.
-inline void await_earlier_kernels() {}
+OF_EXPORTED void await_earlier_kernels();
 inline void admit_next_kernel() {}
 
 inline int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
