@@ -179,6 +179,7 @@ bool is_capturing(const oneflash_device& device) {
 
 void read_back(void* destination, const void* source, size_t bytes, const oneflash_device& device) {
   const ContextScope scope(usable_device(device));
+  const RelaxedCapture relaxed;
   auto* const stream = static_cast<Stream>(device.stream);
   const char* what = "reading an index tensor back";
   check(driver().cuMemcpyDtoHAsync_v2(destination, reinterpret_cast<uintptr_t>(source), bytes,

@@ -42,18 +42,6 @@ Chip posed(const Chip& real) {
        "', but must be 61, 70, 75, 80 or 86");
 }
 
-// Loading allocates, which a graph capture in progress would otherwise forbid.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-
- private:
-  int mode_ = kCaptureModeRelaxed;
-};
-
 }  // namespace
 
 int Device::count() { return static_cast<int>(all_devices().size()); }

@@ -97,4 +97,17 @@ const Driver& driver();
 // Throws unless `result` is success. `what` completes "while ...".
 void check(Result result, const char* what);
 
+// Lets the thread load kernels and wait for a stream, which a graph capture in progress, even on
+// another thread, would otherwise forbid.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+
+ private:
+  int mode_ = kCaptureModeRelaxed;
+};
+
 }  // namespace oneflash::cuda

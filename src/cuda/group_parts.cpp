@@ -11,7 +11,7 @@ GroupParts::GroupParts(Launcher& launcher, const Problem& problem, int32_t count
   parted_.group /= count;
   const auto allocate = [&](int32_t columns) {
     return allocate_tensor(launcher, DType::kF32,
-                           extents_of(problem.keys, parted_.kv_heads, round_up(columns, 16)));
+                           extents_of(problem.keys, parted_.kv_heads, round_up(columns, kPadding)));
   };
   parted_.grad.dk = allocate(problem.head_dim);
   parted_.grad.dv = allocate(problem.value_dim);

@@ -9,6 +9,8 @@ namespace oneflash::cuda {
 
 class GroupParts {
  public:
+  static constexpr int32_t kPadding = 16;  // the parts' rows are a multiple of this long
+
   // `count` divides the group. The gradients are aligned, and have 16 bits.
   GroupParts(Launcher& launcher, const Problem& problem, int32_t count);
 

@@ -22,14 +22,12 @@ int32_t rows_that_fit_l2(const Device& device, const Problem& problem) {
   return static_cast<int32_t>(device.l2_bytes() / 3 / row_bytes);
 }
 
-void set_outputs(common::PrepareParams& params) {
+void set_outputs(common::PrepareParams& params, int32_t padding) {
   const Problem& problem = params.problem;
   const Gradients& grad = problem.grad;
   if (params.schedule.rows_are_keys) {
-    // The float32 sums of GroupParts have rows of whole 16s.
-    const int32_t multiple = grad.dk.dtype != problem.k.dtype ? 16 : 1;
-    params.outputs[0] = {grad.dk, round_up(problem.head_dim, multiple), 0.0F};
-    params.outputs[1] = {grad.dv, round_up(problem.value_dim, multiple), 0.0F};
+    params.outputs[0] = {grad.dk, round_up(problem.head_dim, padding), 0.0F};
+    params.outputs[1] = {grad.dv, round_up(problem.value_dim, padding), 0.0F};
   } else if (grad.dout.present()) {
     params.outputs[0] = {grad.dq, problem.head_dim, 0.0F};
     params.outputs[1] = {grad.delta, 1, 0.0F};
@@ -39,10 +37,11 @@ void set_outputs(common::PrepareParams& params) {
   }
 }
 
-void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedule) {
+void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedule,
+             int32_t padding) {
   const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
   common::PrepareParams params{problem, schedule};
-  set_outputs(params);
+  set_outputs(params, padding);
   const int64_t tokens = has_index_arrays(problem) ? int64_t{layout.entries} * layout.rows : 0;
   launcher.launch_early(launcher.only_kernel("prepare"),
                         1 + launcher.strided_grid(tokens, kThreads), params);
@@ -119,12 +118,12 @@ Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOr
     schedule.slots_in_use = launcher.allocate<uint32_t>(1);
     schedule.table = launcher.allocate<TileSlot>(slots);
   }
-  prepare(launcher, problem, schedule);
+  prepare(launcher, problem, schedule, order.padding);
   return schedule;
 }
 
 void fill_unused_rows(Launcher& launcher, const Problem& problem) {
-  if (has_index_arrays(problem)) prepare(launcher, problem, {.heads = problem.heads});
+  if (has_index_arrays(problem)) prepare(launcher, problem, {.heads = problem.heads}, 1);
 }
 
 Problem append_to_cache(Launcher& launcher, const Problem& problem) {

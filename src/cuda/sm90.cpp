@@ -84,8 +84,9 @@ struct Step {
 
 Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel) {
   const KernelSpec& spec = kernel.spec;
+  const bool in_parts = problem.grad.dk.dtype == DType::kF32;
   const TileOrder order{spec.rows, spec.rows_are_keys(), launcher.device().multiprocessors(),
-                        sm90_row_step(spec)};
+                        sm90_row_step(spec), in_parts ? GroupParts::kPadding : 1};
   return {&kernel, schedule_tiles(launcher, problem, order)};
 }
 

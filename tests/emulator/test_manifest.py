@@ -4,80 +4,16 @@ import functools
 import re
 
 import pytest
-import torch
-from checks import BF16, FP8, FP16, FP32, assert_within, check, check_cache, results_of
+from checks import BF16, FP16, FP32, check, results_of
 from emulation import activate, kernels, launched_by, needs_emulator
-
-import oneflash
+from test_families import CALLS
 
 pytestmark = needs_emulator
 
 
-def small(target, dim=64, **options):
-    check(*target.qkv(1, 70, 90, 2, 1, dim, dtype=FP16), causal=True, **options)
-
-
-def packed(target):
-    check(*target.qkv(None, 90, 90, 1, 1, 59), target.offsets([70, 20]))
-
-
-def with_options(target):
-    mask, bias, sinks = torch.rand(70, 90) < 0.7, target.randn(1, 2, 1, 90), target.randn(2)
-    small(target, mask=mask, bias=bias, sinks=sinks, dropout=0.2, deterministic=True)
-
-
-def capped_bias(target):
-    small(target, bias=target.randn(70, 90), softcap=9.0)
-
-
-def shared_bias(target):
-    check(*target.qkv(2, 70, 96, 1, 1, 64), bias=target.randn(1, 1, 70, 96))
-
-
-def fused(target):
-    check(*target.qkv(1, 260, 2050, 1, 1, 64))
-
-
-def one_key_head(target):
-    check(*target.qkv(1, 300, 100, 6, 1, 64))
-
-
-def carrying_fp8(target):
-    check(*target.qkv(1, 70, 2100, 1, 1, 256, dtype=FP8), backward=False)
-
-
-def appending(target, queries=1):
-    q, k, v = target.qkv(2, queries, 600, 4, 2, 64)
-    _, new_k, new_v = target.qkv(2, 1, queries, 4, 2, 64)
-    check_cache(q, k, v, target.ints([500, 3]), k=new_k, v=new_v)
-
-
-def merging(target):
-    outs, lses = target.randn(2, 1, 5, 3, 8, dtype=FP32), target.randn(2, 1, 3, 5, dtype=FP32)
-    expected = (lses.softmax(0).mT[..., None] * outs).sum(0)
-    assert_within("out", oneflash.merge(outs, lses)[0], expected, 1e-5)
-
-
-# A new family needs a call here that reaches it.
-CALLS = [
-    ("sm90", 90, small),
-    ("sm90", 90, shared_bias),
-    ("sm90", 90, fused),
-    ("sm90", 90, one_key_head),
-    ("sm90", 90, carrying_fp8),
-    ("mma", 80, packed),
-    ("mma", 86, with_options),
-    ("mma", 75, lambda target: small(target, 264)),
-    ("simt", 70, capped_bias),
-    ("", 90, appending),
-    ("", 90, lambda target: appending(target, 40)),
-    ("", 90, merging),
-]
-
-
 def test_every_family_runs(monkeypatch):
     def run_all():
-        for backend, chip, call in CALLS:
+        for backend, chip, call in CALLS.values():
             call(activate(backend, chip, monkeypatch))
 
     family_of = kernels()

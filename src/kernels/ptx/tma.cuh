@@ -6,10 +6,10 @@
 
 namespace oneflash::ptx {
 
+// What `createpolicy.fractional` gives for each priority on Hopper, without its instructions.
 enum class Eviction : uint64_t {
   kNormal = 0x1000000000000000,
   kFirst = 0x12F0000000000000,
-  kLast = 0x14F0000000000000,
 };
 
 OF_DEVICE void prefetch_map(const TensorMap& map) {

@@ -11,7 +11,7 @@ OF_EXPORTED void bulk_wait_read(int pending);
 
 namespace oneflash::ptx {
 
-enum class Eviction { kNormal, kFirst, kLast };
+enum class Eviction { kNormal, kFirst };
 
 OF_EXPORTED void prefetch_map(const TensorMap& map);
 OF_EXPORTED void load_box(uint32_t destination, const TensorMap& map, const BoxOrigin& at,

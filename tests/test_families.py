@@ -1,0 +1,81 @@
+"""Small calls that together reach every family of GPU kernels, few enough for a sanitizer."""
+
+import pytest
+import torch
+from checks import FP8, FP16, FP32, assert_within, cases, check, check_cache
+
+import oneflash
+
+
+def small(target, dim=64, **options):
+    check(*target.qkv(1, 70, 90, 2, 1, dim, dtype=FP16), causal=True, **options)
+
+
+def packed(target):
+    check(*target.qkv(None, 90, 90, 1, 1, 59), target.offsets([70, 20]))
+
+
+def with_options(target):
+    mask, bias, sinks = torch.rand(70, 90) < 0.7, target.randn(1, 2, 1, 90), target.randn(2)
+    small(target, mask=mask, bias=bias, sinks=sinks, dropout=0.2, deterministic=True)
+
+
+def capped_bias(target):
+    small(target, bias=target.randn(70, 90), softcap=9.0)
+
+
+def shared_bias(target):
+    check(*target.qkv(2, 70, 96, 1, 1, 64), bias=target.randn(1, 1, 70, 96))
+
+
+def fused(target):
+    check(*target.qkv(1, 260, 2050, 1, 1, 64))
+
+
+def one_key_head(target):
+    check(*target.qkv(1, 300, 100, 6, 1, 64))
+
+
+def carrying_fp8(target):
+    check(*target.qkv(1, 70, 2100, 1, 1, 256, dtype=FP8), backward=False)
+
+
+def appending(target, queries=1, **options):
+    q, k, v = target.qkv(2, queries, 600, 4, 2, 64)
+    _, new_k, new_v = target.qkv(2, 1, queries, 4, 2, 64)
+    check_cache(q, k, v, target.ints([500, 3]), k=new_k, v=new_v, **options)
+
+
+def merging(target):
+    outs, lses = target.randn(2, 1, 5, 3, 8, dtype=FP32), target.randn(2, 1, 3, 5, dtype=FP32)
+    expected = (lses.softmax(0).mT[..., None] * outs).sum(0)
+    assert_within("out", oneflash.merge(outs, lses)[0], expected, 1e-5)
+
+
+# The back end, a chip on which the emulator takes the call, and the call. tests/emulator checks
+# that no family is missing.
+CALLS = {
+    "sm90": ("sm90", 90, small),
+    "sm90 bias": ("sm90", 90, shared_bias),
+    "sm90 fused": ("sm90", 90, fused),
+    "sm90 group parts": ("sm90", 90, one_key_head),
+    "sm90 fp8": ("sm90", 90, carrying_fp8),
+    "mma packed": ("mma", 80, packed),
+    "mma options": ("mma", 86, with_options),
+    "mma wide": ("mma", 75, lambda target: small(target, 264)),
+    "simt": ("simt", 70, capped_bias),
+    "decode": ("", 90, appending),
+    "decode options": ("", 90, lambda target: appending(target, softcap=9.0)),
+    "append": ("", 90, lambda target: appending(target, 40)),
+    "merge": ("", 90, merging),
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.unguarded  # filling results with NaN would hide reads of them from initcheck
+@cases("name", CALLS)
+def test_family(target, name):
+    backend, _, call = CALLS[name]
+    if target.backend != backend:
+        pytest.skip("it is for another back end")
+    call(target)
