@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import tempfile
 
 import numpy
@@ -158,8 +159,10 @@ def target(request, monkeypatch, guards):
     yield chosen
     try:
         chosen.synchronize()
-    except RuntimeError:
+    except RuntimeError as error:
         if "PYTEST_XDIST_WORKER" in os.environ:
+            request.config.pluginmanager.getplugin("capturemanager").suspend()
+            print(f"\n{request.node.nodeid}: {error}", file=sys.stderr, flush=True)
             os._exit(1)  # a GPU fault ruins the process; xdist starts another for the other tests
         request.session.shouldstop = "a GPU fault ruined this process"
         raise

@@ -9,6 +9,7 @@ from checks import FP8
 from inputs import blank
 
 import oneflash
+from oneflash import _abi
 
 
 def ints(*values):
@@ -69,6 +70,19 @@ def test_a_wrong_argument_is_named(case):
     error, message, changes = WRONG[case]
     with pytest.raises(error, match=message):
         oneflash.attention(**{**dict(q=Q, k=KV, v=KV), **changes})
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_a_nested_tensor_is_pointed_to_varlen_attention(layout):
+    nested = torch.nested.nested_tensor([Q[0], Q[1, :3]], layout=layout)
+    with pytest.raises(TypeError, match=r"q is a nested tensor.*varlen_attention"):
+        oneflash.attention(nested, nested, nested)
+
+
+def test_another_library_is_refused():
+    with pytest.raises(ImportError, match="cannot load its library"):
+        _abi.load(torch._C.__file__)
 
 
 def test_cache_errors_use_the_callers_names():

@@ -147,7 +147,9 @@ def test_install_opt_in_and_remove(environment, wheels):
     before = environment.files()
     environment.manage("install", environment.wheel)
     assert "seen: True False False" in environment.run(DETECTORS)
-    assert "No problems" in run(environment.python.with_name("oneflash"), "doctor", env=CLEAN)
+    # With nvidia-smi on the path, a wheel for the CPU alone would be a problem.
+    doctor = run(environment.python.with_name("oneflash"), "doctor", env={**CLEAN, "PATH": ""})
+    assert "No problems" in doctor
 
     app = fake_wheel(environment.folder, "app", "1", "Requires-Dist: flash-attn==2.8.3\n")
     needs_alias = environment.installer == "uv"

@@ -99,13 +99,13 @@ def _library_path() -> Path:
 def load(path: Path) -> ctypes.CDLL:
     try:
         loaded = ctypes.CDLL(str(path))
-    except OSError as error:
+        for name in ("oneflash_last_error", "oneflash_version", "oneflash_describe"):
+            getattr(loaded, name).restype = ctypes.c_char_p
+    except (OSError, AttributeError) as error:
         raise ImportError(
             f"oneflash cannot load its library, {path}: {error}. "
             "Reinstall oneflash, or set ONEFLASH_LIBRARY to a built library."
         ) from error
-    for function in (loaded.oneflash_last_error, loaded.oneflash_version, loaded.oneflash_describe):
-        function.restype = ctypes.c_char_p
     return loaded
 
 

@@ -9,7 +9,7 @@ from oneflash import _abi, _calls
 from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of, rank_of
 from oneflash._block_mask import BlockMask
 from oneflash._calls import Arrays
-from oneflash._errors import ARGUMENT_ERRORS, reword
+from oneflash._errors import ARGUMENT_ERRORS, refuse_nested, reword
 from oneflash._options import LARGEST_INT64, LONGEST, Options, Window, integer, make_options
 
 # The callers' names for the library's arguments.
@@ -87,6 +87,7 @@ def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = 
         else:
             result = _attend_without_torch(options, arrays, return_lse)
     except ARGUMENT_ERRORS as error:
+        refuse_nested(arrays)
         reword(error, _CACHE_NAMES if is_cache else _NAMES, options.heads_first)
         raise
     return result if return_lse else result[0]

@@ -66,11 +66,6 @@ OF_PORTABLE constexpr Range blocks_touching(Range range, int32_t size) {
   return range.empty() ? Range{0, 0} : Range{range.begin / size, ceil_div(range.end, size)};
 }
 
-// The blocks of `size` that lie wholly inside `range`.
-OF_PORTABLE constexpr Range blocks_inside(Range range, int32_t size) {
-  return {ceil_div(range.begin, size), range.end / size};
-}
-
 // A tile's entry, with a reference to bits that do not exist turned into kHidden.
 OF_PORTABLE int32_t tile_state(const TileMask& mask, int32_t batch, int32_t head,
                                int32_t query_tile, int32_t key_tile) {
@@ -83,18 +78,6 @@ OF_PORTABLE const uint32_t* tile_bits(const TileMask& mask, int32_t state, int32
   constexpr int32_t kWords = kMaskTile / 32;
   return mask.bits +
          (int64_t{state - TileMask::kFirstPartial} * kMaskTile + query % kMaskTile) * kWords;
-}
-
-// Whether the call's mask, of either form, shows `key` to `query`. The plain definition: back ends
-// work tile by tile.
-OF_PORTABLE bool mask_shows(const Problem& problem, int32_t batch, int32_t head, int32_t query,
-                            int32_t key) {
-  if (problem.mask.present()) return *problem.mask.at<const uint8_t>(batch, query, head, key) != 0;
-  const TileMask& mask = problem.tile_mask;
-  if (!mask.tiles.present()) return true;
-  const int32_t state = tile_state(mask, batch, head, query / kMaskTile, key / kMaskTile);
-  if (state < TileMask::kFirstPartial) return state == TileMask::kVisible;
-  return (tile_bits(mask, state, query)[key % kMaskTile / 32] >> (key % 32) & 1U) != 0;
 }
 
 }  // namespace oneflash

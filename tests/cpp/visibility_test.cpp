@@ -68,14 +68,13 @@ TEST(Band, HoldsAtTheLimits) {
   }
 }
 
-TEST(Blocks, TouchingAndInsideMatchACount) {
+TEST(Blocks, TouchingMatchesACount) {
   constexpr int32_t kSize = 4;
   for (int32_t begin = 0; begin < 14; ++begin) {
     for (int32_t end = 0; end < 14; ++end) {
       for (int32_t block = 0; block < 5; ++block) {
         const int32_t shared = min_of(end, (block + 1) * kSize) - max_of(begin, block * kSize);
         EXPECT_EQ(blocks_touching({begin, end}, kSize).contains(block), shared > 0);
-        EXPECT_EQ(blocks_inside({begin, end}, kSize).contains(block), shared == kSize);
       }
     }
   }
@@ -84,12 +83,11 @@ TEST(Blocks, TouchingAndInsideMatchACount) {
 TEST(TileMask, AReferenceOutsideTheBitsHidesItsTile) {
   int32_t states[] = {0, 1, 2, 3, -1, INT32_MIN, INT32_MAX};
   uint32_t bits[kMaskTile * kMaskTile / 32] = {};
-  bits[5 * 4 + 1] = 1U << 2U;  // query 5, key 34
-  const Problem problem{.tile_mask = {{states, 0, 0, 0, 1, DType::kI32}, bits, 1}};
+  const TileMask mask{{states, 0, 0, 0, 1, DType::kI32}, bits, 1};
   for (int32_t tile = 0; tile < 7; ++tile) {
-    EXPECT_EQ(mask_shows(problem, 0, 0, 5, tile * kMaskTile + 34), tile == 1 || tile == 2);
-    EXPECT_EQ(mask_shows(problem, 0, 0, 5, tile * kMaskTile + 35), tile == 1);
+    EXPECT_EQ(tile_state(mask, 0, 0, 0, tile), tile <= 2 ? tile : TileMask::kHidden);
   }
+  EXPECT_EQ(tile_bits(mask, TileMask::kFirstPartial, kMaskTile + 5), &bits[20]);
 }
 
 }  // namespace

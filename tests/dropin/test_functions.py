@@ -282,6 +282,10 @@ WRONG = {
     "s_aux has shape (3)": lambda: fa2.flash_attn_with_kvcache(X, X, X, s_aux=torch.zeros(3)),
     "max_seqlen_q is None": lambda: fa2.flash_attn_varlen_func(*PACKED, None, 4, **WITH_MASK),
     "max_seqlen_k is -500": lambda: fa2.flash_attn_varlen_func(*PACKED, 4, -500, **WITH_MASK),
+    "softmax_lse is None": lambda: raw.bwd(
+        *[X] * 5, *[None] * 5, 0.0, None, False, -1, -1, 0.0, False, None, None
+    ),
+    "num_splits is 'a'": lambda: fa2.flash_attn_with_kvcache(X, X, X, num_splits="a"),
     "qkv is None": lambda: fa3.flash_attn_qkvpacked_func(None),
     "num_heads_q is 1": lambda: fa3.flash_attn_qkvpacked_func(X, num_heads_q=1),
     "num_heads_q is -2": lambda: fa3.flash_attn_qkvpacked_func(X, num_heads_q=-2),
@@ -296,6 +300,12 @@ WRONG = {
 def test_an_error_has_upstreams_name_for_the_argument(message):
     with pytest.raises((TypeError, ValueError), match="^" + re.escape(message)):
         WRONG[message]()
+
+
+def test_a_window_may_be_an_array():
+    q = torch.randn(1, 9, 2, 8)
+    found = fa2.flash_attn_func(q, q, q, window_size=torch.tensor([2, 0]).numpy())
+    assert_same_bits("out", found, fa2.flash_attn_func(q, q, q, window_size=(2, 0)))
 
 
 def test_the_switch_for_fa3s_old_return_value():

@@ -64,7 +64,7 @@ def swizzled(offsets, width):
 
 def test_lanes(driver):
     values = torch.randint(1, 2**24, (64,), dtype=torch.int32)
-    got = table(driver.run("lanes", 64, values, blocks=2), torch.int32, 2, 64, 12).tolist()
+    got = table(driver.run("lanes", 64, values, blocks=2), torch.int32, 2, 64, 11).tolist()
     numbers = values.tolist()
     for block in range(2):
         for thread, value in enumerate(numbers):
@@ -74,7 +74,7 @@ def test_lanes(driver):
                 *(block, 2, warp[value % 32], numbers[thread ^ 5]),
                 sum(other % 2 << lane for lane, other in enumerate(warp)),
                 thread // 32,
-                *((value & -value).bit_length() - 1, value.bit_length() - 1),
+                (value & -value).bit_length() - 1,
                 int.from_bytes(bytes(both[index] for index in (3, 0, 2, 6)), "little"),
                 *(sum(numbers), 0x42000000, 0),
             ]

@@ -14,7 +14,7 @@ PACKAGES = (
     *("torch==2.8.0", systems.NUMPY, "einops", "hypothesis"),
     *("pytest", "pytest-timeout", "pytest-xdist"),
 )
-SUBJECTS = ("dense", "varlen", "cache", "options", "edges", "block_mask", "sdpa")
+SUBJECTS = "dense varlen cache decode indices merge options edges block_mask sdpa".split()
 
 
 @pytest.mark.parametrize("kind", systems.each(systems.Windows, systems.Arm))

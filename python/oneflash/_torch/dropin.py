@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from oneflash import _abi, _attention, _calls
-from oneflash._arrays import rank_of
+from oneflash._arrays import rank_of, require_torch
 from oneflash._calls import Arrays
-from oneflash._options import Options, make_options
+from oneflash._options import Options, integer, make_options
 from oneflash._torch import dispatch, operators
 from oneflash._torch.arrays import TORCH
 from oneflash._torch.derivatives import refuse_tangents
@@ -45,13 +45,13 @@ def describe_call(
     flags = _abi.EMPTY_LSE_POSITIVE if empty_lse_positive else 0
     options = make_options(
         causal=causal,
-        window=None if window == (-1, -1) else window,
+        window=None if type(window) is tuple and window == (-1, -1) else window,
         scale=scale,
         softcap=softcap,
         dropout=dropout,
         chunk=chunk,
         deterministic=deterministic,
-        num_splits=max(num_splits or 0, 0),
+        num_splits=max(integer("num_splits", num_splits), 0) if num_splits else 0,
         flags=flags | _abi.ROTARY_INTERLEAVED if rotary_interleaved else flags,
     )
     slopes = tensors.get("alibi_slopes")
@@ -111,6 +111,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """Returns dq, dk, dv and delta. Those of the first three that are `given` are overwritten."""
     options, arrays = call
+    require_torch(dout=dout, out=out, softmax_lse=lse)
     if "cu_seqlens_q" in arrays and rank_of(lse) == 3:  # xformers leaves a batch axis of 1 on it
         lse = lse.squeeze(0)
     wanted = {**dict(zip(("dq", "dk", "dv"), given)), "delta": None}

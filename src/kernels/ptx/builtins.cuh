@@ -78,7 +78,6 @@ OF_DEVICE void admit_next_kernel() {
 
 // `bits` is not 0.
 OF_DEVICE int lowest_set_bit(uint32_t bits) { return __ffs(static_cast<int>(bits)) - 1; }
-OF_DEVICE int highest_set_bit(uint32_t bits) { return 31 - __clz(static_cast<int>(bits)); }
 
 // Byte i of the result is the byte of (low, high) that nibble i of `selector` numbers.
 OF_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {

@@ -61,7 +61,6 @@ struct Lanes : Probe<64> {
                                 ptx::ballot(value % 2 != 0),
                                 ptx::any(thread == 40) ? 1U : 0U,
                                 static_cast<uint32_t>(ptx::lowest_set_bit(value)),
-                                static_cast<uint32_t>(ptx::highest_set_bit(value)),
                                 ptx::permute_bytes(value, ~value, 0x6203),
                                 shared().words[0],
                                 shared().words[1],

@@ -79,7 +79,6 @@ OF_EXPORTED void await_earlier_kernels();
 inline void admit_next_kernel() {}
 
 inline int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
-inline int highest_set_bit(uint32_t bits) { return 31 - __builtin_clz(bits); }
 
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
