@@ -59,7 +59,7 @@ struct LaneFactors {
 
 struct Tile {
   Lanes lanes;
-  alignas(64) float lse[kLanes];  // plus infinity where the probabilities are zero
+  Softmax softmax;  // its references are lse, or plus infinity where the probabilities are zero
   alignas(64) float delta[kLanes];
   int32_t width;  // the lanes and their padding
   LaneFactors queries;
@@ -147,11 +147,12 @@ class BackwardWorker {
     read_factors(problem_.q, tile, tile.queries);
     read_factors(problem_.grad.dout, tile, tile.dout);
     clear(tile.dq);
-    std::ranges::fill(tile.lse, kInfinity);
+    std::ranges::fill(tile.softmax.reference, kInfinity);
+    std::ranges::fill(tile.softmax.sum, 0.0F);
     std::ranges::fill(tile.delta, 0.0F);
     for (int32_t lane = 0; lane < count; ++lane) {
       const float lse = lane_value(problem_.lse, *unit_, tile.lanes, lane);
-      if (!std::isinf(lse)) tile.lse[lane] = lse;
+      if (!std::isinf(lse)) tile.softmax.reference[lane] = lse;
     }
     if (problem_.center_keys) return;
     kernels_.widen(list_.of_lanes(problem_.out, problem_.value_dim, *unit_, tile.lanes, tile.width),
@@ -165,7 +166,8 @@ class BackwardWorker {
       float& delta = tile.delta[lane];
       if (grad.dlse.present()) delta -= lane_value(grad.dlse, *unit_, tile.lanes, lane);
       if (grad.delta.present()) lane_value(grad.delta, *unit_, tile.lanes, lane) = delta;
-      if (tile.lse[lane] == kInfinity) delta = 0;  // the gradient of an infinite lse is often NaN
+      // The gradient of an infinite lse is often NaN.
+      if (tile.softmax.reference[lane] == kInfinity) delta = 0;
     }
   }
 
@@ -180,6 +182,17 @@ class BackwardWorker {
                factors_.left(values_.slice(0, range.size()), value_buffer_)};
   }
 
+  void find_probabilities(Tile& tile, const Operand& keys) {
+    const Operand& queries = tile.queries.transposed;
+    if (options_.is_plain(weights_) &&
+        factors_.multiply_and_weigh(keys, queries, problem_.scale, tile.softmax, weights_)) {
+      return;
+    }
+    factors_.multiply(keys, queries, problem_.scale, nullptr, weights_);
+    options_.apply(weights_, &derivative_);
+    kernels_.probabilities(weights_, tile.softmax.reference);
+  }
+
   // Calls body(tile, keys) for each tile of a key block that is not hidden, with its probabilities
   // in weights_ and their gradient in gradient_.
   template <typename Body>
@@ -192,10 +205,7 @@ class BackwardWorker {
       const int32_t skipped = keys.begin - packed_.range.begin;
       weights_ = weights_.sized(keys.size(), tile.width);
       gradient_ = gradient_.sized(keys.size(), tile.width);
-      factors_.multiply(Factors::rows_from(packed_.keys, skipped), tile.queries.transposed,
-                        problem_.scale, nullptr, weights_);
-      options_.apply(weights_, &derivative_);
-      kernels_.probabilities(weights_, tile.lse);
+      find_probabilities(tile, Factors::rows_from(packed_.keys, skipped));
       factors_.multiply(Factors::rows_from(packed_.values, skipped), tile.dout.transposed, 1,
                         nullptr, gradient_);
       if (problem_.dropout.active()) {

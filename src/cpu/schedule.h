@@ -74,10 +74,11 @@ inline double estimate_work(const Problem& problem) {
 }
 
 // The lanes in a task: many, to repay packing its keys, but few enough that their `floats_a_lane`
-// stay in the L2 cache and that the threads end together.
+// stay in cache and that the threads end together.
 inline int32_t choose_block_lanes(const Problem& problem, int32_t floats_a_lane, int32_t threads) {
   constexpr int32_t kMostLanes = 16 * kLanes;
-  constexpr int32_t kCacheFloats = 160 * 1024;
+  // The last doubling pays only within L2. The others pay even from the next cache.
+  const auto cache_floats = [](int32_t lanes) { return (lanes == kMostLanes ? 160 : 640) * 1024; };
   // Packing costs about as much as 32 more lanes, and a thread idles for about half a task. The sum
   // of the two is least at sqrt(64 * share), and this bound picks the nearest power of two.
   const double share =
@@ -85,8 +86,8 @@ inline int32_t choose_block_lanes(const Problem& problem, int32_t floats_a_lane,
   const double balanced = threads == 1 ? kMostLanes : std::min(std::sqrt(128 * share), share / 2);
   const int64_t most_in_unit = int64_t{problem.queries.longest} * problem.group;
   int32_t lanes = kMostLanes;
-  while (lanes > kLanes &&
-         (lanes * floats_a_lane > kCacheFloats || lanes / 2 >= most_in_unit || lanes > balanced)) {
+  while (lanes > kLanes && (lanes * floats_a_lane > cache_floats(lanes) ||
+                            lanes / 2 >= most_in_unit || lanes > balanced)) {
     lanes /= 2;
   }
   return lanes;
