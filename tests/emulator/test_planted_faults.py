@@ -28,7 +28,7 @@ FAULTS = {
         "if (kPending == 0) ptx::wgmma_wait<0>();", WRONG,
     ),
     "missing wait for earlier kernels": (
-        "sm90", "sm90/consumer.cuh", r"!params.runs_beside", "false",
+        "sm90", "sm90/roles.cuh", r"!params.runs_beside", "false",
         "global memory before the wait for earlier kernels",
     ),
     "wrong descriptor stride": (

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/sm90/backward_steps.cuh"
+#include "kernels/sm90/roles.cuh"
 
 namespace oneflash::sm90 {
 

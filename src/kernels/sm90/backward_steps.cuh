@@ -4,6 +4,7 @@
 // dP = second * second^T, and then sums dS * first (dq or dk) and P * second (dv).
 #pragma once
 
+#include "kernels/attention/gradient.cuh"
 #include "kernels/sm90/block_options.cuh"
 
 namespace oneflash::sm90 {

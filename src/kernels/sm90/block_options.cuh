@@ -1,6 +1,7 @@
 // What a consumer needs to apply the options to one block.
 #pragma once
 
+#include "kernels/attention/options.cuh"
 #include "kernels/sm90/consumer.cuh"
 
 namespace oneflash::sm90 {

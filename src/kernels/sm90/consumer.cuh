@@ -5,7 +5,7 @@
 
 #include "kernels/ptx/matrix.cuh"
 #include "kernels/ptx/wgmma.cuh"
-#include "kernels/sm90/loader.cuh"
+#include "kernels/sm90/planner.cuh"
 
 namespace oneflash::sm90 {
 
@@ -334,49 +334,5 @@ class Consumer {
   Operand<kSpec, 0> first_operand_;
   Operand<kSpec, 1> second_operand_;
 };
-
-// Sets up the barriers and gives each warp its role. `consume(consumer)` is the kernel proper.
-template <KernelSpec kSpec, typename Consume>
-OF_DEVICE void run_roles(const Params& params, Consume consume) {
-  using L = Layout<kSpec>;
-  auto& shared = ptx::shared_memory<typename L::Shared>();
-  const auto init = [](auto& ring, uint32_t draining_warps) {
-    for (uint64_t& barrier : ring.filled) ptx::barrier_init(barrier, 1);
-    for (uint64_t& barrier : ring.drained) ptx::barrier_init(barrier, draining_warps);
-  };
-  if (ptx::thread_index() == 0) {
-    for (auto& ring : shared.resident_ring) init(ring, 4);
-    init(shared.first_ring, 4 * L::kGroups);
-    init(shared.second_ring, 4 * L::kGroups);
-    for (uint64_t& barrier : shared.tile_announced) ptx::barrier_init(barrier, 1);
-    ptx::barrier_init(shared.tile_wanted, 1);
-    ptx::fence_async_shared();  // the copies will signal these barriers
-  } else if (ptx::thread_index() == 32) {
-    for (int i = 0; i < L::kResidents; ++i) ptx::prefetch_map(params.resident[i].map);
-    for (const MappedTensor& tensor : params.streamed) ptx::prefetch_map(tensor.map);
-  }
-  ptx::sync_block();
-  if (!params.runs_beside) ptx::await_earlier_kernels();
-  ptx::admit_next_kernel();
-
-  // The shuffle lets the compiler keep all that follows from the warp in uniform registers.
-  const int warp = ptx::shuffle(ptx::thread_index() / 32, 0);
-  if (warp < 4) {
-    ptx::shrink_registers<L::kProducerRegisters>();
-    if (warp == 0) {
-      Loader<kSpec>::run(params, shared);
-    } else if (warp == 1) {
-      Planner<kSpec>::run(params, shared);
-    } else if (warp == 2) {
-      if (ptx::elect_one()) Mover<kSpec>::run(params, shared);
-    } else {
-      ptx::await_earlier_kernels();  // so that this kernel's end implies theirs
-    }
-  } else {
-    ptx::grow_registers<L::kConsumerRegisters>();
-    Consumer<kSpec> consumer(shared, warp / 4 - 1);
-    consume(consumer);
-  }
-}
 
 }  // namespace oneflash::sm90

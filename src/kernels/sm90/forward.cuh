@@ -8,6 +8,7 @@
 
 #include "kernels/sm90/block_options.cuh"
 #include "kernels/sm90/fp8.cuh"
+#include "kernels/sm90/roles.cuh"
 
 namespace oneflash::sm90 {
 

@@ -1,0 +1,125 @@
+// A thread block's queries, on their way through shared memory into registers.
+#pragma once
+
+#include "kernels/common/append.cuh"
+#include "kernels/decode/rows.cuh"
+#include "kernels/decode/stream.cuh"
+
+namespace oneflash::decode {
+
+template <KernelSpec kSpec>
+class QueryTile {
+ public:
+  using L = Layout<kSpec>;
+  using Stream = KeyStream<kSpec>;
+
+  // Starts to load the queries, if they are operands as they stand.
+  OF_DEVICE static void start_copy(const Params& params, const PackedRows& rows) {
+    const Problem& problem = params.problem;
+    constexpr int kPieces = L::kQueryColumns / 8;
+    const int count = !Stream::kNarrow && params.copies_inputs ? rows.count() * kPieces : 0;
+    OF_NO_UNROLL
+    for (int index = ptx::thread_index(); index < count; index += L::kThreads) {
+      const int row = index / kPieces;
+      const int column = index % kPieces * 8;
+      const bool is_qv = kSpec.latent && column >= kSpec.head_dim;
+      const Tensor& tensor = is_qv ? problem.qv : problem.q;
+      const int own_column = is_qv ? column - kSpec.head_dim : column;
+      ptx::copy_async(
+          ptx::shared_address(&shared().queries[row][column]),
+          static_cast<const uint16_t*>(tensor.data) + rows.offset(tensor, row) + own_column,
+          own_column < (is_qv ? problem.value_dim : problem.head_dim));
+    }
+    ptx::copy_commit();
+  }
+
+  // Otherwise this makes operands of them, a row to each warp.
+  OF_DEVICE static void convert(const Params& params, const Piece& piece, const PackedRows& rows) {
+    constexpr int kPerLane = L::kQueryColumns / 32;
+    const Problem& problem = params.problem;
+    const bool rotates = params.appends && problem.append.rotary_dim != 0 && piece.sequence.valid();
+    OF_NO_UNROLL
+    for (int row = Stream::warp(); row < rows.count(); row += kWarps) {
+      float values[kPerLane];
+      read_row<kSpec.head_dim>(values, problem.q, rows.offset(problem.q, row), problem.head_dim);
+      if constexpr (kSpec.latent) {
+        read_row<kSpec.value_dim>(values + kSpec.head_dim / 32, problem.qv,
+                                  rows.offset(problem.qv, row), problem.value_dim);
+      }
+      if (rotates) {
+        const int64_t position = rotary_position(problem, piece.batch) +
+                                 (problem.append.queries_advance ? rows.token(row) : 0);
+        OF_UNROLL
+        for (int n = 0; n < kSpec.head_dim / 32; ++n) {
+          const int column = 32 * n + tile::lane();
+          if (column >= problem.append.rotary_dim) continue;
+          values[n] = common::rotated_element(problem.append, problem.q,
+                                              rows.offset(problem.q, row), column, position);
+        }
+      }
+      const float shrink = Stream::kNarrow ? power_that_fits_f16(values) : 1.0F;
+      if (Stream::kNarrow && tile::lane() == 0) shared().query_scales[row] = shrink;
+      OF_UNROLL
+      for (int n = 0; n < kPerLane; ++n) {
+        shared().queries[row][Stream::query_slot(32 * n + tile::lane())] = static_cast<uint16_t>(
+            tile::pack_pair<Stream::kProductType>(values[n] * ptx::reciprocal(shrink), 0.0F));
+      }
+    }
+  }
+
+  // Rows that do not exist repeat the last.
+  OF_DEVICE static void load(typename Stream::Queries& queries, int rows) {
+    const int row = min_of(tile::lane() % 16, rows - 1);
+    OF_UNROLL
+    for (int step = 0; step < Stream::kQuerySteps; ++step) {
+      const int column = step < Stream::kKeySteps
+                             ? Stream::slice() * L::kKeyColumns + 16 * step
+                             : kSpec.head_dim + Stream::slice() * L::kValueColumns +
+                                   16 * (step - Stream::kKeySteps);
+      ptx::load_matrices(
+          queries[step],
+          ptx::shared_address(&shared().queries[row][column + tile::lane() / 16 * 8]));
+    }
+  }
+
+ private:
+  OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
+
+  template <int kColumns>
+  OF_DEVICE static void read_row(float* values, const Tensor& tensor, int64_t offset,
+                                 int32_t columns) {
+    // With the type settled first, the loads need not wait for each other.
+    const auto read_as = [&](DType dtype) {
+      Tensor typed = tensor;
+      typed.dtype = dtype;
+      OF_UNROLL
+      for (int n = 0; n < kColumns / 32; ++n) {
+        const int column = 32 * n + tile::lane();
+        const float value =
+            tile::load_element(typed, offset + min_of(column, columns - 1) * tensor.column_stride);
+        values[n] = column < columns ? value : 0.0F;
+      }
+    };
+    if (!Stream::kNarrow || tensor.dtype == kSpec.dtype) {
+      read_as(kSpec.dtype);
+    } else if (tensor.dtype == DType::kF16) {
+      read_as(DType::kF16);
+    } else {
+      read_as(DType::kBF16);
+    }
+  }
+
+  // The power of two that brings the row's largest value to about 2^14.
+  template <int kSize>
+  OF_DEVICE static float power_that_fits_f16(const float (&values)[kSize]) {
+    float top = 0x1p-60F;
+    OF_UNROLL
+    for (int n = 0; n < kSize; ++n) top = ptx::max(top, ptx::abs(values[n]));
+    for (int distance = 16; distance > 0; distance /= 2) {
+      top = ptx::max(top, ptx::shuffle_xor(top, distance));
+    }
+    return ptx::float_of(ptx::bits_of(top) & 0x7F800000U) * 0x1p-14F;
+  }
+};
+
+}  // namespace oneflash::decode
