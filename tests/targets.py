@@ -48,6 +48,8 @@ class Target:
     def activate(self, monkeypatch):
         if self.backend:
             monkeypatch.setenv("ONEFLASH_BACKEND", self.backend)
+        else:
+            monkeypatch.delenv("ONEFLASH_BACKEND", raising=False)
         if self.chip:
             pose_as(self.chip, monkeypatch)
 
