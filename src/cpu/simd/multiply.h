@@ -105,8 +105,9 @@ void multiply_panel(const Product& product, int32_t column) {
   for (; rows - row >= kRows && (kRows != 6 || rows - row != 8); row += kRows) {
     multiply_block<Format, Finisher, kRows, kVectors>(product, row, column);
   }
-  for (; rows - row >= 4; row += 4)
+  for (; rows - row >= 4; row += 4) {
     multiply_block<Format, Finisher, 4, kVectors>(product, row, column);
+  }
   for (; row < rows; ++row) multiply_block<Format, Finisher, 1, kVectors>(product, row, column);
 }
 
