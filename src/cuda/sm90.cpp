@@ -15,6 +15,7 @@ namespace {
 constexpr int kLeastBoxRows = 8;  // the swizzle's period
 constexpr int32_t kMostPaddedSequences = 256;
 constexpr int32_t kLeastKeysToPad = 64;
+constexpr uint32_t kMostDropoutThreshold = 0x7C00;  // see ptx::masks_at_least
 
 bool queries_are_ragged(const Problem& problem) {
   return problem.queries.packed() || problem.queries.used.present();
@@ -45,6 +46,9 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
   }
   if (choose_sm90_kernel(device, problem, forward ? Sm90Job::kForward : Sm90Job::kDq) == nullptr) {
     return "it takes float16, bfloat16 and, without score options, FP8, with head sizes up to 256";
+  }
+  if (forward && problem.dropout.threshold > kMostDropoutThreshold) {
+    return "its forward takes dropout up to 31/32";
   }
   if (problem.qv.present()) return "it does not take qv";
   if (problem.cache.paged() &&

@@ -83,10 +83,16 @@ struct Math : Probe<256> {
                              ptx::fma(x, y, -ptx::multiply(x, y)),
                              ptx::unpack_f16(static_cast<uint16_t>(ptx::bits_of(x) >> 16)),
                              ptx::float_of(ptx::pack_f16(x, y)),
-                             ptx::float_of(ptx::pack_bf16(x, y)),
-                             ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 0)),
-                             ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 1))};
+                             ptx::float_of(ptx::pack_bf16(x, y))};
     report(params, results);
+  }
+};
+
+// Takes the pairs 256 at a time. Setting: the least.
+struct MasksAtLeast : Probe<256> {
+  OF_DEVICE static void run(const Params& params) {
+    const uint32_t index = ptx::block_index() * 256 + ptx::thread_index();
+    params.out[index] = ptx::masks_at_least(params.in[index], params.setting[0]);
   }
 };
 
@@ -326,6 +332,7 @@ struct Wgmma : Probe<128> {
 
 OF_PROBE(lanes, Lanes)
 OF_PROBE(math, Math)
+OF_PROBE(masks_at_least, MasksAtLeast)
 OF_PROBE(widen_e4m3, WidenE4m3)
 #if OF_PROBED_ARCHITECTURE >= 75
 OF_PROBE(load_matrices, LoadMatrices)
