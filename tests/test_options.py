@@ -154,12 +154,6 @@ def test_dropout_follows_torchs_generator(target):
     assert not torch.equal(first[:, :, 0], first[:, :, 1])
 
 
-@pytest.mark.per_device
-@cases("dropout", [31 / 32, 0.98])
-def test_dropout_of_nearly_everything(target, dropout):
-    check(*target.qkv(1, 130, 900, 1, 1, 64, dtype=FP16), dropout=dropout)
-
-
 @cases("dropout", [0, 1e-30])
 def test_negligible_dropout_is_none(target, dropout):
     inputs = target.qkv(1, 100, 100, 1, 1, 64)

@@ -16,15 +16,19 @@ constexpr uint32_t dropout_threshold(double share) {
 }
 
 struct DropoutBlock {
-  // Without the top bit of each 16, they can be compared as floating-point numbers, two at a time.
+  // The spare bit of each 16 lets one addition make two comparisons.
   static constexpr uint32_t kUsedBits = 0x7FFF7FFFU;
 
-  uint32_t word[2];  // with their unused bits
+  uint32_t word[2];
 
   // Both arguments are 0 or 1.
   OF_PORTABLE constexpr bool keeps(int query_half, int key_half, uint32_t threshold) const {
-    const uint32_t bits = word[query_half] & kUsedBits;
-    return (key_half == 0 ? bits << 16 : bits) >= threshold << 16;
+    return (key_half == 0 ? word[query_half] << 16 : word[query_half]) >= threshold << 16;
+  }
+
+  // The same for both key halves, as the top bit of each 16.
+  OF_PORTABLE constexpr uint32_t kept_signs(int query_half, uint32_t threshold) const {
+    return word[query_half] + (0x8000U - threshold) * 0x10001U;
   }
 };
 
@@ -64,7 +68,7 @@ struct DropoutStream {
       if (round + 1 < kRounds) left ^= key + round * kKeyStep;  // the last would mix nothing
       right = static_cast<uint32_t>(product);
     }
-    return {{left, right}};
+    return {{left & DropoutBlock::kUsedBits, right & DropoutBlock::kUsedBits}};
   }
 
   OF_PORTABLE constexpr bool keeps(int32_t query, int32_t key_index, uint32_t threshold) const {

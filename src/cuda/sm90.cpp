@@ -15,7 +15,6 @@ namespace {
 constexpr int kLeastBoxRows = 8;  // the swizzle's period
 constexpr int32_t kMostPaddedSequences = 256;
 constexpr int32_t kLeastKeysToPad = 64;
-constexpr uint32_t kMostDropoutThreshold = 0x7C00;  // see ptx::masks_at_least
 
 bool queries_are_ragged(const Problem& problem) {
   return problem.queries.packed() || problem.queries.used.present();
@@ -46,9 +45,6 @@ const char* refusal(const Device& device, const Problem& problem, oneflash_pass 
   }
   if (choose_sm90_kernel(device, problem, forward ? Sm90Job::kForward : Sm90Job::kDq) == nullptr) {
     return "it takes float16, bfloat16 and, without score options, FP8, with head sizes up to 256";
-  }
-  if (forward && problem.dropout.threshold > kMostDropoutThreshold) {
-    return "its forward takes dropout up to 31/32";
   }
   if (problem.qv.present()) return "it does not take qv";
   if (problem.cache.paged() &&
@@ -86,15 +82,11 @@ struct Step {
   Schedule schedule;
 };
 
-Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel, int64_t counters = 0) {
+Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel) {
   const KernelSpec& spec = kernel.spec;
   const bool in_parts = problem.grad.dk.dtype == DType::kF32;
-  const TileOrder order{spec.rows,
-                        spec.rows_are_keys(),
-                        launcher.device().multiprocessors(),
-                        sm90_row_step(spec),
-                        in_parts ? GroupParts::kPadding : 1,
-                        counters};
+  const TileOrder order{spec.rows, spec.rows_are_keys(), launcher.device().multiprocessors(),
+                        sm90_row_step(spec), in_parts ? GroupParts::kPadding : 1};
   return {&kernel, schedule_tiles(launcher, problem, order)};
 }
 
@@ -155,9 +147,8 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
 
 // `params` has its problem and flags set.
 void launch(Launcher& launcher, const Step& step, sm90::Params& params) {
-  // A block without a tile of the fused backward still has sums to clear and round.
-  const uint32_t items = max_of(step.schedule.most_items(), params.dq.blocks.most_items());
-  const auto blocks = min_of<int64_t>(items, launcher.device().multiprocessors());
+  const auto blocks =
+      min_of<int64_t>(step.schedule.most_items(), launcher.device().multiprocessors());
   if (launcher.rehearsal() || blocks == 0) return;
   params.schedule = step.schedule;
   map_tensors(step.kernel->spec, params);
@@ -238,13 +229,12 @@ void launch_fused(Launcher& launcher, const Kernel& kernel, const Problem& probl
   const int block_rows = kernel.spec.columns;
   const int64_t floats = sm90::DqSums::offset(
       problem, sm90::blocks_of_batch(problem.queries, problem.batch, block_rows), 0);
-  params.dq.data = launcher.allocate<float>(floats);
-  params.dq.blocks = schedule_tiles(launcher, problem, {block_rows, false, 0});
-  const Step step = plan(launcher, problem, kernel, 2 + int64_t{problem.batch} * problem.kv_heads);
-  if (launcher.rehearsal()) return;
-  params.dq.blocks.counter = step.schedule.counter + 1;
-  params.dq.progress = step.schedule.counter + 2;
-  launch(launcher, step, params);
+  params.dq_sums = launcher.allocate<float>(floats);
+  launcher.zero_words(params.dq_sums, floats);
+  launch(launcher, plan(launcher, problem, kernel), params);
+  const Schedule blocks = schedule_tiles(launcher, problem, {block_rows, false, 0});
+  launcher.launch_early(launcher.only_kernel("sm90_finish_dq", problem.q.dtype),
+                        blocks.most_items(), sm90::FinishParams{problem, blocks, params.dq_sums});
 }
 
 Tensor backward(Launcher& launcher, const Problem& given) {

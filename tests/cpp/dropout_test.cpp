@@ -49,12 +49,14 @@ TEST(Dropout, ThresholdsCoverTheRange) {
   EXPECT_EQ(dropout_threshold(0.9999999), 32767);
 }
 
-TEST(Dropout, EachHalfIsComparedWithoutItsTopBit) {
+TEST(Dropout, SignsAgreeWithComparisons) {
   for (const uint32_t threshold : {1U, 3277U, 16384U, 32767U}) {
-    for (const uint32_t unused : {0U, 0x80008000U}) {
-      const DropoutBlock block{{unused | threshold << 16U | (threshold - 1), 0}};
-      EXPECT_FALSE(block.keeps(0, 0, threshold));
-      EXPECT_TRUE(block.keeps(0, 1, threshold));
+    for (const uint32_t low : {0U, threshold - 1, threshold, 32767U}) {
+      for (const uint32_t high : {0U, threshold - 1, threshold, 32767U}) {
+        const DropoutBlock block{{high << 16U | low, 0}};
+        EXPECT_EQ((block.kept_signs(0, threshold) & 0x8000U) != 0, block.keeps(0, 0, threshold));
+        EXPECT_EQ(block.kept_signs(0, threshold) >> 31U != 0, block.keeps(0, 1, threshold));
+      }
     }
   }
 }

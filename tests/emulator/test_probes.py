@@ -87,7 +87,7 @@ def test_math(driver):
     special = torch.tensor(ties + edges)
     pairs[: len(special), 0] = special
     pairs[100 : 100 + len(special), 1] = special
-    got = table(driver.run("math", 256, pairs), torch.float32, 256, 10)
+    got = table(driver.run("math", 256, pairs), torch.float32, 256, 12)
     x, y = pairs.unbind(1)
     same(got[:, 0], torch.where(x < -126, 0, x.exp2()), rtol=2**-21)
     same(got[:, 1], x.log2(), rtol=2**-21, atol=2**-21)
@@ -97,14 +97,7 @@ def test_math(driver):
     same(got[:, 7], pairs.view(torch.float16)[:, 1])
     same(got[:, 8:9].contiguous().view(torch.float16), pairs.half())
     same(got[:, 9:10].contiguous().view(torch.bfloat16), pairs.bfloat16())
-
-
-@pytest.mark.parametrize("least", [1, 700, 3277, 0x7C00])
-def test_masks_at_least(driver, least):
-    halves = torch.randint(-(2**15), 2**15, (2048,), dtype=torch.int16)
-    halves[:6] = torch.tensor([0, least - 1, least, least - 2**15, 0x7C01, -1])
-    got = driver.run("masks_at_least", 256, halves, blocks=4, settings=(least,))
-    same(table(got, torch.int16, 2048), -(halves & 0x7FFF >= least).short())
+    same(got[:, 10:].contiguous().view(torch.int16), pairs.view(torch.int16)[:, [0, 2, 1, 3]] >> 15)
 
 
 def test_every_e4m3_value_widens_exactly(driver):
@@ -212,14 +205,6 @@ def test_barriers_registers_and_bulk_add(driver):
     got = table(driver.run("pipeline", 384, rows), torch.float32, 3, 128)
     pairs = torch.stack([torch.full((64,), 2.0), rows[-1].view(64, 2).sum(1)], 1)
     same(got, torch.stack([rows.sum(0), rows[-1], pairs.flatten()]))
-
-
-def test_a_counter_orders_ordinary_and_bulk_writes(driver):
-    need(driver, 90)
-    rows = small_integers(2, 32).float()
-    got = driver.run("counter", 96, rows)
-    same(table(got, torch.float32, 2, 32), rows.sum(0).expand(2, 32))
-    assert table(got, torch.int32, 3, 32)[2, 0] == 3
 
 
 def lay_out(memory, start, matrix, width, transposed):

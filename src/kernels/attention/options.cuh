@@ -156,9 +156,8 @@ struct KeptMasks {
       const DropoutBlock odd = stream.block(place.query(0), place.key(0), 16 * step + 1);
       OF_UNROLL
       for (int n = 0; n < 4; ++n) {
-        const uint32_t pair =
-            ptx::permute_bytes(even.word[n % 2], odd.word[n % 2], n < 2 ? 0x5410 : 0x7632);
-        word[step][n] = ptx::masks_at_least(pair, threshold);
+        word[step][n] = ptx::spread_signs(even.kept_signs(n % 2, threshold),
+                                          odd.kept_signs(n % 2, threshold), n / 2);
       }
     }
   }

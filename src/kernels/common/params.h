@@ -35,7 +35,6 @@ struct RowOutput {
 struct PrepareParams {
   Problem problem;
   Schedule schedule;
-  int64_t counters;  // words to zero, from schedule.counter
   RowOutput outputs[2];
 };
 

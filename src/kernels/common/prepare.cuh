@@ -19,9 +19,7 @@ struct Prepare {
       fill_rows(params, grid_thread() - kThreads, grid_threads() - kThreads, false);
       return;
     }
-    for (int64_t i = ptx::thread_index(); i < params.counters; i += kThreads) {
-      schedule.counter[i] = 0;
-    }
+    if (schedule.counter != nullptr && ptx::thread_index() == 0) *schedule.counter = 0;
     // Offsets that fall back can give sequences more rows than there are.
     if (schedule.table != nullptr && !list_tiles(params)) {
       fill_rows(params, ptx::thread_index(), kThreads, true);

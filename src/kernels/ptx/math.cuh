@@ -62,13 +62,13 @@ OF_DEVICE uint32_t pack_bf16(float first, float second) {
   }
 }
 
-// For each half of `pair`: all ones if its low 15 bits are at least `least`, and otherwise zeros.
-// They are compared as float16, so `least` must not pass infinity's 0x7C00.
-OF_DEVICE uint32_t masks_at_least(uint32_t pair, uint32_t least) {
+// A pair of 16-bit masks: all ones where the top bit of half `half` is set, in `first` and
+// `second`.
+OF_DEVICE uint32_t spread_signs(uint32_t first, uint32_t second, int half) {
   uint32_t masks;
-  asm("{.reg .b32 sizes; abs.f16x2 sizes, %1; set.geu.u32.f16x2 %0, sizes, %2;}"
+  asm("prmt.b32 %0, %1, %2, %3;"
       : "=r"(masks)
-      : "r"(pair), "r"(least * 0x10001U));
+      : "r"(first), "r"(second), "r"(half == 0 ? 0xDD99 : 0xFFBB));
   return masks;
 }
 

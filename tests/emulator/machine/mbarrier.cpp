@@ -4,7 +4,6 @@
 #include <map>
 
 #include "kernels/ptx/barrier.cuh"
-#include "kernels/ptx/signal.cuh"
 #include "machine/block.h"
 #include "machine/memory.h"
 
@@ -73,7 +72,6 @@ class Mbarrier final : public Waitable {
     ++phase_;
     missing_arrivals_ = arrivals_;
     wake_all();
-    note_change();
   }
 
   uint32_t offset_;

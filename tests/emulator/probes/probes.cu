@@ -5,7 +5,6 @@
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/matrix.cuh"
 #include "kernels/ptx/mma.cuh"
-#include "kernels/ptx/signal.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
@@ -83,16 +82,10 @@ struct Math : Probe<256> {
                              ptx::fma(x, y, -ptx::multiply(x, y)),
                              ptx::unpack_f16(static_cast<uint16_t>(ptx::bits_of(x) >> 16)),
                              ptx::float_of(ptx::pack_f16(x, y)),
-                             ptx::float_of(ptx::pack_bf16(x, y))};
+                             ptx::float_of(ptx::pack_bf16(x, y)),
+                             ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 0)),
+                             ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 1))};
     report(params, results);
-  }
-};
-
-// Takes the pairs 256 at a time. Setting: the least.
-struct MasksAtLeast : Probe<256> {
-  OF_DEVICE static void run(const Params& params) {
-    const uint32_t index = ptx::block_index() * 256 + ptx::thread_index();
-    params.out[index] = ptx::masks_at_least(params.in[index], params.setting[0]);
   }
 };
 
@@ -257,35 +250,6 @@ struct Pipeline : Probe<384> {
   }
 };
 
-// Three warps work on a row in turn, told by a counter: one writes it, the next adds to it in bulk,
-// and the last copies it.
-struct Counter : Probe<96> {
-  OF_DEVICE static void run(const Params& params) {
-    const int lane = ptx::fresh_lane();
-    const uint32_t turn = ptx::thread_index() / 32;
-    uint32_t* const counter = params.out + 64;
-    while (ptx::any(ptx::read_count(counter) < turn)) ptx::pause();
-    if (turn == 0) {
-      params.out[lane] = params.in[lane];
-      ptx::fence_async_global();
-    } else if (turn == 1) {
-      shared().words[lane] = params.in[32 + lane];
-      ptx::fence_async_shared();
-      ptx::sync_warp();
-      if (lane == 0) {
-        ptx::bulk_add(reinterpret_cast<float*>(params.out), address(0), 4 * 32);
-        ptx::bulk_commit();
-        ptx::bulk_wait<0>();
-      }
-    } else {
-      ptx::prefetch_bytes(params.out, 4 * 32);
-      params.out[32 + lane] = params.out[lane];
-    }
-    ptx::sync_warp();
-    if (lane == 0) ptx::count_up(counter);
-  }
-};
-
 // The input is shared memory's contents, then each thread's A. Settings: the high and low words of
 // A's descriptor and of B's. The product is taken twice, the second time accumulating.
 template <DType kType, bool kRegisters, bool kTransposeA, bool kTransposeB>
@@ -332,7 +296,6 @@ struct Wgmma : Probe<128> {
 
 OF_PROBE(lanes, Lanes)
 OF_PROBE(math, Math)
-OF_PROBE(masks_at_least, MasksAtLeast)
 OF_PROBE(widen_e4m3, WidenE4m3)
 #if OF_PROBED_ARCHITECTURE >= 75
 OF_PROBE(load_matrices, LoadMatrices)
@@ -348,7 +311,6 @@ OF_PROBE(load_box, LoadBox)
 OF_PROBE(store_box, StoreBox)
 OF_PROBE(test_barrier, TestBarrier)
 OF_PROBE(pipeline, Pipeline)
-OF_PROBE(counter, Counter)
 OF_PROBE(wgmma_plain, Wgmma<DType::kBF16, false, false, false>)
 OF_PROBE(wgmma_transposed, Wgmma<DType::kF16, false, true, true>)
 OF_PROBE(wgmma_registers, Wgmma<DType::kBF16, true, false, true>)

@@ -18,9 +18,9 @@ inline float multiply(float a, float b) { return a * b; }
 inline uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
-inline uint32_t masks_at_least(uint32_t pair, uint32_t least) {
-  const auto passes = [&](uint32_t half) { return least > 0x7C00 || (half & 0x7FFF) >= least; };
-  return (passes(pair) ? 0xFFFFU : 0U) | (passes(pair >> 16) ? 0xFFFF0000U : 0U);
+inline uint32_t spread_signs(uint32_t first, uint32_t second, int half) {
+  const uint32_t top = half == 0 ? 0x8000U : 0x80000000U;
+  return ((first & top) != 0 ? 0xFFFFU : 0U) | ((second & top) != 0 ? 0xFFFF0000U : 0U);
 }
 
 OF_EXPORTED uint32_t pack_f16(float first, float second);
