@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from checks import FP8, FP16, FP32, assert_within, cases, check, check_cache
+from checks import BF16, FP8, FP16, FP32, assert_within, cases, check, check_cache
 
 import oneflash
+from oneflash._torch.arrays import TORCH
 
 
 def small(target, dim=64, **options):
@@ -16,7 +17,7 @@ def packed(target):
 
 
 def with_options(target):
-    mask, bias, sinks = torch.rand(70, 90) < 0.7, target.randn(1, 2, 1, 90), target.randn(2)
+    mask, bias, sinks = target.randn(70, 90) < 0.5, target.randn(1, 2, 1, 90), target.randn(2)
     small(target, mask=mask, bias=bias, sinks=sinks, dropout=0.2, deterministic=True)
 
 
@@ -71,11 +72,24 @@ CALLS = {
 }
 
 
+def fill_results(monkeypatch):
+    """initcheck does not see what TMA stores, so what may be written that way starts as NaN."""
+    allocate = TORCH.empty
+
+    def empty(like, shape, dtype):
+        array = allocate(like, shape, dtype)
+        return array.fill_(torch.nan) if dtype in (BF16, FP16) else array
+
+    monkeypatch.setattr(TORCH, "empty", empty)
+
+
 @pytest.mark.cuda
 @pytest.mark.unguarded  # filling results with NaN would hide reads of them from initcheck
 @cases("name", CALLS)
-def test_family(target, name):
+def test_family(target, monkeypatch, name):
     backend, _, call = CALLS[name]
     if target.backend != backend:
         pytest.skip("it is for another back end")
+    if backend in ("sm90", ""):
+        fill_results(monkeypatch)
     call(target)
