@@ -37,10 +37,10 @@ void set_outputs(common::PrepareParams& params, int32_t padding) {
   }
 }
 
-void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedule,
-             int32_t padding) {
+void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedule, int32_t padding,
+             int64_t counters) {
   const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
-  common::PrepareParams params{problem, schedule};
+  common::PrepareParams params{problem, schedule, counters};
   set_outputs(params, padding);
   const int64_t tokens = has_index_arrays(problem) ? int64_t{layout.entries} * layout.rows : 0;
   launcher.launch_early(launcher.only_kernel("prepare"),
@@ -110,20 +110,21 @@ Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOr
                     by_keys,
                     order.row_step != 0 ? order.row_step : order.tile_rows,
                     static_cast<uint32_t>(slots)};
-  if (uneven && order.persistent_blocks != 0 && schedule.most_items() > order.persistent_blocks) {
-    schedule.counter = launcher.allocate<uint32_t>(1);
-  }
+  const bool claims =
+      uneven && order.persistent_blocks != 0 && schedule.most_items() > order.persistent_blocks;
+  const auto counters = max_of<int64_t>(order.counters, claims ? 1 : 0);
+  if (counters != 0) schedule.counter = launcher.allocate<uint32_t>(counters);
   if (!indexed && schedule.counter == nullptr) return schedule;
   if (layout.packed()) {
     schedule.slots_in_use = launcher.allocate<uint32_t>(1);
     schedule.table = launcher.allocate<TileSlot>(slots);
   }
-  prepare(launcher, problem, schedule, order.padding);
+  prepare(launcher, problem, schedule, order.padding, counters);
   return schedule;
 }
 
 void fill_unused_rows(Launcher& launcher, const Problem& problem) {
-  if (has_index_arrays(problem)) prepare(launcher, problem, {.heads = problem.heads}, 1);
+  if (has_index_arrays(problem)) prepare(launcher, problem, {.heads = problem.heads}, 1, 0);
 }
 
 Problem append_to_cache(Launcher& launcher, const Problem& problem) {

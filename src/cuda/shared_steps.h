@@ -29,6 +29,7 @@ struct TileOrder {
   int64_t persistent_blocks;  // 0 if there is a block for each item
   int32_t row_step = 0;       // see Schedule; 0 for whole tiles
   int32_t padding = 1;        // rows of dk and dv are filled up to a multiple of this
+  int64_t counters = 0;       // if not 0, the schedule's counter is the first of so many zeros
 };
 
 // Makes the schedule of one kernel. Also fills the rows of the pass's outputs on that side (out and

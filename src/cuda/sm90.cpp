@@ -82,11 +82,15 @@ struct Step {
   Schedule schedule;
 };
 
-Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel) {
+Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel, int64_t counters = 0) {
   const KernelSpec& spec = kernel.spec;
   const bool in_parts = problem.grad.dk.dtype == DType::kF32;
-  const TileOrder order{spec.rows, spec.rows_are_keys(), launcher.device().multiprocessors(),
-                        sm90_row_step(spec), in_parts ? GroupParts::kPadding : 1};
+  const TileOrder order{spec.rows,
+                        spec.rows_are_keys(),
+                        launcher.device().multiprocessors(),
+                        sm90_row_step(spec),
+                        in_parts ? GroupParts::kPadding : 1,
+                        counters};
   return {&kernel, schedule_tiles(launcher, problem, order)};
 }
 
@@ -147,8 +151,9 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
 
 // `params` has its problem and flags set.
 void launch(Launcher& launcher, const Step& step, sm90::Params& params) {
-  const auto blocks =
-      min_of<int64_t>(step.schedule.most_items(), launcher.device().multiprocessors());
+  // A block without a tile of the fused backward still has sums to clear and round.
+  const uint32_t items = max_of(step.schedule.most_items(), params.dq.blocks.most_items());
+  const auto blocks = min_of<int64_t>(items, launcher.device().multiprocessors());
   if (launcher.rehearsal() || blocks == 0) return;
   params.schedule = step.schedule;
   map_tensors(step.kernel->spec, params);
@@ -229,12 +234,13 @@ void launch_fused(Launcher& launcher, const Kernel& kernel, const Problem& probl
   const int block_rows = kernel.spec.columns;
   const int64_t floats = sm90::DqSums::offset(
       problem, sm90::blocks_of_batch(problem.queries, problem.batch, block_rows), 0);
-  params.dq_sums = launcher.allocate<float>(floats);
-  launcher.zero_words(params.dq_sums, floats);
-  launch(launcher, plan(launcher, problem, kernel), params);
-  const Schedule blocks = schedule_tiles(launcher, problem, {block_rows, false, 0});
-  launcher.launch_early(launcher.only_kernel("sm90_finish_dq", problem.q.dtype),
-                        blocks.most_items(), sm90::FinishParams{problem, blocks, params.dq_sums});
+  params.dq.data = launcher.allocate<float>(floats);
+  params.dq.blocks = schedule_tiles(launcher, problem, {block_rows, false, 0});
+  const Step step = plan(launcher, problem, kernel, 2 + int64_t{problem.batch} * problem.kv_heads);
+  if (launcher.rehearsal()) return;
+  params.dq.blocks.counter = step.schedule.counter + 1;
+  params.dq.progress = step.schedule.counter + 2;
+  launch(launcher, step, params);
 }
 
 Tensor backward(Launcher& launcher, const Problem& given) {

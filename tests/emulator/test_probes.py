@@ -207,6 +207,14 @@ def test_barriers_registers_and_bulk_add(driver):
     same(got, torch.stack([rows.sum(0), rows[-1], pairs.flatten()]))
 
 
+def test_a_counter_orders_ordinary_and_bulk_writes(driver):
+    need(driver, 90)
+    rows = small_integers(2, 32).float()
+    got = driver.run("counter", 96, rows)
+    same(table(got, torch.float32, 2, 32), rows.sum(0).expand(2, 32))
+    assert table(got, torch.int32, 3, 32)[2, 0] == 3
+
+
 def lay_out(memory, start, matrix, width, transposed):
     """Stores an operand's second step in panels `width` bytes wide. Returns its descriptor."""
     stored = (matrix.T if transposed else matrix).contiguous().view(torch.uint8)

@@ -35,6 +35,7 @@ struct RowOutput {
 struct PrepareParams {
   Problem problem;
   Schedule schedule;
+  int64_t counters;  // words to zero, from schedule.counter
   RowOutput outputs[2];
 };
 

@@ -19,7 +19,9 @@ struct Prepare {
       fill_rows(params, grid_thread() - kThreads, grid_threads() - kThreads, false);
       return;
     }
-    if (schedule.counter != nullptr && ptx::thread_index() == 0) *schedule.counter = 0;
+    for (int64_t i = ptx::thread_index(); i < params.counters; i += kThreads) {
+      schedule.counter[i] = 0;
+    }
     // Offsets that fall back can give sequences more rows than there are.
     if (schedule.table != nullptr && !list_tiles(params)) {
       fill_rows(params, ptx::thread_index(), kThreads, true);

@@ -49,6 +49,9 @@ OF_DEVICE bool barrier_test(uint64_t& barrier, uint32_t parity) {
 // Orders this thread's ordinary shared-memory accesses before later ones by wgmma or TMA.
 OF_DEVICE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for global memory.
+OF_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // Named barriers have ids 1 to 15. `threads` counts those that arrive and those that wait.
 OF_DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

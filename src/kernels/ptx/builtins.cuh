@@ -37,6 +37,13 @@ OF_DEVICE int thread_index() { return static_cast<int>(threadIdx.x & 1023U); }  
 OF_DEVICE uint32_t block_index() { return blockIdx.x; }
 OF_DEVICE uint32_t grid_size() { return gridDim.x; }
 
+// The lane's number, read anew, so that nothing that follows from it takes up a register elsewhere.
+OF_DEVICE int fresh_lane() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % 32);
+}
+
 // The block's shared memory, which starts on a 1024-byte boundary.
 template <typename T>
 OF_DEVICE T& shared_memory() {

@@ -35,6 +35,11 @@ OF_DEVICE void prefetch_box(const TensorMap& map, const BoxOrigin& at) {
                : "memory");
 }
 
+// The same for a run of memory. Address and size are multiples of 16 bytes.
+OF_DEVICE void prefetch_bytes(const void* source, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 // Copies a box from shared memory, dropping what is out of range. It joins the next bulk group.
 OF_DEVICE void store_box(const TensorMap& map, const BoxOrigin& at, uint32_t source) {
   asm volatile(
@@ -58,6 +63,12 @@ OF_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "m
 template <int kPending>
 OF_DEVICE void bulk_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// The same, until they have written their results too.
+template <int kPending>
+OF_DEVICE void bulk_wait() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace oneflash::ptx

@@ -9,7 +9,7 @@ namespace oneflash::sm90 {
 
 template <KernelSpec kSpec>
 struct AddHeads {
-  using Layout = FinishLayout<kSpec>;
+  using Layout = AddHeadsLayout<kSpec>;
   using Params = AddHeadsParams;
 
   OF_DEVICE static void run(const Params& params) {

@@ -239,6 +239,13 @@ class Consumer {
     }
   }
 
+  // Call when the warp has started the finished tile's last addition to the sums of dq.
+  OF_DEVICE void complete_additions() const {
+    ptx::bulk_wait<0>();
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::barrier_arrive(shared_.tile_added[(tile_count_ - 1) % 2]);
+  }
+
   // The address that a lane gives to ldmatrix or stmatrix for one step of its warp's rows.
   template <typename Tile>
   OF_DEVICE static uint32_t matrix_offset(int step) {

@@ -1,6 +1,7 @@
 // The backward pass in one kernel, for long sequences: five products for each block, where the
 // kernels of backward.cuh need seven. It is the dk and dv kernel, which also multiplies each
 // block's dS by its keys and adds that to float32 sums of dq in global memory, in no fixed order.
+// sweeper.cuh clears and rounds those.
 //
 // That product sums over both warpgroups' keys, so dS goes through shared memory, and each
 // warpgroup computes half of the result. They do so one turn late, so neither waits for the other.
@@ -37,7 +38,7 @@ struct FusedBackward {
     uint32_t buffer;
 
     OF_DEVICE float* sums(const Tile& tile) const {
-      return index == kNone ? nullptr : tile.dq_sums + int64_t{index} * 2 * DqSums::kPieceFloats;
+      return index == kNone ? nullptr : tile.dq_sums + int64_t{index} * DqSums::kBlockFloats;
     }
   };
 
@@ -57,8 +58,9 @@ struct FusedBackward {
       add_staged_piece(due.sums(consumer.tile()));
       consumer.leave_tile();
       Steps::write_rows(params, consumer, sums);
+      consumer.complete_additions();
     }
-    ptx::bulk_wait_read<0>();
+    Sweeper<kSpec>::take_over(params, shared(), consumer_thread() / 32);
   }
 
   // Leaves the tile's last block `due`.

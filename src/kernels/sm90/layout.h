@@ -25,6 +25,27 @@ namespace oneflash::sm90 {
 inline constexpr int kGroupThreads = 128;  // a warpgroup
 inline constexpr int kGroupRows = 64;
 
+// The float32 sums of the fused backward. Each block of queries has, for each head, two pieces of
+// 64 x 64: one for each warpgroup, in the order of its registers. A piece is half of the block's
+// rows if heads are 64 wide, and otherwise half of its columns.
+struct DqSums {
+  static constexpr int kPieceFloats = 64 * 64;
+  static constexpr int kBlockFloats = 2 * kPieceFloats;
+
+  float* data;
+  Schedule blocks;     // its counter hands them out for clearing
+  uint32_t* progress;  // see DqProgress
+
+  OF_PORTABLE static constexpr int64_t offset(const Problem& problem, int64_t block, int32_t head) {
+    return (block * problem.heads + head) * kBlockFloats;
+  }
+
+  // Where values 4n to 4n + 3 of a thread lie, counted from its block and head.
+  OF_PORTABLE static constexpr int place(int thread, int n) {
+    return (thread / 32 * 8 + n) * 128 + thread % 32 * 4;
+  }
+};
+
 struct Params {
   MappedTensor resident[2];
   MappedTensor streamed[2];
@@ -34,10 +55,10 @@ struct Params {
   Schedule schedule;
   int32_t page_box_rows;    // paged keys: the rows of one copy, which divide a page and a block
   int32_t group_parts = 1;  // key head h reads head h / group_parts of k and v
-  float* dq_sums;           // see DqSums
   bool measures_delta;      // the dq kernel sums P * dP into delta
   bool runs_beside;         // it needs nothing of the kernel before it, which is one of these too
   bool dbias_is_shared;     // several scores add into each element of dbias
+  DqSums dq;
 };
 
 // Workspace that goes by blocks of rows gives each sequence whole blocks of its own.
@@ -51,30 +72,8 @@ constexpr int64_t blocks_of_batch(const RowLayout& layout, int32_t batch, int bl
   return first_block(layout, {.start = layout.rows}, batch, block_rows);
 }
 
-// The float32 sums of the fused backward. Each block of queries has, for each head, two pieces of
-// 64 x 64: one for each warpgroup, in the order of its registers. A piece is half of the block's
-// rows if heads are 64 wide, and otherwise half of its columns.
-struct DqSums {
-  static constexpr int kPieceFloats = 64 * 64;
-
-  OF_PORTABLE static constexpr int64_t offset(const Problem& problem, int64_t block, int32_t head) {
-    return (block * problem.heads + head) * 2 * kPieceFloats;
-  }
-
-  // Where values 4n to 4n + 3 of a thread lie, counted from its block and head.
-  OF_PORTABLE static constexpr int place(int thread, int n) {
-    return (thread / 32 * 8 + n) * 128 + thread % 32 * 4;
-  }
-};
-
-struct FinishParams {
-  Problem problem;
-  Schedule schedule;
-  const float* dq_sums;
-};
-
 template <KernelSpec>
-struct FinishLayout : DefaultLayout {};
+struct AddHeadsLayout : DefaultLayout {};
 
 struct AddHeadsParams {
   Tensor source;
@@ -191,7 +190,7 @@ struct Layout : DefaultLayout {
   // The fused backward's dS, keys by queries, for the latest two blocks.
   struct DsBuffers {
     tile::SwizzledTile<kSpec.rows, kSpec.columns * 2> ds[2];
-    float staged[2 * DqSums::kPieceFloats];
+    float staged[DqSums::kBlockFloats];
   };
   // A block's bias, queries by keys. It travels with `first`.
   using BiasTile =
@@ -216,6 +215,10 @@ struct Layout : DefaultLayout {
   // resident_ring[group].drained  each of its warps          mover
   // first, second_ring.filled     loader and its copies      consumers
   // first, second_ring.drained    each consumer warp         loader
+  // and in the fused backward:
+  // tile_added                    each consumer warp         mover
+  // tiles_ended                   mover                      sweeper
+  // sweeper_ended                 sweeper                    consumers
   struct Shared : Extras {
     Resident resident[kSpec.resident_stages][kGroups];
     StreamedFirst first[kSpec.stages];
@@ -228,6 +231,10 @@ struct Layout : DefaultLayout {
     tile::RingBarriers<kSecondStages> second_ring;
     uint64_t tile_announced[kTiles];
     uint64_t tile_wanted;
+    uint64_t tile_added[2];
+    uint64_t tiles_ended;
+    uint64_t sweeper_ended;
+    uint32_t first_unswept;
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
 };

@@ -67,7 +67,5 @@ _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3"
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3 prefetch=2 options=1")  # masks and dropout only
 
-oneflash_kernels(sm90_finish_dq KERNEL sm90::FinishDq SOURCE sm90/finish_dq.cuh
-                 LAYOUT sm90::FinishLayout LAYOUT_SOURCE sm90/layout.h SM 90 90 DTYPES bf16 f16)
 oneflash_kernels(sm90_add_heads KERNEL sm90::AddHeads SOURCE sm90/add_heads.cuh
-                 LAYOUT sm90::FinishLayout LAYOUT_SOURCE sm90/layout.h SM 90 90 DTYPES bf16 f16)
+                 LAYOUT sm90::AddHeadsLayout LAYOUT_SOURCE sm90/layout.h SM 90 90 DTYPES bf16 f16)

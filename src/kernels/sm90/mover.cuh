@@ -4,7 +4,7 @@
 
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/tma.cuh"
-#include "kernels/sm90/layout.h"
+#include "kernels/sm90/dq_progress.cuh"
 #include "kernels/tile/fragment.cuh"
 
 namespace oneflash::sm90 {
@@ -41,6 +41,9 @@ class Mover {
       const Tile& tile = announced_tile<kSpec>(shared, count);
       exists = tile.exists;
       const uint32_t stage = count % kSpec.resident_stages;
+      if constexpr (kSpec.adds_dq) {
+        exists ? await_clear_sums(params, tile.item) : ptx::barrier_arrive(shared.tiles_ended);
+      }
       OF_NO_UNROLL
       for (int group = 0; group < L::kGroups; ++group) {
         reclaim(params, shared, count, group);
@@ -51,6 +54,7 @@ class Mover {
           ptx::barrier_arrive(filled);
         }
       }
+      if (kSpec.adds_dq && count != 0) report_added(params, shared, count - 1);
     }
     OF_NO_UNROLL
     for (int n = 0; n < L::kGroups * (kSpec.resident_stages - 1); ++n) {
@@ -72,6 +76,21 @@ class Mover {
   }
 
  private:
+  // Without its resident operands, the consumers cannot start on a tile.
+  OF_DEVICE static void await_clear_sums(const Params& params, const WorkItem& item) {
+    const DqProgress<kSpec> progress(params, item, item.head);
+    while (!progress.is_cleared()) ptx::pause();
+  }
+
+  // The consumers leave this to the mover, because its fence takes long.
+  OF_DEVICE static void report_added(const Params& params, typename L::Shared& shared,
+                                     uint32_t count) {
+    const auto cursor = tile::RingCursor<2>::at(count);
+    ptx::barrier_wait(shared.tile_added[cursor.stage], cursor.filled_parity());
+    const WorkItem& item = shared.tiles[count % L::kTiles].item;
+    DqProgress<kSpec>(params, item, item.head).advance();
+  }
+
   // Frees a warpgroup's buffer for the `count`th tile, storing the results that it holds.
   OF_DEVICE static void reclaim(const Params& params, typename L::Shared& shared, uint32_t count,
                                 int group) {

@@ -15,6 +15,11 @@ OF_DEVICE Band band_of(const Problem& problem, const Sequence& sequence) {
   return {window, sequence.queries.length, sequence.keys.length};
 }
 
+// Takes the next number from a schedule's counter, for the whole warp.
+OF_DEVICE uint32_t claim(const Schedule& schedule) {
+  return ptx::shuffle(tile::lane() == 0 ? ptx::atomic_add(schedule.counter, 1U) : 0, 0);
+}
+
 template <KernelSpec kSpec>
 class Planner {
  public:
@@ -23,7 +28,8 @@ class Planner {
 
   // The whole warp runs it, so that most of its values live in uniform registers.
   OF_DEVICE static void run(const Params& params, typename L::Shared& shared) {
-    uint32_t index = ptx::block_index();
+    // Where others wait for a tile, it may not belong to a block that has yet to start.
+    uint32_t index = kSpec.adds_dq ? claim(params.schedule) : ptx::block_index();
     for (uint32_t count = 0;; index = claim_next(params.schedule, index)) {
       Tile& tile = shared.tiles[count % L::kTiles];
       const bool exists = ptx::any(index < params.schedule.items());
@@ -43,6 +49,7 @@ class Planner {
 
  private:
   OF_DEVICE static uint32_t claim_next(const Schedule& schedule, uint32_t index) {
+    if constexpr (kSpec.adds_dq) return claim(schedule);
     if (schedule.counter != nullptr && tile::lane() == 0) {
       index = ptx::atomic_add(schedule.counter, 1U);
     }
@@ -64,7 +71,7 @@ class Planner {
     if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
     if (kSpec.adds_dq) {
       tile.dq_sums =
-          params.dq_sums +
+          params.dq.data +
           DqSums::offset(
               problem,
               first_block(problem.queries, item.sequence.queries, item.batch, kSpec.columns), 0);

@@ -3,6 +3,7 @@
 
 #include "kernels/sm90/consumer.cuh"
 #include "kernels/sm90/loader.cuh"
+#include "kernels/sm90/sweeper.cuh"
 
 namespace oneflash::sm90 {
 
@@ -21,6 +22,11 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
     init(shared.second_ring, 4 * L::kGroups);
     for (uint64_t& barrier : shared.tile_announced) ptx::barrier_init(barrier, 1);
     ptx::barrier_init(shared.tile_wanted, 1);
+    if constexpr (kSpec.adds_dq) {
+      for (uint64_t& barrier : shared.tile_added) ptx::barrier_init(barrier, 4 * L::kGroups);
+      ptx::barrier_init(shared.tiles_ended, 1);
+      ptx::barrier_init(shared.sweeper_ended, 1);
+    }
     ptx::fence_async_shared();  // the copies will signal these barriers
   } else if (ptx::thread_index() == 32) {
     for (int i = 0; i < L::kResidents; ++i) ptx::prefetch_map(params.resident[i].map);
@@ -40,6 +46,8 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
       Planner<kSpec>::run(params, shared);
     } else if (warp == 2) {
       if (ptx::elect_one()) Mover<kSpec>::run(params, shared);
+    } else if constexpr (kSpec.adds_dq) {
+      Sweeper<kSpec>::run(params, shared);
     } else {
       ptx::await_earlier_kernels();  // so that this kernel's end implies theirs
     }

@@ -69,6 +69,11 @@ void copy_async(uint32_t destination, const void* source, bool present) {
 
 void copy_commit() { in_flight.copies[here.thread].commit(); }
 
+void prefetch_bytes(const void* source, uint32_t bytes) {
+  emulator::require_hopper("cp.async.bulk.prefetch");
+  emulator::check_global(source, bytes, Access::kRead, 16);
+}
+
 void bulk_add(float* destination, uint32_t source, uint32_t bytes) {
   emulator::require_hopper("cp.reduce.async.bulk");
   if (bytes % 16 != 0) emulator::fault("a bulk copy of ", bytes, " bytes: not a multiple of 16");

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/signal.cuh"
 #include "machine/block.h"
 #include "machine/memory.h"
 
@@ -72,6 +73,7 @@ class Mbarrier final : public Waitable {
     ++phase_;
     missing_arrivals_ = arrivals_;
     wake_all();
+    note_change();
   }
 
   uint32_t offset_;

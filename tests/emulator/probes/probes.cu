@@ -5,6 +5,7 @@
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/matrix.cuh"
 #include "kernels/ptx/mma.cuh"
+#include "kernels/ptx/signal.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
@@ -250,6 +251,35 @@ struct Pipeline : Probe<384> {
   }
 };
 
+// Three warps work on a row in turn, told by a counter: one writes it, the next adds to it in bulk,
+// and the last copies it.
+struct Counter : Probe<96> {
+  OF_DEVICE static void run(const Params& params) {
+    const int lane = ptx::fresh_lane();
+    const uint32_t turn = ptx::thread_index() / 32;
+    uint32_t* const counter = params.out + 64;
+    while (ptx::any(ptx::read_count(counter) < turn)) ptx::pause();
+    if (turn == 0) {
+      params.out[lane] = params.in[lane];
+      ptx::fence_async_global();
+    } else if (turn == 1) {
+      shared().words[lane] = params.in[32 + lane];
+      ptx::fence_async_shared();
+      ptx::sync_warp();
+      if (lane == 0) {
+        ptx::bulk_add(reinterpret_cast<float*>(params.out), address(0), 4 * 32);
+        ptx::bulk_commit();
+        ptx::bulk_wait<0>();
+      }
+    } else {
+      ptx::prefetch_bytes(params.out, 4 * 32);
+      params.out[32 + lane] = params.out[lane];
+    }
+    ptx::sync_warp();
+    if (lane == 0) ptx::count_up(counter);
+  }
+};
+
 // The input is shared memory's contents, then each thread's A. Settings: the high and low words of
 // A's descriptor and of B's. The product is taken twice, the second time accumulating.
 template <DType kType, bool kRegisters, bool kTransposeA, bool kTransposeB>
@@ -311,6 +341,7 @@ OF_PROBE(load_box, LoadBox)
 OF_PROBE(store_box, StoreBox)
 OF_PROBE(test_barrier, TestBarrier)
 OF_PROBE(pipeline, Pipeline)
+OF_PROBE(counter, Counter)
 OF_PROBE(wgmma_plain, Wgmma<DType::kBF16, false, false, false>)
 OF_PROBE(wgmma_transposed, Wgmma<DType::kF16, false, true, true>)
 OF_PROBE(wgmma_registers, Wgmma<DType::kBF16, true, false, true>)

@@ -16,6 +16,7 @@ OF_EXPORTED void barrier_arrive_expecting(uint64_t& barrier, uint32_t bytes);
 OF_EXPORTED void barrier_wait(uint64_t& barrier, uint32_t parity);
 OF_EXPORTED bool barrier_test(uint64_t& barrier, uint32_t parity);
 OF_EXPORTED void fence_async_shared();
+inline void fence_async_global() {}
 
 OF_EXPORTED void named_sync(int id, int threads);
 OF_EXPORTED void named_arrive(int id, int threads);

@@ -36,6 +36,7 @@ inline constexpr int kArchitecture = OF_LEAST_ARCHITECTURE;
 OF_EXPORTED int thread_index();
 OF_EXPORTED uint32_t block_index();
 OF_EXPORTED uint32_t grid_size();
+inline int fresh_lane() { return thread_index() % 32; }
 
 template <typename T>
 T& shared_memory() {

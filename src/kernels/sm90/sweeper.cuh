@@ -1,0 +1,139 @@
+// The producer warp that clears the fused backward's sums ahead of the tiles, and rounds them into
+// dq behind them, while the consumers compute.
+//
+// Thread blocks wait for each other here, but only for work that a running block has claimed. So
+// nothing assumes that the whole grid is on the GPU at once.
+#pragma once
+
+#include "kernels/sm90/planner.cuh"
+
+namespace oneflash::sm90 {
+
+template <KernelSpec kSpec>
+class Sweeper {
+ public:
+  using Shared = typename Layout<kSpec>::Shared;
+
+  // The whole warp runs it. A thread block rounds every grid_size()th block of sums.
+  OF_DEVICE static void run(const Params& params, Shared& shared) {
+    clear_sums(params);
+    const auto consumers_are_free = [&] { return ptx::barrier_test(shared.tiles_ended, 0); };
+    const uint32_t rest =
+        round_sums<1>(params, ptx::block_index(), ptx::grid_size(), consumers_are_free);
+    if (!ptx::elect_one()) return;
+    shared.first_unswept = rest;
+    ptx::barrier_arrive(shared.sweeper_ended);
+  }
+
+  // Each consumer warp calls this after its last tile. They have the registers to go much faster.
+  OF_DEVICE static void take_over(const Params& params, Shared& shared, uint32_t warp) {
+    ptx::barrier_wait(shared.sweeper_ended, 0);
+    round_sums<4>(params, ptx::shuffle(shared.first_unswept + warp * ptx::grid_size(), 0),
+                  kWarps * ptx::grid_size(), [] { return false; });
+  }
+
+ private:
+  static constexpr int kWarps = 4 * Layout<kSpec>::kGroups;  // of the consumers
+
+  // A lane's part of a square.
+  struct Share {
+    tile::Floats4 left;
+    tile::Floats4 right;
+
+    OF_DEVICE tile::Words2 row(int half, float scale) const {
+      const auto pack = [&](const tile::Floats4& four) {
+        return tile::pack_pair<kSpec.dtype>(four.value[2 * half] * scale,
+                                            four.value[2 * half + 1] * scale);
+      };
+      return {{pack(left), pack(right)}};
+    }
+  };
+
+  OF_DEVICE static float* sums_of(const Params& params, const WorkItem& item) {
+    const Problem& problem = params.problem;
+    const int64_t first =
+        first_block(problem.queries, item.sequence.queries, item.batch, kSpec.columns);
+    return params.dq.data + DqSums::offset(problem, first + item.row / kSpec.columns, item.head);
+  }
+
+  OF_DEVICE static DqProgress<kSpec> progress_of(const Params& params, const WorkItem& item) {
+    return {params, item, item.head / params.problem.group};
+  }
+
+  OF_DEVICE static void clear_sums(const Params& params) {
+    const Schedule& blocks = params.dq.blocks;
+    for (uint32_t index = claim(blocks); ptx::any(index < blocks.items()); index = claim(blocks)) {
+      const WorkItem item = work_item(params.problem, blocks, index);
+      if (!ptx::any(item.has_work(false))) continue;
+      auto* const sums = reinterpret_cast<tile::Floats4*>(sums_of(params, item)) + tile::lane();
+      OF_NO_UNROLL
+      for (int first = 0; first < DqSums::kBlockFloats / 4; first += 8 * 32) {
+        OF_UNROLL
+        for (int n = 0; n < 8; ++n) sums[first + 32 * n] = {};
+      }
+      ptx::fence_async_global();  // TMA will add to them
+      ptx::sync_warp();
+      if (ptx::elect_one()) progress_of(params, item).advance();
+    }
+  }
+
+  // Goes on until the blocks end or `should_stop()`, and returns the first index that it left.
+  template <int kSquaresAtOnce, typename ShouldStop>
+  OF_DEVICE static uint32_t round_sums(const Params& params, uint32_t index, uint32_t step,
+                                       ShouldStop should_stop) {
+    const Schedule& blocks = params.dq.blocks;
+    for (; ptx::any(index < blocks.items()); index += step) {
+      const WorkItem item = work_item(params.problem, blocks, index);
+      if (!ptx::any(item.has_work(false))) continue;
+      const float* sums = sums_of(params, item);
+      const DqProgress<kSpec> progress = progress_of(params, item);
+      for (;; ptx::pause()) {
+        if (ptx::any(should_stop())) return index;
+        if (!ptx::any(!progress.is_summed())) break;
+      }
+      if (ptx::elect_one()) ptx::prefetch_bytes(sums, DqSums::kBlockFloats * sizeof(float));
+      round_block<kSquaresAtOnce>(params.problem, item, sums);
+    }
+    return index;
+  }
+
+  // Takes each consumer warp's 16 rows by 64 columns in turn, as four squares. A lane reads what
+  // two neighbours held, which is four columns of two rows.
+  template <int kSquaresAtOnce>
+  OF_DEVICE static void round_block(const Problem& problem, const WorkItem& item,
+                                    const float* sums) {
+    const SequenceSpan& span = item.sequence.queries;
+    const Tensor& dq = problem.grad.dq;
+    const int lane = ptx::fresh_lane();
+    const Share* source = reinterpret_cast<const Share*>(sums) + lane;
+    int32_t row = item.row + lane / 2 % 8;
+    int32_t column = lane / 16 * 8 + lane % 2 * 4;
+    uint16_t* target = dq.at<uint16_t>(span.entry, span.start + row, item.head, column);
+    int32_t rows_left = span.length - row;
+    int32_t columns_left = problem.head_dim - column;
+    OF_NO_UNROLL
+    for (int square = 0; square < 4 * kWarps;) {
+      Share shares[kSquaresAtOnce];
+      OF_UNROLL
+      for (int n = 0; n < kSquaresAtOnce; ++n) shares[n] = source[32 * n];
+      OF_UNROLL
+      for (int i = 0; i < 2 * kSquaresAtOnce; ++i) {
+        const int half = i % 2;
+        const tile::Words2 words = shares[i / 2].row(half, problem.scale);
+        if (8 * half < rows_left && i / 2 * 16 < columns_left) {
+          *reinterpret_cast<tile::Words2*>(target + 8 * half * dq.row_stride + i / 2 * 16) = words;
+        }
+      }
+      square += kSquaresAtOnce;
+      source += 32 * kSquaresAtOnce;
+      const bool turns = kSpec.columns == 64 && square == 2 * kWarps;  // to the second piece
+      const int32_t down = turns ? -48 : square % 4 == 0 ? 16 : 0;
+      const int32_t across = 16 * kSquaresAtOnce - (down > 0 ? 64 : 0);
+      target += down * dq.row_stride + across;
+      rows_left -= down;
+      columns_left -= across;
+    }
+  }
+};
+
+}  // namespace oneflash::sm90
