@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from checks import BF16, FP16, assert_same_bits, cases, check_cache
 from inputs import FORMS, make_cache, new_keys, view_of
@@ -48,3 +49,29 @@ def test_new_keys_in_any_layout(target, name, form):
     new[name] = view_of(target, form, new[name])
     check_cache(target.randn(2, 2, 4, 128), k_cache, v_cache, target.ints([398, 63]), **new)
     assert torch.equal(v_cache[1, 63:65], new["v"][1])
+
+
+@pytest.mark.cuda
+@pytest.mark.per_device
+@cases("page", [None, 64])
+def test_lengths_that_the_kernel_before_is_still_writing(target, page):
+    """oneflash's own kernels let the next one start early, so one of those writes the lengths."""
+    cache, where = make_cache(target, [4000] * 4, 4000, page)
+    q = target.randn(4, 1, 8, 128)
+    # With equal weights the output is V's one row, whose bits are four lengths.
+    zeros = torch.zeros(1, 2**18, 1, 8, dtype=FP16, device=target.device)
+    lengths = target.ints([4000] * 4)
+    row = lengths.view(FP16).expand(zeros.shape)
+
+    def decode(lengths):
+        return oneflash.cache_attention(q, *cache[:2], lengths, **where)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        written = oneflash.attention(zeros[:, :1], zeros, row).flatten().view(torch.int32)
+        out = decode(written)
+    for _ in range(20):
+        lengths.random_(1024, 4000)  # smaller ones would be subnormal in float16
+        graph.replay()
+        assert torch.equal(written, lengths)
+        assert_same_bits("out", out, decode(lengths))

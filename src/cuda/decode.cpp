@@ -160,6 +160,7 @@ void forward(Launcher& launcher, const Problem& original) {
   params.splits = problem.num_splits != 1 && resident_teams > 1 &&
                   problem.batch <= kMostSequencesToSplit &&
                   (problem.keys.longest >= kLeastKeysToSplit || queries.packed());
+  params.looks_ahead = params.splits && device.architecture() >= 90;
   const int32_t teams =
       params.splits ? resident_teams : min_of(problem.batch, INT32_MAX / team_size);
   params.teams = tile::Divisor(teams);

@@ -179,6 +179,11 @@ OF_EXPORTED int oneflash_emulator_early_launches() {
   return early_launches;
 }
 
+OF_EXPORTED void oneflash_emulator_write_late(void* begin, void* stale, size_t bytes) {
+  const std::lock_guard lock(machine_lock());
+  set_late_bytes(begin, stale, bytes);
+}
+
 // Runs `kernel` from another module, or with null from its own again.
 OF_EXPORTED Result oneflash_emulator_replace(const char* kernel, const char* path) {
   return serve(__func__, [&] {

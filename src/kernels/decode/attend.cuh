@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/append.cuh"
-#include "kernels/decode/queries.cuh"
+#include "kernels/decode/head_start.cuh"
 
 namespace oneflash::decode {
 
@@ -27,15 +27,18 @@ struct Attend {
     const int32_t team = params.team_size.quotient(block);
     const int32_t member = params.team_size.remainder(block);
     const bool leads = member == 0 && ptx::thread_index() == 0;
+    HeadStart<kSpec> head_start;
+    if (params.looks_ahead) head_start.take(params, team, member);
     Share<kSpec>::for_each_piece(params, team, leads, [&](const Piece& piece) {
-      const PackedRows rows =
-          PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
+      const PackedRows rows = PackedRows::of(params, piece, member);
       if (rows.count() == 0) return;
-      if (params.appends) write_new_keys(params, piece, rows.kv_head);
-      // The queries go first, so that they do not queue behind the keys.
-      QueryTile<kSpec>::start_copy(params, rows);
       Stream stream(params.problem, piece, rows.kv_head);
-      stream.start();
+      if (!head_start.serves(piece)) {
+        write_new_keys(params, piece, rows.kv_head);
+        // The queries go first, so that they do not queue behind the keys.
+        QueryTile<kSpec>::start_copy(params, rows);
+        stream.start();
+      }
       if (leads) piece.note_join(params, team);
       attend(params, piece, rows, stream);
       write_rows(params, rows,
@@ -43,16 +46,16 @@ struct Attend {
                      ? nullptr
                      : params.partials + params.partial_offset(team, piece.slot(), member, 0));
     });
+    head_start.abandon();
   }
 
   // Each block writes the new keys that it is about to read.
   OF_DEVICE static void write_new_keys(const Params& params, const Piece& piece, int32_t kv_head) {
     const Problem& problem = params.problem;
+    const Range keys = piece.new_keys(params, L::kBlockKeys);
+    if (keys.empty()) return;
     const int32_t added = problem.append.layout.rows;
     const int32_t old_keys = piece.sequence.keys.length - added;
-    const Range keys{max_of(old_keys, piece.blocks.begin * L::kBlockKeys),
-                     min_of(piece.keys.end, piece.blocks.end * L::kBlockKeys)};
-    if (keys.empty()) return;
     OF_NO_UNROLL
     for (int32_t key = keys.begin + Stream::warp(); key < keys.end; key += kWarps) {
       const common::VectorPlace place{piece.batch, key - old_keys, kv_head};

@@ -42,6 +42,7 @@ struct Params {
   tile::Divisor team_size;
   tile::Divisor teams;
   bool splits;         // if not, a team takes whole sequences
+  bool looks_ahead;    // see head_start.cuh
   bool appends;        // the kernel writes the new keys and rotates the queries itself
   bool copies_inputs;  // the queries and those new keys are operands as they stand
 
@@ -62,6 +63,42 @@ struct Params {
   OF_PORTABLE constexpr int32_t partial_offset(int32_t team, int slot, int32_t member,
                                                int row) const {
     return (((team * 2 + slot) * team_size.value() + member) * kRows + row) * partial_floats();
+  }
+};
+
+// Some blocks of one sequence's keys, for some of its rows.
+struct Piece {
+  int32_t batch;
+  Sequence sequence;
+  int32_t row;  // the team's first
+  Range keys;   // those that any query sees
+  Range blocks;
+  bool continues;        // an earlier team has the blocks before
+  int32_t later_blocks;  // left to the teams that follow
+  int32_t share;         // what each of those can take
+
+  constexpr bool operator==(const Piece&) const = default;
+
+  OF_PORTABLE bool is_whole() const { return !continues && later_blocks == 0; }
+  OF_PORTABLE int slot() const { return continues ? 0 : 1; }
+
+  OF_PORTABLE Range own_keys(int32_t block_keys) const {
+    return {max_of(keys.begin, blocks.begin * block_keys),
+            min_of(keys.end, blocks.end * block_keys)};
+  }
+
+  // Those of them that the kernel must first write to the cache.
+  OF_PORTABLE Range new_keys(const Params& params, int32_t block_keys) const {
+    if (!params.appends) return {0, 0};
+    const int32_t old_keys = sequence.keys.length - params.problem.append.layout.rows;
+    return {max_of(old_keys, blocks.begin * block_keys), own_keys(block_keys).end};
+  }
+
+  // For the thread that leads.
+  OF_PORTABLE void note_join(const Params& params, int32_t team) const {
+    if (!params.splits || continues || (is_whole() && !params.joins_by_sequence)) return;
+    params.joins[params.joins_by_sequence ? batch : team] = {
+        batch, row, team, is_whole() ? 0 : 1 + ceil_div(later_blocks, share)};
   }
 };
 
@@ -95,6 +132,25 @@ OF_PORTABLE void with_known_facts(const Params& params, Run run) {
   }
 }
 
+// The keys or values of a warp's step. The 16-byte pieces of each row are permuted, to spread a
+// column over the banks. Padding would too, but copies that straddle lines of shared memory cost 3%
+// of the memory's speed. Unlike tile::SwizzledTile, it wastes nothing on narrow rows.
+template <int kRowCount, int kRowBytes>
+struct alignas(128) StepTile {
+  static constexpr int kSpan = min_of(kRowBytes, 128);
+
+  unsigned char bytes[kRowCount * kRowBytes];
+
+  OF_PORTABLE static constexpr uint32_t offset(uint32_t row, uint32_t byte) {
+    return row * kRowBytes + (byte ^ row / (128 / kSpan) % (kSpan / 16) * 16);
+  }
+
+  // From the address of one of the first 32 bytes of a row, so many times 16 rows and 32 bytes on.
+  OF_PORTABLE static constexpr uint32_t moved(uint32_t address, int down, int across) {
+    return (address ^ 32 * across % 128) + 32 * across / 128 * 128 + 16 * down * kRowBytes;
+  }
+};
+
 // The spec's `columns` are the keys of a warp's step. With `slice`, the warps share each step's
 // keys and take that many columns of V each, with a like part of K; otherwise each has keys of its
 // own. With `latent`, the scores also have a term in V.
@@ -118,13 +174,11 @@ struct Layout : DefaultLayout {
   // Two steps of the slices' partial scores.
   static constexpr int kExchangeFloats = kSlices > 1 ? kThreads* kSpec.columns : 4;
 
-  // Rows are padded by 16 bytes, which spreads a column over the banks.
-  static constexpr int kKeyPitch = kKeyColumns * kElementBytes + 16;
-  static constexpr int kValuePitch = kValueColumns * kElementBytes + 16;
-
-  struct alignas(16) Stage {
-    unsigned char keys[kSpec.columns * kKeyPitch];
-    unsigned char values[kSpec.columns * kValuePitch];
+  using KeyTile = StepTile<kSpec.columns, kKeyColumns * kElementBytes>;
+  using ValueTile = StepTile<kSpec.columns, kValueColumns * kElementBytes>;
+  struct Stage {
+    KeyTile keys;
+    ValueTile values;
   };
 
   struct alignas(16) Result {
@@ -146,6 +200,7 @@ struct Layout : DefaultLayout {
     Position start_position;
     int32_t start_sequence;
     Work start_work;
+    Piece guess;
   };
 };
 

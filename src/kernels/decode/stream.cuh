@@ -88,14 +88,14 @@ class KeyStream {
   }
 
   OF_DEVICE static void add_values(Sums& sums, const Weights& weights, int stage) {
+    using Tile = typename L::ValueTile;
+    const uint32_t own = values(stage) + Tile::offset(tile::lane() % 16, tile::lane() / 16 * 16);
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
-      const uint32_t rows =
-          values(stage) + (16 * step + tile::lane() % 16) * L::kValuePitch + tile::lane() / 16 * 16;
       OF_UNROLL
       for (int piece = 0; piece < L::kValueColumns * L::kElementBytes / 32; ++piece) {
         uint32_t b[4];
-        ptx::load_matrices_transposed(b, rows + 32 * piece);
+        ptx::load_matrices_transposed(b, Tile::moved(own, step, piece));
         OF_UNROLL
         for (int half = 0; half < 2; ++half) {
           if constexpr (kNarrow) {
@@ -114,12 +114,15 @@ class KeyStream {
   }
 
  private:
+  template <int kColumns>
+  using TileOf = StepTile<kSpec.columns, kColumns * L::kElementBytes>;
+
   OF_DEVICE static auto& stage_at(int stage) {
     return ptx::shared_memory<typename L::Shared>().stages[warp()][stage];
   }
-  OF_DEVICE static uint32_t keys(int stage) { return ptx::shared_address(stage_at(stage).keys); }
+  OF_DEVICE static uint32_t keys(int stage) { return ptx::shared_address(&stage_at(stage).keys); }
   OF_DEVICE static uint32_t values(int stage) {
-    return ptx::shared_address(stage_at(stage).values);
+    return ptx::shared_address(&stage_at(stage).values);
   }
 
   OF_DEVICE static uint32_t widen(uint32_t word, int half) {
@@ -144,7 +147,7 @@ class KeyStream {
       const Source source = find(row);
       OF_UNROLL
       for (int byte = 0; byte < 16 * kPieces; byte += 16 * kLanes) {
-        ptx::copy_async_once(target + row * (16 * kPieces + 16) + 16 * part + byte,
+        ptx::copy_async_once(target + TileOf<kColumns>::offset(row, 16 * part) + byte,
                              source.bytes + first_byte + byte, first_byte + byte < source.size);
       }
     }
@@ -175,13 +178,14 @@ class KeyStream {
   OF_DEVICE static void add_scores(Scores& scores, const uint32_t (*queries)[4], uint32_t address) {
     constexpr int kBytes = kColumns * L::kElementBytes;
     const int lane = tile::lane();
+    const uint32_t own =
+        address + TileOf<kColumns>::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16);
     OF_UNROLL
     for (int piece = 0; piece < kBytes / 32; ++piece) {
       OF_UNROLL
       for (int step = 0; step < kSpec.columns / 16; ++step) {
         uint32_t b[4];
-        ptx::load_matrices(b, address + (16 * step + lane / 16 * 8 + lane % 8) * (kBytes + 16) +
-                                  32 * piece + lane / 8 % 2 * 16);
+        ptx::load_matrices(b, TileOf<kColumns>::moved(own, step, piece));
         OF_UNROLL
         for (int half = 0; half < 2; ++half) {
           float* score = scores + 8 * step + 4 * half;

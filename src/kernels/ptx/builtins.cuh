@@ -79,6 +79,8 @@ OF_DEVICE float atomic_add(float* target, float value) { return atomicAdd(target
 OF_DEVICE void await_earlier_kernels() {
   if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
+// Marks a thread that reads before that wait all the same, and trusts nothing that it finds.
+OF_DEVICE void begin_guessing() {}
 OF_DEVICE void admit_next_kernel() {
   if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }

@@ -33,6 +33,11 @@ OF_DEVICE void copy_async_once(uint32_t destination, const void* source, bool pr
   }
 }
 
+// Asks L2 for the 128 bytes round an address.
+OF_DEVICE void prefetch_line(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
 // A relaxed atomic addition to global memory.
 OF_DEVICE void add_to_global(float* target, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");

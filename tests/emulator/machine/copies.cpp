@@ -69,6 +69,8 @@ void copy_async(uint32_t destination, const void* source, bool present) {
 
 void copy_commit() { in_flight.copies[here.thread].commit(); }
 
+void prefetch_line(const void* source) { emulator::check_global(source, 1, Access::kRead, 1); }
+
 void prefetch_bytes(const void* source, uint32_t bytes) {
   emulator::require_hopper("cp.async.bulk.prefetch");
   emulator::check_global(source, bytes, Access::kRead, 16);

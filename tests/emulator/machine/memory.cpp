@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bitset>
 #include <cstring>
+#include <span>
 #include <vector>
 
 #include "kernels/ptx/barrier.cuh"
@@ -94,7 +95,11 @@ class SharedMemory final : Unit {
 // Launches run one after another, so a missing wait for the earlier ones is caught by rule.
 class EarlierKernels final : Unit {
  public:
-  void start_block() override { awaited_.reset(); }
+  void start_block() override {
+    awaited_.reset();
+    guessing_.reset();
+    if (here.launch->must_await) swap_late_bytes();
+  }
 
   void finish_block() override {
     if (here.launch->must_await && awaited_.none()) {
@@ -102,16 +107,32 @@ class EarlierKernels final : Unit {
     }
   }
 
-  void await() { awaited_.set(here.thread); }
+  void await() {
+    if (here.launch->must_await && awaited_.none()) swap_late_bytes();
+    awaited_.set(here.thread);
+  }
+
+  void begin_guessing() { guessing_.set(here.thread); }
 
   void check(Access access) const {
-    if (here.launch->must_await && !awaited_[here.thread]) {
+    if (here.launch->must_await && !awaited_[here.thread] &&
+        !(guessing_[here.thread] && access == Access::kRead)) {
       fault("a ", name_of(access), " of global memory before the wait for earlier kernels");
     }
   }
 
+  void set_late_bytes(std::span<std::byte> late, std::byte* stale) {
+    late_ = late;
+    stale_ = stale;
+  }
+
  private:
+  void swap_late_bytes() const { std::swap_ranges(late_.begin(), late_.end(), stale_); }
+
   std::bitset<kMaxThreads> awaited_;
+  std::bitset<kMaxThreads> guessing_;
+  std::span<std::byte> late_;
+  std::byte* stale_ = nullptr;
 } earlier_kernels;
 
 bool is_constant_of_kernel(const void* pointer) {
@@ -143,6 +164,11 @@ void check(const void* pointer, size_t bytes, Access access, size_t alignment) {
 
 void declare_region(const char* name, const void* begin, size_t bytes, Access access) {
   regions.push_back({name, reinterpret_cast<uintptr_t>(begin), bytes, access});
+}
+
+void set_late_bytes(void* begin, void* stale, size_t bytes) {
+  earlier_kernels.set_late_bytes({static_cast<std::byte*>(begin), bytes},
+                                 static_cast<std::byte*>(stale));
 }
 
 void forget_regions() { regions.clear(); }
@@ -206,6 +232,8 @@ uint32_t shared_address(const void* pointer) {
 }
 
 void await_earlier_kernels() { emulator::earlier_kernels.await(); }
+
+void begin_guessing() { emulator::earlier_kernels.begin_guessing(); }
 
 void fence_async_shared() {
   emulator::require_hopper("fence.proxy.async");

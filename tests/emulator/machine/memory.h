@@ -13,6 +13,9 @@ enum class Access { kRead, kWrite };
 // Global memory is host memory that has been declared. Regions may overlap.
 void declare_region(const char* name, const void* begin, size_t bytes, Access access);
 void forget_regions();
+
+// As if an earlier kernel wrote these bytes: until its wait, a block finds `stale` there.
+void set_late_bytes(void* begin, void* stale, size_t bytes);
 bool is_declared(const void* begin, size_t bytes, Access access);
 
 // Each of these faults unless the running thread may make the access.

@@ -104,6 +104,7 @@ struct WidenE4m3 : Probe<256> {
 struct LoadMatrices : Probe<32> {
   OF_DEVICE static void run(const Params& params) {
     const int lane = ptx::thread_index();
+    ptx::prefetch_line(params.in + lane);
     if (lane % 2 == 0) {
       ptx::copy_async(address(4 * (31 - lane)), params.in + 4 * lane, lane % 5 != 0);
     } else {

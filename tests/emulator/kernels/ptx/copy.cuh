@@ -15,6 +15,7 @@ inline void copy_async_once(uint32_t destination, const void* source, bool prese
   copy_async(destination, source, present);
 }
 OF_EXPORTED void copy_commit();
+OF_EXPORTED void prefetch_line(const void* source);
 
 inline void add_to_global(float* target, float value) { *target += value; }
 // NOLINTNEXTLINE(readability-non-const-parameter): it is written through the cast
