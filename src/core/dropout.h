@@ -52,23 +52,38 @@ struct DropoutStream {
     return {static_cast<uint32_t>(state), static_cast<uint32_t>(state >> 32)};
   }
 
-  // For key `key_index + further`. Bit 3 of that and of the query must be clear. The key enters by
-  // an addition, so that a constant `further` costs no multiplication.
+  // The first two rounds, which the blocks along a row share. The key enters by an addition, so
+  // that a constant distance from it costs no multiplication.
+  struct Row {
+    uint64_t second_product;
+    uint32_t right;
+    uint32_t key;
+
+    // Bit 3 of the key that lies so much `further` must be clear.
+    OF_PORTABLE constexpr DropoutBlock block(uint32_t further) const {
+      uint64_t product = second_product + further * kGolden;
+      uint32_t carried = right;
+      for (int round = 1; round + 1 < kRounds; ++round) {
+        const uint32_t left = static_cast<uint32_t>(product >> 32) ^ carried;
+        carried = static_cast<uint32_t>(product);
+        product = uint64_t{left ^ (key + round * kKeyStep)} * kMultiplier;
+      }
+      return {{(static_cast<uint32_t>(product >> 32) ^ carried) & DropoutBlock::kUsedBits,
+               static_cast<uint32_t>(product) & DropoutBlock::kUsedBits}};
+    }
+  };
+
+  // Bit 3 of the query must be clear.
+  OF_PORTABLE constexpr Row row(int32_t query, int32_t key_index) const {
+    const uint64_t product = uint64_t{static_cast<uint32_t>(query) ^ salt} * kMultiplier;
+    const uint32_t left = static_cast<uint32_t>(product >> 32) ^ key;
+    return {uint64_t{left} * kMultiplier + static_cast<uint32_t>(key_index) * kGolden,
+            static_cast<uint32_t>(product), key};
+  }
+
   OF_PORTABLE constexpr DropoutBlock block(int32_t query, int32_t key_index,
                                            uint32_t further = 0) const {
-    uint64_t product = uint64_t{static_cast<uint32_t>(query) ^ salt} * kMultiplier;
-    uint32_t left = static_cast<uint32_t>(product >> 32) ^ key;
-    auto right = static_cast<uint32_t>(product);
-    for (int round = 1; round < kRounds; ++round) {
-      product = uint64_t{left} * kMultiplier;
-      if (round == 1) {
-        product = product + static_cast<uint32_t>(key_index) * kGolden + further * kGolden;
-      }
-      left = static_cast<uint32_t>(product >> 32) ^ right;
-      if (round + 1 < kRounds) left ^= key + round * kKeyStep;  // the last would mix nothing
-      right = static_cast<uint32_t>(product);
-    }
-    return {{left & DropoutBlock::kUsedBits, right & DropoutBlock::kUsedBits}};
+    return row(query, key_index).block(further);
   }
 
   OF_PORTABLE constexpr bool keeps(int32_t query, int32_t key_index, uint32_t threshold) const {

@@ -148,17 +148,13 @@ template <int kSteps>
 struct KeptMasks {
   uint32_t word[kSteps][4];
 
-  OF_DEVICE void draw(const DropoutStream& stream, uint32_t threshold,
-                      const ScorePlace<false>& place) {
+  OF_DEVICE void draw(int step, const DropoutStream::Row& row, uint32_t threshold) {
+    const DropoutBlock even = row.block(16 * step);
+    const DropoutBlock odd = row.block(16 * step + 1);
     OF_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      const DropoutBlock even = stream.block(place.query(0), place.key(0), 16 * step);
-      const DropoutBlock odd = stream.block(place.query(0), place.key(0), 16 * step + 1);
-      OF_UNROLL
-      for (int n = 0; n < 4; ++n) {
-        word[step][n] = ptx::spread_signs(even.kept_signs(n % 2, threshold),
-                                          odd.kept_signs(n % 2, threshold), n / 2);
-      }
+    for (int n = 0; n < 4; ++n) {
+      word[step][n] = ptx::spread_signs(even.kept_signs(n % 2, threshold),
+                                        odd.kept_signs(n % 2, threshold), n / 2);
     }
   }
 

@@ -24,8 +24,16 @@ struct Forward {
  private:
   using Scores = float[kSpec.columns / 2];
   using Weights = uint32_t[kSpec.columns * bytes_of(Layout::kSumType) / 32][4];
-  using Kept = attention::KeptMasks<kSpec.columns / 16>;
   using Output = float[kSpec.value_dim / 2];
+
+  // The next block's dropout. The warp would otherwise stand still until P V lets it issue Q K^T,
+  // so a part is drawn then.
+  static constexpr int kWeightSteps = kSpec.columns / 16;
+  static constexpr int kStepsDrawnInTurn = kWeightSteps * 3 / 8;
+  struct Kept {
+    DropoutStream::Row row;
+    attention::KeptMasks<kWeightSteps> masks;
+  };
 
   // What a lane knows of the tile in hand.
   struct Rows {
@@ -80,7 +88,7 @@ struct Forward {
     consumer.template issue_scores<0>(scores);
     consumer.pass_turn();
     Kept kept{};
-    draw_next(problem, consumer, kept);
+    draw<0, kWeightSteps>(problem, consumer, kept);
     Outlook outlook = Outlook::take(problem, consumer, rows);
     await_products<0>(scores);
 
@@ -110,10 +118,11 @@ struct Forward {
                                             : 0);
       consumer.template issue_sum<1>(output, weights, value_stage, fresh);
       if (kLate && !outlook.ready) await_keys();
+      draw<0, kStepsDrawnInTurn>(problem, consumer, kept);
       consumer.template issue_scores<0>(scores);
       consumer.pass_turn();
 
-      draw_next(problem, consumer, kept);
+      draw<kStepsDrawnInTurn, kWeightSteps>(problem, consumer, kept);
       fresh = last;
       float factor[2] = {};
       if (OF_RARELY(last)) {
@@ -134,17 +143,23 @@ struct Forward {
     }
   }
 
-  // Runs beside the products of a turn.
-  OF_DEVICE static void draw_next(const Problem& problem, const Consumer<kSpec>& consumer,
-                                  Kept& kept) {
+  template <int kFirstStep, int kEndStep>
+  OF_DEVICE static void draw(const Problem& problem, const Consumer<kSpec>& consumer, Kept& kept) {
     if (!kSpec.options || !problem.dropout.active()) return;
-    const Block block = consumer.block();
-    kept.draw(block.dropout, problem.dropout.threshold, place_of(problem, consumer, block));
+    if constexpr (kFirstStep == 0) {
+      const Block block = consumer.block();
+      const auto place = place_of(problem, consumer, block);
+      kept.row = block.dropout.row(place.query(0), place.key(0));
+    }
+    OF_UNROLL
+    for (int step = kFirstStep; step < kEndStep; ++step) {
+      kept.masks.draw(step, kept.row, problem.dropout.threshold);
+    }
   }
 
   OF_DEVICE static void drop(const Problem& problem, const Kept& kept, Weights& weights) {
     if constexpr (kSpec.options) {
-      if (problem.dropout.active()) kept.apply(weights);
+      if (problem.dropout.active()) kept.masks.apply(weights);
     }
   }
 
