@@ -16,6 +16,8 @@ bool has_index_arrays(const Problem& problem) {
 }
 
 // Each L2 half keeps its own copy of what both read, and the outputs pass through as well.
+constexpr int kCountersAtOnce = 3;
+
 int32_t rows_that_fit_l2(const Device& device, const Problem& problem) {
   const int64_t row_bytes =
       int64_t{problem.head_dim + problem.value_dim} * bytes_of(problem.k.dtype);
@@ -110,11 +112,21 @@ Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOr
                     by_keys,
                     order.row_step != 0 ? order.row_step : order.tile_rows,
                     static_cast<uint32_t>(slots)};
-  const bool claims =
-      uneven && order.persistent_blocks != 0 && schedule.most_items() > order.persistent_blocks;
-  const auto counters = max_of<int64_t>(order.counters, claims ? 1 : 0);
-  if (counters != 0) schedule.counter = launcher.allocate<uint32_t>(counters);
-  if (!indexed && schedule.counter == nullptr) return schedule;
+  std::span<uint32_t>* const spares = order.spare_counters;
+  const bool claims = (uneven || spares != nullptr) && order.persistent_blocks != 0 &&
+                      schedule.most_items() > order.persistent_blocks;
+  int64_t counters = order.counters;
+  if (counters != 0) {
+    schedule.counter = launcher.allocate<uint32_t>(counters);
+  } else if (claims && spares != nullptr && !spares->empty()) {
+    schedule.counter = spares->data();
+    *spares = spares->subspan(1);
+  } else if (claims) {
+    counters = spares != nullptr ? kCountersAtOnce : 1;
+    schedule.counter = launcher.allocate<uint32_t>(counters);
+    if (spares != nullptr) *spares = {schedule.counter + 1, kCountersAtOnce - 1};
+  }
+  if (!indexed && counters == 0) return schedule;
   if (layout.packed()) {
     schedule.slots_in_use = launcher.allocate<uint32_t>(1);
     schedule.table = launcher.allocate<TileSlot>(slots);

@@ -1,6 +1,8 @@
 // The steps around an attention kernel that the GPU back ends share.
 #pragma once
 
+#include <span>
+
 #include "core/schedule.h"
 #include "cuda/launcher.h"
 #include "kernels/common/params.h"
@@ -30,6 +32,9 @@ struct TileOrder {
   int32_t row_step = 0;       // see Schedule; 0 for whole tiles
   int32_t padding = 1;        // rows of dk and dv are filled up to a multiple of this
   int64_t counters = 0;       // if not 0, the schedule's counter is the first of so many zeros
+  // The kernel is one of several that fill each other's gaps, so its blocks start at different
+  // times. They share one clearing of their counters: the first notes here where the others' are.
+  std::span<uint32_t>* spare_counters = nullptr;
 };
 
 // Makes the schedule of one kernel. Also fills the rows of the pass's outputs on that side (out and

@@ -82,7 +82,8 @@ struct Step {
   Schedule schedule;
 };
 
-Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel, int64_t counters = 0) {
+Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel, int64_t counters,
+          std::span<uint32_t>* spare_counters = nullptr) {
   const KernelSpec& spec = kernel.spec;
   const bool in_parts = problem.grad.dk.dtype == DType::kF32;
   const TileOrder order{spec.rows,
@@ -90,12 +91,15 @@ Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel, int6
                         launcher.device().multiprocessors(),
                         sm90_row_step(spec),
                         in_parts ? GroupParts::kPadding : 1,
-                        counters};
+                        counters,
+                        spare_counters};
   return {&kernel, schedule_tiles(launcher, problem, order)};
 }
 
-Step plan(Launcher& launcher, const Problem& problem, Sm90Job job) {
-  return plan(launcher, problem, *choose_sm90_kernel(launcher.device(), problem, job));
+Step plan(Launcher& launcher, const Problem& problem, Sm90Job job,
+          std::span<uint32_t>* spare_counters = nullptr) {
+  return plan(launcher, problem, *choose_sm90_kernel(launcher.device(), problem, job), 0,
+              spare_counters);
 }
 
 // For tensors on the side of the keys, or of the queries.
@@ -218,9 +222,11 @@ void launch_separately(Launcher& launcher, const Problem& problem, int32_t group
     by_queries.measures_delta = false;
   }
   // With all of them planned first, each kernel can fill the gaps that the one before it leaves.
-  const Step dq = plan(launcher, problem, Sm90Job::kDq);
-  const Step dk = plan(launcher, by_keys.problem, Sm90Job::kDk);
-  const Step dv = dk.kernel->spec.dv ? Step{} : plan(launcher, by_keys.problem, Sm90Job::kDv);
+  std::span<uint32_t> spares;
+  const Step dq = plan(launcher, problem, Sm90Job::kDq, &spares);
+  const Step dk = plan(launcher, by_keys.problem, Sm90Job::kDk, &spares);
+  const Step dv =
+      dk.kernel->spec.dv ? Step{} : plan(launcher, by_keys.problem, Sm90Job::kDv, &spares);
   launch(launcher, dq, by_queries);
   by_keys.runs_beside = dq.schedule.most_items() != 0;
   launch(launcher, dk, by_keys);

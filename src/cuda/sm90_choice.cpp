@@ -14,8 +14,10 @@ constexpr double kTileCyclesPerRow = 24;
 // The fused backward saves two products for each key that a query sees, and pays for clearing and
 // converting the query's float32 sums. This many keys are where it starts to win on an H100. With
 // dropout it also saves drawing the mask twice.
-constexpr double kFusedLeastKeys = 1400;
-constexpr double kFusedLeastKeysWithDropout = 512;
+constexpr double fused_least_keys(const Problem& problem) {
+  if (problem.dropout.active()) return 512;
+  return max_of(problem.head_dim, problem.value_dim) <= 64 ? 960 : 1200;
+}
 
 bool does(const KernelSpec& spec, Sm90Job job) {
   return (job != Sm90Job::kDq || spec.dq) && (job != Sm90Job::kDk || spec.dk) &&
@@ -75,7 +77,7 @@ bool fusing_pays(const Problem& problem) {
          !problem.bias.present() && !problem.alibi_slopes.present() && problem.softcap == 0.0F &&
          band.queries >= kLeastQueries &&
          sampled_mean(band.queries, [&](int32_t query) { return band.keys_of(query).size(); }) >=
-             (problem.dropout.active() ? kFusedLeastKeysWithDropout : kFusedLeastKeys);
+             fused_least_keys(problem);
 }
 
 }  // namespace
@@ -102,11 +104,12 @@ int32_t choose_group_parts(const Device& device, const Problem& problem) {
     const double heads = static_cast<double>(problem.group) / parts;
     const double rounds = tiles * parts / device.multiprocessors();
     const double tile_time = heads * mean + kTileStart;
-    return max_of((uneven ? rounds : std::ceil(rounds)) * tile_time, heads * longest) +
+    return max_of((uneven ? rounds + 0.5 : std::ceil(rounds)) * tile_time, heads * longest) +
            (parts > 1 ? kAddingStart + 2 * tiles * parts : 0);
   };
-  // Parts rule out the fused kernel.
-  double least = time(1) * (fusing_pays(problem) ? 0.85 : 1);
+  // Parts rule out the fused kernel, which needs a few rounds to hide its clearing and rounding.
+  const bool fuses = tiles >= 3 * device.multiprocessors() && fusing_pays(problem);
+  double least = time(1) * (fuses ? 0.85 : 1);
   int32_t best = 1;
   for (int32_t parts = 2; parts <= min_of(problem.group, device.multiprocessors()); ++parts) {
     if (problem.group % parts != 0 || time(parts) >= least) continue;
