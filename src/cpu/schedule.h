@@ -79,11 +79,12 @@ inline int32_t choose_block_lanes(const Problem& problem, int32_t floats_a_lane,
   constexpr int32_t kMostLanes = 16 * kLanes;
   // The last doubling pays only within L2. The others pay even from the next cache.
   const auto cache_floats = [](int32_t lanes) { return (lanes == kMostLanes ? 160 : 640) * 1024; };
-  // Packing costs about as much as 32 more lanes, and a thread idles for about half a task. The sum
-  // of the two is least at sqrt(64 * share), and this bound picks the nearest power of two.
+  // Packing costs about as much as 32 more lanes. A thread idles for about a task, since those that
+  // share a core are slower than the rest. The sum of the two is least at sqrt(32 * share), and
+  // this bound picks the nearest power of two.
   const double share =
       1.0 * problem.queries.entries * problem.queries.rows * problem.heads / threads;
-  const double balanced = threads == 1 ? kMostLanes : std::min(std::sqrt(128 * share), share / 2);
+  const double balanced = threads == 1 ? kMostLanes : std::min(std::sqrt(64 * share), share / 2);
   const int64_t most_in_unit = int64_t{problem.queries.longest} * problem.group;
   int32_t lanes = kMostLanes;
   while (lanes > kLanes && (lanes * floats_a_lane > cache_floats(lanes) ||
