@@ -50,7 +50,6 @@ struct Range {
   int32_t begin;
   int32_t end;
 
-  constexpr bool operator==(const Range&) const = default;
   OF_PORTABLE constexpr bool empty() const { return end <= begin; }
   OF_PORTABLE constexpr int32_t size() const { return empty() ? 0 : end - begin; }
   OF_PORTABLE constexpr bool contains(int32_t index) const { return begin <= index && index < end; }

@@ -13,8 +13,6 @@ struct SequenceSpan {
   int32_t length;  // the rows in use
   int32_t room;    // the rows from `start` that belong to the sequence, in use or not
   bool valid;      // if not, the sequence's results are NaN
-
-  constexpr bool operator==(const SequenceSpan&) const = default;
 };
 
 namespace detail {
@@ -123,7 +121,6 @@ struct Sequence {
   SequenceSpan queries;
   SequenceSpan keys;
 
-  constexpr bool operator==(const Sequence&) const = default;
   OF_PORTABLE constexpr bool valid() const { return queries.valid && keys.valid; }
 };
 

@@ -160,7 +160,8 @@ void forward(Launcher& launcher, const Problem& original) {
   params.splits = problem.num_splits != 1 && resident_teams > 1 &&
                   problem.batch <= kMostSequencesToSplit &&
                   (problem.keys.longest >= kLeastKeysToSplit || queries.packed());
-  params.looks_ahead = params.splits && device.architecture() >= 90;
+  params.guesses = params.splits && device.architecture() >= 90 && !kernel.spec.options &&
+                   problem.batch <= kernel.threads && problem.keys.used.dtype != DType::kI64;
   const int32_t teams =
       params.splits ? resident_teams : min_of(problem.batch, INT32_MAX / team_size);
   params.teams = tile::Divisor(teams);

@@ -75,6 +75,11 @@ struct RowReach {
     return ptx::any(cuts_lane(column, width));
   }
 
+  // Whether the whole warp sees none of it.
+  OF_DEVICE bool misses(int32_t column, int32_t width) const {
+    return !ptx::any(columns[1].end > column && columns[0].begin < column + width);
+  }
+
   template <int kSize>
   OF_DEVICE FragmentBits<kSize> bits(int32_t column) const {
     // The lane's bits for the columns before `bound`.

@@ -58,18 +58,24 @@ class Softmax {
   template <int kSize, typename Shrink, typename Emit>
   OF_DEVICE void step(float (&scores)[kSize], float scale, Shrink shrink, Emit emit) {
     step_if<false>(
-        true, [&] { return scale; }, scores, scale, shrink, emit);
+        true, [] { return false; }, [&] { return scale; }, scores, scale, shrink, emit);
   }
 
   // The same, but with one branch before the exponentials of an ordinary block. If `unusual`, which
-  // it must be while `unsettled()`, then `adjust()` may rewrite the scores, and returns their
-  // scale.
-  template <bool kNarrow, int kSize, typename Adjust, typename Shrink, typename Emit>
-  OF_DEVICE void step_if(bool unusual, Adjust adjust, float (&scores)[kSize], float scale,
-                         Shrink shrink, Emit emit) {
+  // it must be while `unsettled()`, then the weights are all zero if `is_hidden()`. Otherwise
+  // `adjust()` may rewrite the scores, and returns their scale.
+  template <bool kNarrow, int kSize, typename IsHidden, typename Adjust, typename Shrink,
+            typename Emit>
+  OF_DEVICE void step_if(bool unusual, IsHidden is_hidden, Adjust adjust, float (&scores)[kSize],
+                         float scale, Shrink shrink, Emit emit) {
     float offset[2] = {reference_[0], reference_[1]};
     bool exact = false;
     if (OF_RARELY(unusual)) {
+      if (is_hidden()) {
+        OF_UNROLL
+        for (int i = 0; i < kSize; i += 2) emit(i, 0.0F, 0.0F);
+        return;
+      }
       scale = adjust();
       exact = unsettled_;
       if (!kNarrow && exact) raise_reference(scores, scale, 0.0F, offset, shrink);

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "kernels/common/append.cuh"
-#include "kernels/decode/head_start.cuh"
+#include "kernels/decode/guess.cuh"
+#include "kernels/decode/queries.cuh"
 
 namespace oneflash::decode {
 
@@ -23,37 +24,58 @@ struct Attend {
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
   OF_DEVICE static void work_through_share(const Params& params) {
+    bool guesses = !kSpec.options && params.guesses;
+    if (guesses) ptx::begin_guessing();
+    for (; !try_share(params, guesses) && guesses; guesses = false) {
+      ptx::copy_wait<0>();
+      ptx::sync_block();
+    }
+  }
+
+  // Returns false if it guessed wrong.
+  OF_DEVICE static bool try_share(const Params& params, bool guesses) {
     const auto block = static_cast<int32_t>(ptx::block_index());
     const int32_t team = params.team_size.quotient(block);
     const int32_t member = params.team_size.remainder(block);
     const bool leads = member == 0 && ptx::thread_index() == 0;
-    HeadStart<kSpec> head_start;
-    if (params.looks_ahead) head_start.take(params, team, member);
-    Share<kSpec>::for_each_piece(params, team, leads, [&](const Piece& piece) {
-      const PackedRows rows = PackedRows::of(params, piece, member);
-      if (rows.count() == 0) return;
-      Stream stream(params.problem, piece, rows.kv_head);
-      if (!head_start.serves(piece)) {
-        write_new_keys(params, piece, rows.kv_head);
-        // The queries go first, so that they do not queue behind the keys.
-        QueryTile<kSpec>::start_copy(params, rows);
-        stream.start();
+    const auto span = Share<kSpec>::find(params, team, guesses);
+    Guess<kSpec> guess(params.problem, guesses, span.measured);
+    bool noted = false;
+    const auto visit = [&](const Piece& piece) {
+      const PackedRows rows =
+          PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
+      if (kSpec.options && rows.count() == 0) return true;
+      guess.prefetch(piece, rows.kv_head);
+      if (const Range keys = piece.new_keys(params, L::kBlockKeys); !keys.empty()) {
+        guess.await();
+        if (!guess.was_right()) return false;
+        write_new_keys(params, piece, keys, rows.kv_head);
       }
-      if (leads) piece.note_join(params, team);
+      Stream stream(params.problem, piece, rows.kv_head);
+      stream.start([&] {
+        guess.await();
+        QueryTile<kSpec>::start_copy(params, rows);  // first, so as not to queue behind the keys
+      });
+      if (!guess.was_right()) return false;
+      if (leads) noted |= piece.note_join(params, team);
       attend(params, piece, rows, stream);
       write_rows(params, rows,
                  piece.is_whole()
                      ? nullptr
                      : params.partials + params.partial_offset(team, piece.slot(), member, 0));
-    });
-    head_start.abandon();
+      return true;
+    };
+    if (!Share<kSpec>::for_each_piece(params, span, visit)) return false;
+    guess.await();  // where there was no piece
+    if (!guess.was_right()) return false;
+    if (leads && !noted && params.splits && !params.joins_by_sequence) params.joins[team] = {};
+    return true;
   }
 
   // Each block writes the new keys that it is about to read.
-  OF_DEVICE static void write_new_keys(const Params& params, const Piece& piece, int32_t kv_head) {
+  OF_DEVICE static void write_new_keys(const Params& params, const Piece& piece, Range keys,
+                                       int32_t kv_head) {
     const Problem& problem = params.problem;
-    const Range keys = piece.new_keys(params, L::kBlockKeys);
-    if (keys.empty()) return;
     const int32_t added = problem.append.layout.rows;
     const int32_t old_keys = piece.sequence.keys.length - added;
     OF_NO_UNROLL

@@ -42,7 +42,7 @@ struct Params {
   tile::Divisor team_size;
   tile::Divisor teams;
   bool splits;         // if not, a team takes whole sequences
-  bool looks_ahead;    // see head_start.cuh
+  bool guesses;        // see guess.cuh
   bool appends;        // the kernel writes the new keys and rotates the queries itself
   bool copies_inputs;  // the queries and those new keys are operands as they stand
 
@@ -63,42 +63,6 @@ struct Params {
   OF_PORTABLE constexpr int32_t partial_offset(int32_t team, int slot, int32_t member,
                                                int row) const {
     return (((team * 2 + slot) * team_size.value() + member) * kRows + row) * partial_floats();
-  }
-};
-
-// Some blocks of one sequence's keys, for some of its rows.
-struct Piece {
-  int32_t batch;
-  Sequence sequence;
-  int32_t row;  // the team's first
-  Range keys;   // those that any query sees
-  Range blocks;
-  bool continues;        // an earlier team has the blocks before
-  int32_t later_blocks;  // left to the teams that follow
-  int32_t share;         // what each of those can take
-
-  constexpr bool operator==(const Piece&) const = default;
-
-  OF_PORTABLE bool is_whole() const { return !continues && later_blocks == 0; }
-  OF_PORTABLE int slot() const { return continues ? 0 : 1; }
-
-  OF_PORTABLE Range own_keys(int32_t block_keys) const {
-    return {max_of(keys.begin, blocks.begin * block_keys),
-            min_of(keys.end, blocks.end * block_keys)};
-  }
-
-  // Those of them that the kernel must first write to the cache.
-  OF_PORTABLE Range new_keys(const Params& params, int32_t block_keys) const {
-    if (!params.appends) return {0, 0};
-    const int32_t old_keys = sequence.keys.length - params.problem.append.layout.rows;
-    return {max_of(old_keys, blocks.begin * block_keys), own_keys(block_keys).end};
-  }
-
-  // For the thread that leads.
-  OF_PORTABLE void note_join(const Params& params, int32_t team) const {
-    if (!params.splits || continues || (is_whole() && !params.joins_by_sequence)) return;
-    params.joins[params.joins_by_sequence ? batch : team] = {
-        batch, row, team, is_whole() ? 0 : 1 + ceil_div(later_blocks, share)};
   }
 };
 
@@ -200,7 +164,7 @@ struct Layout : DefaultLayout {
     Position start_position;
     int32_t start_sequence;
     Work start_work;
-    Piece guess;
+    bool guessed_wrong;
   };
 };
 

@@ -67,10 +67,6 @@ struct PackedRows {
             row + params.row_tiles.remainder(member) * kRows};
   }
 
-  OF_DEVICE static PackedRows of(const Params& params, const Piece& piece, int32_t member) {
-    return of(params, piece.batch, piece.sequence.queries, piece.row, member);
-  }
-
   OF_DEVICE int count() const {
     return clamp_to(queries.length * params.group.value() - first, 0, kRows);
   }

@@ -10,19 +10,72 @@
 
 namespace oneflash::decode {
 
+// Some blocks of one sequence's keys, for some of its rows.
+struct Piece {
+  int32_t batch;
+  Sequence sequence;
+  int32_t row;  // the team's first
+  Range keys;   // those that any query sees
+  Range blocks;
+  bool continues;        // an earlier team has the blocks before
+  int32_t later_blocks;  // left to the teams that follow
+  int32_t share;         // what each of those can take
+
+  OF_DEVICE bool is_whole() const { return !continues && later_blocks == 0; }
+  OF_DEVICE int slot() const { return continues ? 0 : 1; }
+
+  OF_DEVICE Range own_keys(int32_t block_keys) const {
+    return {max_of(keys.begin, blocks.begin * block_keys),
+            min_of(keys.end, blocks.end * block_keys)};
+  }
+
+  // Those of them that the kernel must first write to the cache.
+  OF_DEVICE Range new_keys(const Params& params, int32_t block_keys) const {
+    if (!params.appends) return {0, 0};
+    const int32_t old_keys = sequence.keys.length - params.problem.append.layout.rows;
+    return {max_of(old_keys, blocks.begin * block_keys), own_keys(block_keys).end};
+  }
+
+  // For the thread that leads. Returns whether there was anything to note.
+  OF_DEVICE bool note_join(const Params& params, int32_t team) const {
+    if (!params.splits || continues || (is_whole() && !params.joins_by_sequence)) return false;
+    params.joins[params.joins_by_sequence ? batch : team] = {
+        batch, row, team, is_whole() ? 0 : 1 + ceil_div(later_blocks, share)};
+    return true;
+  }
+};
+
 template <KernelSpec kSpec>
 class Share {
  public:
-  // Calls `visit(piece)` for each piece of the team, after the wait for earlier kernels. The whole
-  // thread block takes part. One thread of the team `leads`.
+  using L = Layout<kSpec>;
+  using Position = typename L::Position;
+
+  // A team's part of the line, and a sequence in or shortly before which it starts.
+  struct Span {
+    int32_t sequence;
+    Position position;  // of that sequence
+    Position begin;
+    Position end;
+    SequenceSpan measured;  // the keys of the first sequence that this thread looked at
+  };
+
+  // The whole thread block takes part. Unless it `guesses`, this waits for the earlier kernels.
+  OF_DEVICE static Span find(const Params& params, int32_t team, bool guesses) {
+    const Span span =
+        params.splits ? search(params, team, guesses) : Span{team, 0, 0, INT32_MAX, {}};
+    if (!guesses) {
+      ptx::await_earlier_kernels();
+      ptx::admit_next_kernel();
+    }
+    return span;
+  }
+
+  // Calls `visit(piece)` for each piece, and stops with false if that returns false. Where each
+  // thread measured one sequence at most, the first piece takes no reading of its own.
   template <typename Visit>
-  OF_DEVICE static void for_each_piece(const Params& params, int32_t team, bool leads,
-                                       Visit visit) {
-    Span span{team, 0, 0, INT32_MAX};
-    if (params.splits) span = find_span<true>(params, team);
-    ptx::await_earlier_kernels();
-    ptx::admit_next_kernel();
-    if (leads && params.splits && !params.joins_by_sequence) params.joins[team] = {};
+  OF_DEVICE static bool for_each_piece(const Params& params, Span span, Visit visit) {
+    const auto share = static_cast<int32_t>(min_of<Position>(span.end - span.begin, INT32_MAX));
     const uint32_t first_sequence = span.sequence;
     for (uint32_t index = first_sequence;
          index < static_cast<uint32_t>(params.problem.batch) && span.position < span.end;
@@ -32,29 +85,25 @@ class Share {
           params.splits && index == first_sequence ? shared().start_work : measure(params, batch);
       const int32_t groups = kSpec.options ? work.groups : 1;
       for (int32_t group = 0; group < groups && span.position < span.end; ++group) {
-        const Piece piece = cut(span, batch, work, group * params.team_rows());
-        if (params.splits) span.position += kCharge + work.blocks.size();
-        if (!piece.blocks.empty()) visit(piece);
+        const Position first = span.position + kCharge;
+        const Position last = first + work.blocks.size();
+        if (params.splits) span.position = last;
+        const Position begin = max_of(first, span.begin);
+        const Position end = min_of(last, span.end);
+        if (end <= begin) continue;
+        const auto later_blocks = static_cast<int32_t>(last - end);
+        const Range blocks{work.blocks.begin + static_cast<int32_t>(begin - first),
+                           work.blocks.end - later_blocks};
+        if (!visit(Piece{batch, work.sequence, group * params.team_rows(), work.keys, blocks,
+                         begin != first, later_blocks, share})) {
+          return false;
+        }
       }
     }
-  }
-
-  // The same for the first piece alone, if it is quickly found, and without the wait. The lengths
-  // may be changing, but each is read by one thread, so that all threads get the same piece.
-  template <typename Visit>
-  OF_DEVICE static void guess_first_piece(const Params& params, int32_t team, Visit visit) {
-    const Span span = find_span<false>(params, team);
-    if (span.sequence < params.problem.batch) {
-      const Piece piece = cut(span, span.sequence, shared().start_work, 0);
-      if (!piece.blocks.empty()) visit(piece);
-    }
-    ptx::sync_block();  // the next search overwrites this one's result
+    return true;
   }
 
  private:
-  using L = Layout<kSpec>;
-  using Position = typename L::Position;
-
   static constexpr Position kLeastShare = 2;
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
@@ -76,35 +125,8 @@ class Share {
     return work;
   }
 
-  // A team's part of the line, and a sequence in or shortly before which it starts.
-  struct Span {
-    int32_t sequence;
-    Position position;  // of that sequence
-    Position begin;
-    Position end;
-  };
-
-  // The span's part of the work that starts at its position. It may have no blocks.
-  OF_DEVICE static Piece cut(const Span& span, int32_t batch, const Work& work, int32_t row) {
-    const Position first = span.position + kCharge;
-    const Position size = work.blocks.size();
-    const auto earlier_blocks =
-        static_cast<int32_t>(clamp_to<Position>(span.begin - first, 0, size));
-    const auto later_blocks =
-        static_cast<int32_t>(clamp_to<Position>(first + size - span.end, 0, size));
-    return {batch,
-            work.sequence,
-            row,
-            work.keys,
-            {work.blocks.begin + earlier_blocks, work.blocks.end - later_blocks},
-            earlier_blocks != 0,
-            later_blocks,
-            static_cast<int32_t>(min_of<Position>(span.end - span.begin, INT32_MAX))};
-  }
-
-  // Also leaves that sequence's work in shared memory.
-  template <bool kAwaits>
-  OF_DEVICE static Span find_span(const Params& params, int32_t team) {
+  // Also leaves the work of the span's sequence in shared memory.
+  OF_DEVICE static Span search(const Params& params, int32_t team, bool guesses) {
     const int32_t batch = params.problem.batch;
     const int thread = ptx::thread_index();
     const int32_t each = ceil_div<uint32_t>(batch, L::kThreads);
@@ -113,7 +135,7 @@ class Share {
     Work work{};
     OF_NO_UNROLL
     for (int32_t index = mine.end - 1; index >= mine.begin; --index) {
-      if (kAwaits) ptx::await_earlier_kernels();  // here, after the loop's set-up
+      if (!guesses) ptx::await_earlier_kernels();  // here, after the loop's set-up
       work = measure(params, index);
       cost += Position{work.groups} * (kCharge + work.blocks.size());
     }
@@ -124,7 +146,10 @@ class Share {
       if (tile::lane() >= distance) through += earlier;
     }
     if (tile::lane() == min_of(batch, 32) - 1) shared().warp_costs[thread / 32] = through;
-    if (thread == 0) shared().start_sequence = batch;
+    if (thread == 0) {
+      shared().start_sequence = batch;
+      shared().guessed_wrong = false;
+    }
     ptx::sync_block();
 
     Position total = 0;
@@ -147,7 +172,8 @@ class Share {
     }
     ptx::sync_block();
     const int32_t sequence = shared().start_sequence;
-    return {sequence, sequence < batch ? shared().start_position : 0, begin, begin + size};
+    return {sequence, sequence < batch ? shared().start_position : 0, begin, begin + size,
+            work.sequence.keys};
   }
 };
 

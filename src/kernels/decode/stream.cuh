@@ -53,9 +53,14 @@ class KeyStream {
   // Whether some page that was asked for does not exist.
   OF_DEVICE bool is_spoiled() const { return ptx::any(spoiled_); }
 
-  OF_DEVICE void start() {
+  // Fills the ring. `before()` runs once the addresses have been worked out.
+  template <typename Before>
+  OF_DEVICE void start(Before before) {
     OF_NO_UNROLL
-    for (int stage = 0; stage < kSpec.stages; ++stage) fetch(piece_.blocks.begin + stage, stage);
+    for (int stage = 0; stage < kSpec.stages; ++stage) {
+      if (stage == 0) before();
+      fetch(piece_.blocks.begin + stage, stage);
+    }
   }
 
   // Starts to load a block, each in turn. Keys that no query sees become zeros.

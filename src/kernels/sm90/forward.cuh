@@ -167,6 +167,11 @@ struct Forward {
                               const Outlook& outlook, bool fresh, Rows& rows, Scores& scores,
                               Output& output, Weights& weights) {
     const Block& block = outlook.block;
+    // It pays only where tiles are much taller than a block is wide.
+    const auto is_hidden = [&] {
+      return Layout::kGroups == 3 && (block.flags & Block::kSpoiled) == 0 &&
+             rows.reach.misses(block.column, kSpec.columns);
+    };
     const auto adjust = [&] {
       const auto place = place_of(problem, consumer, block);
       const float scale = attention::prepare_scores<kSpec.options>(
@@ -180,7 +185,7 @@ struct Forward {
       return scale;
     };
     rows.softmax.template step_if<Layout::kNarrowSum>(
-        outlook.unusual, adjust, scores, rows.scale(problem) * kLog2E,
+        outlook.unusual, is_hidden, adjust, scores, rows.scale(problem) * kLog2E,
         [&](const float(&factor)[2]) {
           if (!fresh) tile::scale_rows(output, factor);
           if constexpr (Layout::kNarrowSum) rows.carry.shrink(factor);
