@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from checks import FP16, FP32, cases, results_of
+from checks import EPS, FP16, FP32, cases, results_of
 from inputs import make_cache
 
 import oneflash
@@ -29,7 +29,7 @@ pytestmark = [
     pytest.mark.per_device,
     pytest.mark.unguarded,
     pytest.mark.large,
-    pytest.mark.timeout(120 + CALLS / 1000),
+    pytest.mark.timeout(120 + CALLS / 250),
 ]
 
 
@@ -39,6 +39,19 @@ def workloads(target):
     def training(inputs, *offsets, **options):
         options.update(dout=torch.randn_like(inputs[0]), deterministic=True)
         return lambda: list(results_of(*inputs, *offsets, **options).values())[::2], 2
+
+    def fused_training(inputs):
+        """Its thread blocks wait for each other, and add to dq in any order."""
+        dout = torch.randn_like(inputs[0])
+        dq = results_of(*inputs, dout=dout, deterministic=True)["dq"]
+        bound = 2 * EPS[dq.dtype] * dq.abs().max()
+
+        def call():
+            found = results_of(*inputs, dout=dout)
+            return [found["dk"], (found["dq"] - dq).abs() <= bound]
+
+        assert call()[1].all()
+        return call, 2
 
     def decoding(lengths, page):
         cache, where = make_cache(target, lengths, max(lengths), page)
@@ -57,6 +70,7 @@ def workloads(target):
             target.qkv(None, 400, 400, 4, 2, 256), target.offsets([130, 0, 270]), window=(99, 0)
         ),
         training(target.qkv(1, 100, 100, 2, 2, 59, dtype=FP32)),
+        fused_training(target.qkv(3, rows, rows, 4, 4, 64)),
         decoding([3000, 0, 40], None),
         decoding([700, 17], 16),
         inference(target.qkv(3, rows, rows, 4, 4, 64)),
