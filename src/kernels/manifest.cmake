@@ -2,7 +2,7 @@
 #
 # oneflash_kernels(<family> KERNEL <struct> LAYOUT <struct> SOURCE <header> LAYOUT_SOURCE <header>
 #                  SM <least> <greatest> [HOT] [AMPERE] [DTYPES <type>...]
-#                  [SPECS "<field>=<value> ..."...])
+#                  [MOST_REGISTERS <count>] [SPECS "<field>=<value> ..."...])
 #
 # One kernel is built for each type and spec; the fields are those of KernelSpec. SM bounds the
 # architectures that it is built for. A HOT kernel fails the build if it spills registers. An

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "kernels/decode/layout.h"
 #include "kernels/tile/divisor.h"
 #include "kernels/tile/ring.h"
 #include "kernels/tile/swizzle.h"
@@ -24,6 +25,31 @@ TEST(Swizzle, SpreadsEightRowsOfAColumnOverAllBanks) {
   std::set<uint32_t> banks;
   for (int row = 8; row < 16; ++row) banks.insert(SwizzledTile<64, 128>::offset(row, 48) % 128);
   EXPECT_EQ(banks.size(), 8);
+}
+
+template <int kRowBytes>
+void check_step_tile() {
+  using Tile = decode::StepTile<32, kRowBytes>;
+  std::set<uint32_t> pieces;
+  for (int byte = 0; byte < kRowBytes; byte += 16) {
+    std::set<uint32_t> banks;
+    for (int row = 0; row < 32; ++row) {
+      pieces.insert(Tile::offset(row, byte));
+      if (row < 8) banks.insert(Tile::offset(row, byte) % 128);
+      EXPECT_EQ(Tile::moved(Tile::offset(row % 16, byte % 32), row / 16, byte / 32),
+                Tile::offset(row, byte));
+    }
+    EXPECT_EQ(banks.size(), 8U);
+  }
+  EXPECT_EQ(16 * pieces.size(), sizeof(Tile));
+  EXPECT_LT(*pieces.rbegin(), sizeof(Tile));
+}
+
+TEST(Swizzle, FillsDecodesTilesWithoutConflicts) {
+  check_step_tile<32>();
+  check_step_tile<64>();
+  check_step_tile<128>();
+  check_step_tile<256>();
 }
 
 TEST(Swizzle, PadsTheLastPanel) {

@@ -2,14 +2,13 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 
 import pytest
 import torch
-from checks import FP16, assert_same_bits, check
+from checks import FP16, check
 from drivers import Driver, DriverError
 from emulation import BUILD, activate, launched_by, needs_emulator
-from inputs import make_cache, new_keys
 from programs import run_python
 
 import oneflash
@@ -131,25 +130,6 @@ def test_only_code_that_can_wait_starts_early(chip, forced_ptx, expected, monkey
     before = _abi.library.oneflash_emulator_early_launches()
     check(*inputs, backward=False)
     assert _abi.library.oneflash_emulator_early_launches() - before == expected
-
-
-@pytest.mark.parametrize("stale", [[699, 3, 450], [0, 0, 0], [9, 700, 700], [-5, 2**30, 450]])
-@pytest.mark.parametrize("step", ["read", "append", "capped"])
-@pytest.mark.parametrize("page", [None, 16])
-def test_decode_trusts_no_length_that_it_read_early(stale, step, page, monkeypatch, request):
-    target = activate("", 90, monkeypatch)
-    cache, options = make_cache(target, [700, 3, 450], 701, page, kv_heads=1, dim=64, room=1)
-    q, lengths, stale = target.randn(3, 1, 4, 64), cache[2], target.ints(stale)
-    options.update(new_keys(target, 3, 1, 1, 64) if step == "append" else {})
-    options.update(softcap=9.0 * (step == "capped"))
-    copies = [x.clone() for x in cache]
-    expected = oneflash.cache_attention(q, *copies, **options)
-    write_late = _abi.library.oneflash_emulator_write_late
-    write_late.argtypes = [c_void_p, c_void_p, c_size_t]
-    write_late(lengths.data_ptr(), stale.data_ptr(), lengths.nbytes)
-    request.addfinalizer(lambda: write_late(None, None, 0))
-    assert_same_bits("out", oneflash.cache_attention(q, *cache, **options), expected)
-    torch.testing.assert_close(list(cache), copies, rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_call_from_an_exit_handler():

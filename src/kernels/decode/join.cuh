@@ -30,17 +30,37 @@ struct JoinParts {
     const int row = take(params.join_rows);
     const int32_t member = take(params.team_size);
     ptx::admit_next_kernel();
-    ptx::await_earlier_kernels();
+    if (kSpec.options || index >= params.join_count) ptx::await_earlier_kernels();
     if (index >= params.join_count) return;
-    const Join join = params.joins[index];
-    const PackedRows rows = PackedRows::of(
-        params, join.sequence, locate_rows(problem.queries, problem.batch, join.sequence), join.row,
-        member);
-    if ((join.teams == 0) | (row >= rows.count())) return;
-    const PartialRow whole =
-        add_parts(params, join, member, row, min_of(column, problem.value_dim - 4))
-            .sum_across_lanes(strip_lanes);
-    if (tile::lane() < strip_lanes && column < problem.value_dim) rows.finish(row, column, whole);
+    for (Join join = kSpec.options ? params.joins[index] : guess_join(params, index);;) {
+      const PackedRows rows = PackedRows::of(
+          params, join.sequence, locate_rows(problem.queries, problem.batch, join.sequence),
+          join.row, member);
+      const bool wanted = (join.teams != 0) & (row < rows.count());
+      ptx::await_earlier_kernels();
+      const Join true_join = kSpec.options ? join : params.joins[index];
+      const PartialRow own =
+          wanted ? add_parts(params, join, member, row, min_of(column, problem.value_dim - 4))
+                 : PartialRow{};
+      if (join != true_join) {
+        join = true_join;
+        continue;
+      }
+      if (!wanted) return;
+      const PartialRow whole = own.sum_across_lanes(strip_lanes);
+      if (tile::lane() < strip_lanes && column < problem.value_dim) rows.finish(row, column, whole);
+      return;
+    }
+  }
+
+  // Teams note their joins as they start, so one that is read before the wait is nearly always
+  // right, and saves a trip to memory after it. Any other must still lead into the partial results.
+  OF_DEVICE static Join guess_join(const Params& params, int32_t index) {
+    ptx::begin_guessing();
+    const Join found = params.joins[index];
+    const int32_t teams = clamp_to(ptx::shuffle(found.teams, 0), 0, params.teams.value());
+    return {ptx::shuffle(found.sequence, 0), 0,
+            clamp_to(ptx::shuffle(found.first_team, 0), 0, params.teams.value() - teams), teams};
   }
 
   // The lane's share of the parts.

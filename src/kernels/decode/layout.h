@@ -33,6 +33,8 @@ struct alignas(16) Join {
   int32_t row;  // the first, for the team's first block
   int32_t first_team;
   int32_t teams;  // 0 for nothing to do
+
+  constexpr bool operator==(const Join&) const = default;
 };
 
 struct Params {

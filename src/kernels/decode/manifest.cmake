@@ -6,10 +6,13 @@ function(_oneflash_decode_rows dtypes)
                    LAYOUT_SOURCE decode/layout.h SM 80 999 DTYPES ${dtypes} SPECS ${ARGN})
 endfunction()
 
+# The limit leaves room for a block of the join beside two of these, so that it can start early.
 _oneflash_decode_rows("bf16;f16"
   "head_dim=64 value_dim=64 columns=32 blocks=2"
-  "head_dim=64 value_dim=64 columns=32 blocks=2 options=1"
   "head_dim=128 value_dim=128 columns=16 blocks=2"
+  MOST_REGISTERS 208)
+_oneflash_decode_rows("bf16;f16"
+  "head_dim=64 value_dim=64 columns=32 blocks=2 options=1"
   "head_dim=128 value_dim=128 columns=16 blocks=2 options=1"
   "head_dim=256 value_dim=256 columns=16 slice=128 blocks=2 options=1"
   "head_dim=64 value_dim=512 columns=16 slice=128 stages=3 latent=1 blocks=2 options=1")

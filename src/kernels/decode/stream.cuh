@@ -94,13 +94,14 @@ class KeyStream {
 
   OF_DEVICE static void add_values(Sums& sums, const Weights& weights, int stage) {
     using Tile = typename L::ValueTile;
-    const uint32_t own = values(stage) + Tile::offset(tile::lane() % 16, tile::lane() / 16 * 16);
+    const uint32_t lane_address =
+        values(stage) + Tile::offset(tile::lane() % 16, tile::lane() / 16 * 16);
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
       OF_UNROLL
       for (int piece = 0; piece < L::kValueColumns * L::kElementBytes / 32; ++piece) {
         uint32_t b[4];
-        ptx::load_matrices_transposed(b, Tile::moved(own, step, piece));
+        ptx::load_matrices_transposed(b, Tile::moved(lane_address, step, piece));
         OF_UNROLL
         for (int half = 0; half < 2; ++half) {
           if constexpr (kNarrow) {
@@ -183,14 +184,14 @@ class KeyStream {
   OF_DEVICE static void add_scores(Scores& scores, const uint32_t (*queries)[4], uint32_t address) {
     constexpr int kBytes = kColumns * L::kElementBytes;
     const int lane = tile::lane();
-    const uint32_t own =
+    const uint32_t lane_address =
         address + TileOf<kColumns>::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16);
     OF_UNROLL
     for (int piece = 0; piece < kBytes / 32; ++piece) {
       OF_UNROLL
       for (int step = 0; step < kSpec.columns / 16; ++step) {
         uint32_t b[4];
-        ptx::load_matrices(b, TileOf<kColumns>::moved(own, step, piece));
+        ptx::load_matrices(b, TileOf<kColumns>::moved(lane_address, step, piece));
         OF_UNROLL
         for (int half = 0; half < 2; ++half) {
           float* score = scores + 8 * step + 4 * half;
