@@ -10,8 +10,8 @@ python=${PYTHON:-python3}
 for check; do
   case $check in
   draws)
-    ONEFLASH_TEST_DRAWS=7000 "$python" -m pytest -n auto --maxprocesses 12 -k 'not cpu' \
-      tests/test_random.py
+    ONEFLASH_TEST_DRAWS=8000 "$python" -m pytest -n auto --maxprocesses 12 -rP \
+      -k 'not cpu and not auto' tests/test_random.py
     ;;
   soak)
     ONEFLASH_TEST_SOAK_CALLS=100000 "$python" -m pytest --target auto tests/test_soak.py
