@@ -94,7 +94,7 @@ def pytest_collection_modifyitems(config, items):
             wanted = False  # it would use the CPU back end, as in an ordinary run
         (kept if wanted and (not target or _applies(item, target)) else dropped).append(item)
         if item.get_closest_marker("huge"):  # many at once would not fit the GPU's memory
-            item.add_marker(pytest.mark.xdist_group(f"huge{len(kept) % 3}"))
+            item.add_marker(pytest.mark.xdist_group(f"huge{len(kept) % 2}"))
         if target and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(target.timeout))
     if config.getoption("sample") is not None:

@@ -206,6 +206,7 @@ def cache_attention(
     rotary_sin=None,
     rotary_interleaved=False,
     rotary_seqlens=None,
+    round_rotated_queries=False,
     qv=None,
     **options,
 ):
@@ -232,6 +233,8 @@ def cache_attention(
                 x.copy_(rotate(x, rotary_cos, rotary_sin, positions, rotary_interleaved))
         k_cache[slots(index, filled[index], ends[index])] = new_k.to(k_cache.dtype)
         v_cache[slots(index, filled[index], ends[index])] = new_v.to(v_cache.dtype)
+    if round_rotated_queries:
+        queries = queries.to(q.dtype)
 
     def keys_of(index):
         used = slots(index, 0 if cache_leftpad is None else int(cache_leftpad[index]), ends[index])

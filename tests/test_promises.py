@@ -106,5 +106,6 @@ def test_the_binding_agrees_with_the_header(tmp_path):
 def test_a_program_of_the_first_release_still_runs(tmp_path):
     program, library = tmp_path / "program", _abi.LIBRARY_PATH
     run("cc", "-std=c99", "-o", program, FROZEN / "program.c", library, "-lm")
-    (tmp_path / "liboneflash.so.0").symlink_to(library)  # the name that such programs ask for
+    for name in ("liboneflash.so", "liboneflash.so.0"):  # that of a wheel, and of a CMake build
+        (tmp_path / name).symlink_to(library)
     assert run(program, env=dict(os.environ, LD_LIBRARY_PATH=str(tmp_path))) == ""

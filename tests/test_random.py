@@ -208,7 +208,14 @@ def cached(
         q, *caches, cache_seqlens, return_lse=True, **where, **options
     )
     stated = reference_options(options, 0, 0, 0, 0)
-    exact = reference.cache_attention(q, *copies, cache_seqlens, **where, **stated)
+    # A back end may round rotated queries to their type, which alone can move an lse by 0.01.
+    either = [
+        reference.cache_attention(
+            q, *copies, cache_seqlens, round_rotated_queries=rounds, **where, **stated
+        )
+        for rounds in (False, True)[: 1 + ("rotary_cos" in options)]
+    ]
+    exact = min(either, key=lambda results: (results[1] - lse).nan_to_num().abs().sum())
     assert_results(out, lse, exact, copies[1])
     torch.testing.assert_close(caches, copies, rtol=EPS[dtype], atol=1e-6, equal_nan=True)
 

@@ -1,6 +1,7 @@
 """Many mixed calls from 8 threads. ONEFLASH_TEST_SOAK_CALLS says how many."""
 
 import contextlib
+import gc
 import os
 import random
 import subprocess
@@ -116,6 +117,8 @@ def test_soak(target, shared):
 
     def memory_after(calls):
         assert not any(pool.map(work, range(THREADS), [calls / THREADS] * THREADS))
+        mixed[0][0]()  # autograd's thread holds on to whichever call was its last
+        gc.collect()
         return resident_bytes(), torch.cuda.memory_allocated() if on_gpu else 0
 
     company = another_process_on_the_gpu() if shared else contextlib.nullcontext()
