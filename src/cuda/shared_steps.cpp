@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kThreads = DefaultLayout::kThreads;
 constexpr int kWarps = kThreads / 32;
+constexpr int kCountersAtOnce = 3;  // for the kernels of dq, dk and dv
 
 // Whether a row's fate depends on values that only the device knows.
 bool has_index_arrays(const Problem& problem) {
@@ -16,8 +17,6 @@ bool has_index_arrays(const Problem& problem) {
 }
 
 // Each L2 half keeps its own copy of what both read, and the outputs pass through as well.
-constexpr int kCountersAtOnce = 3;
-
 int32_t rows_that_fit_l2(const Device& device, const Problem& problem) {
   const int64_t row_bytes =
       int64_t{problem.head_dim + problem.value_dim} * bytes_of(problem.k.dtype);
