@@ -30,7 +30,7 @@ pytestmark = [
     pytest.mark.per_device,
     pytest.mark.unguarded,
     pytest.mark.large,
-    pytest.mark.timeout(120 + CALLS / 250),
+    pytest.mark.timeout(120 + CALLS / 1000),
 ]
 
 
