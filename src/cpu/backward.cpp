@@ -201,7 +201,10 @@ class BackwardWorker {
     for (Tile& tile : active_) {
       const Range keys = keys_in_block(block, tile.lanes.seen_by_any);
       if (!options_.select(*unit_, tile.lanes, keys)) continue;
-      if (packed_.range.empty()) pack_keys(keys_in_block(block, seen_));
+      if (packed_.range.empty()) {
+        pack_keys(keys_in_block(block, seen_));
+        factors_.look_ahead(problem_, *unit_, keys_in_block(block + 1, seen_));
+      }
       const int32_t skipped = keys.begin - packed_.range.begin;
       weights_ = weights_.sized(keys.size(), tile.width);
       gradient_ = gradient_.sized(keys.size(), tile.width);

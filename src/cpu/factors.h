@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "cpu/kernels.h"
+#include "cpu/rows.h"
 
 namespace oneflash::cpu {
 
@@ -62,18 +62,28 @@ class Factors {
   }
 
   void multiply(const Operand& left, const Operand& right, float scale, const float* retained,
-                const Matrix& result) const {
-    multiplier_.multiply(left, right, scale, retained, result);
+                const Matrix& result) {
+    multiplier_.multiply(left, right, scale, retained, result, ahead_);
   }
 
   bool multiply_and_weigh(const Operand& left, const Operand& right, float scale, Softmax& softmax,
-                          const Matrix& weights) const {
-    return multiplier_.multiply_and_weigh(left, right, scale, softmax, weights);
+                          const Matrix& weights) {
+    return multiplier_.multiply_and_weigh(left, right, scale, softmax, weights, ahead_);
+  }
+
+  // The products that follow bring these keys and their values into the cache.
+  void look_ahead(const Problem& problem, const Unit& unit, Range keys) {
+    const Range seen = unit.keys_seen();
+    ahead_ = {key_list_.of_keys(problem, problem.k, problem.head_dim, unit, keys, seen),
+              value_list_.of_keys(problem, problem.v, problem.value_dim, unit, keys, seen), 0};
   }
 
  private:
   const Kernels& kernels_;
   const Multiplier& multiplier_;
+  Lookahead ahead_{};
+  RowList key_list_;
+  RowList value_list_;
 };
 
 }  // namespace oneflash::cpu

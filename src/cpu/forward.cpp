@@ -234,7 +234,10 @@ class ForwardWorker {
       for (Tile& tile : tiles) {
         const Range keys = keys_in_block(block, tile.lanes.seen_by_any);
         if (!options_.select(*unit_, tile.lanes, keys)) continue;
-        if (packed.range.empty()) packed = pack_keys(keys_in_block(block, seen));
+        if (packed.range.empty()) {
+          packed = pack_keys(keys_in_block(block, seen));
+          factors_.look_ahead(problem_, *unit_, keys_in_block(block + 1, seen));
+        }
         const int32_t skipped = keys.begin - packed.range.begin;
         const Matrix scores = scores_.sized(keys.size(), tile.lanes.count);
         multiply_and_weigh(tile, packed, skipped, scores);

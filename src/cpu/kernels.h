@@ -60,6 +60,14 @@ struct alignas(64) Softmax {
   float retained[kLanes];  // what the latest step multiplied the earlier weights by
 };
 
+// The keys and values that come next, which products fetch into the cache a row at a time. Between
+// the rows of one head lie those of all others, so the hardware does not foresee them.
+struct Lookahead {
+  Rows keys;
+  Rows values;
+  int32_t fetched;
+};
+
 // One way to multiply tiles. The packing functions may write their result to `buffer`.
 struct Multiplier {
   int32_t values_in_word;
@@ -70,11 +78,11 @@ struct Multiplier {
   // result = scale * left * right + retained * result, where `retained` has a factor for each
   // column, or is null to overwrite. `right.pitch` is 1.
   void (*multiply)(const Operand& left, const Operand& right, float scale, const float* retained,
-                   const Matrix& result);
+                   const Matrix& result, Lookahead& ahead);
   // The product and a softmax step that keeps the references, in one pass. Returns false, and
   // leaves `softmax` as it was, if they are not yet set or the scores have outgrown them.
   bool (*multiply_and_weigh)(const Operand& left, const Operand& right, float scale,
-                             Softmax& softmax, const Matrix& weights);
+                             Softmax& softmax, const Matrix& weights, Lookahead& ahead);
   // If not null, a thread calls these before its first product and after its last.
   void (*enter)();
   void (*leave)();

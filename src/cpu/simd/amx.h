@@ -86,6 +86,7 @@ class AmxProducts {
     for (int32_t row = 0; row < result.rows; row += kBlock) {
       for (int32_t column = 0; column < result.columns; column += kBlock) {
         multiply_block(product, row, column);
+        product.fetch_a_key();
         // The vector units finish the block before while the matrix unit works on this one.
         if (stored_row >= 0) finish_block<Finisher>(product, stored_row, stored_column, sums);
         Unit::template store<0>(sums, kBlock);

@@ -158,12 +158,6 @@ OF_PORTABLE Floats load_as(const void* row, int32_t column) {
       load<typename Type::Packed>(static_cast<const typename Type::Stored*>(row) + column));
 }
 
-OF_PORTABLE void prefetch(const void* row, int32_t first_byte, int32_t end_byte) {
-  for (int32_t byte = first_byte; byte < end_byte; byte += 64) {
-    __builtin_prefetch(static_cast<const char*>(row) + byte, 0, 2);
-  }
-}
-
 template <typename Type>
 void widen_rows(const Rows rows, const Matrix result) {
   using Stored = typename Type::Stored;

@@ -70,6 +70,7 @@ template <typename Format, typename Finisher, int kRows, int kVectors>
   const int64_t pitch = product.left.pitch;
   const float* left = product.left.data + row * pitch;
   const float* right = product.right.data + column;
+  product.fetch_a_key();
   Floats sums[kRows][kVectors] = {};
   int32_t depth = product.left.depth;
   do {

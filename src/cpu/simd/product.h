@@ -13,6 +13,16 @@ struct Product {
   const float* by_column;  // what is retained of the result, or subtracted from the powers
   float* column_sums;
   Matrix result;
+  Lookahead* ahead;
+
+  // Once for each block of the result: more at a time would stall the arithmetic.
+  OF_PORTABLE void fetch_a_key() const {
+    if (ahead->fetched == ahead->keys.count) return;
+    const int32_t key = ahead->fetched++;
+    const int32_t bytes = bytes_of(ahead->keys.dtype);
+    prefetch(ahead->keys.starts[key], 0, ahead->keys.columns * bytes);
+    prefetch(ahead->values.starts[key], 0, ahead->values.columns * bytes);
+  }
 };
 
 class Accumulator {
@@ -70,13 +80,13 @@ class Weigher {
 
 template <typename Products>
 void multiply(const Operand& left, const Operand& right, float scale, const float* retained,
-              const Matrix& result) {
-  Products::template compute<Accumulator>({left, right, scale, retained, nullptr, result});
+              const Matrix& result, Lookahead& ahead) {
+  Products::template compute<Accumulator>({left, right, scale, retained, nullptr, result, &ahead});
 }
 
 template <typename Products>
 bool multiply_and_weigh(const Operand& left, const Operand& right, float scale, Softmax& softmax,
-                        const Matrix& weights) {
+                        const Matrix& weights, Lookahead& ahead) {
   constexpr float kLargestReference = 128;  // its change of base is rounded, and must not matter
   constexpr float kLargestSum = 4096;
   const int32_t lanes = round_up(weights.columns, kWidth);
@@ -88,7 +98,8 @@ bool multiply_and_weigh(const Operand& left, const Operand& right, float scale, 
     misfits += __builtin_fabsf(softmax.reference[lane]) <= kLargestReference ? 0 : 1;
   }
   if (misfits != 0) return false;
-  Products::template compute<Weigher>({left, right, scale * kLog2E, offsets, sums, weights});
+  Products::template compute<Weigher>(
+      {left, right, scale * kLog2E, offsets, sums, weights, &ahead});
   for (int32_t lane = 0; lane < lanes; ++lane) misfits += sums[lane] <= kLargestSum ? 0 : 1;
   if (misfits != 0) return false;
   for (int32_t lane = 0; lane < lanes; ++lane) {

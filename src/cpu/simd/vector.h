@@ -161,4 +161,10 @@ OF_PORTABLE Floats sum_each(Floats (&square)[kWidth]) {
   return square[0];
 }
 
+OF_PORTABLE void prefetch(const void* row, int32_t first_byte, int32_t end_byte) {
+  for (int32_t byte = first_byte; byte < end_byte; byte += 64) {
+    __builtin_prefetch(static_cast<const char*>(row) + byte, 0, 2);
+  }
+}
+
 }  // namespace oneflash::cpu::ONEFLASH_ISA
