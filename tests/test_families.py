@@ -33,8 +33,18 @@ def fused(target):
     check(*target.qkv(1, 260, 2050, 1, 1, 64))
 
 
+def many_heads(target):
+    batch = 2 if target.chip else 40
+    check(*target.qkv(batch, 128, 20, 8, 8, 128))
+    check(*target.qkv(batch, 250, 20, 8, 1, 64, dtype=FP8), backward=False)
+
+
 def one_key_head(target):
     check(*target.qkv(1, 300, 100, 6, 1, 64))
+
+
+def widening_fp8(target):
+    check(*target.qkv(1, 70, 90, 2, 1, 64, dtype=FP8), backward=False)
 
 
 def carrying_fp8(target):
@@ -59,8 +69,10 @@ CALLS = {
     "sm90": ("sm90", 90, small),
     "sm90 bias": ("sm90", 90, shared_bias),
     "sm90 fused": ("sm90", 90, fused),
+    "sm90 many heads": ("sm90", 90, many_heads),
     "sm90 group parts": ("sm90", 90, one_key_head),
-    "sm90 fp8": ("sm90", 90, carrying_fp8),
+    "sm90 fp8": ("sm90", 90, widening_fp8),
+    "sm90 wide fp8": ("sm90", 90, carrying_fp8),
     "mma packed": ("mma", 80, packed),
     "mma options": ("mma", 86, with_options),
     "mma wide": ("mma", 75, lambda target: small(target, 264)),

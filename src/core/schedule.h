@@ -39,6 +39,11 @@ struct Schedule {
   OF_PORTABLE uint32_t items() const {
     return table != nullptr ? *slots_in_use * heads : most_items();
   }
+
+  OF_PORTABLE constexpr uint32_t section_heads(uint32_t all_heads, int32_t streamed_rows) const {
+    const uint32_t streams = static_cast<uint32_t>(section_rows) / max_of(streamed_rows, 1);
+    return clamp_to<uint32_t>(streams, 1, all_heads / sharing) * sharing;
+  }
 };
 
 // Leaves room above the last item for the claims that find no more work.
@@ -97,10 +102,8 @@ OF_PORTABLE WorkItem work_item(const Problem& problem, const Schedule& schedule,
     heads *= problem.batch;
   }
   const auto tiles = ceil_div<uint32_t>(rows, schedule.tile_rows);
-  const uint32_t streams = static_cast<uint32_t>(schedule.section_rows) / max_of(streamed, 1);
-  const uint32_t section_heads =
-      clamp_to<uint32_t>(streams, 1, heads / schedule.sharing) * schedule.sharing;
-  const TilePlace place = place_in_sections(index, heads, tiles, section_heads);
+  const TilePlace place =
+      place_in_sections(index, heads, tiles, schedule.section_heads(heads, streamed));
   // Under a causal mask the last queries and the first keys see the most.
   const auto passed = static_cast<int32_t>(place.rank) * schedule.tile_rows;
   item.row = by_keys ? passed : round_up(rows, schedule.row_step) - schedule.tile_rows - passed;

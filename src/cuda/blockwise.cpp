@@ -50,7 +50,7 @@ int32_t slices_of(const KernelSpec& spec, const blockwise::Params& params) {
 
 void launch_blockwise(Launcher& launcher, const Kernel& kernel, blockwise::Params params) {
   const KernelSpec& spec = kernel.spec;
-  params.schedule = schedule_tiles(launcher, params.problem, {spec.rows, spec.rows_are_keys(), 0});
+  params.schedule = schedule_tiles(launcher, params.problem, {spec.rows, spec.rows_are_keys()});
   params.slices = slices_of(spec, params);
   launch_items(launcher, kernel, params.schedule.most_items(), params);
 }

@@ -79,7 +79,7 @@ void run_fused(Launcher& launcher, const Kernel& kernel, const Problem& problem)
       require(find_kernel(launcher.device(), "mma_finish", problem, Product::kOut)),
       launcher.strided_grid(layout.token_groups * problem.heads, DefaultLayout::kThreads / 32),
       mma::FinishParams{problem, layout, sums});
-  schedule_tiles(launcher, problem, {kernel.spec.rows, false, 0});  // fills the rows of no sequence
+  schedule_tiles(launcher, problem, {kernel.spec.rows, false});  // fills the rows of no sequence
 }
 
 // dq, and dbias if it is wanted.
@@ -97,7 +97,8 @@ void run_dq(Launcher& launcher, const Kernel& kernel, Problem problem) {
 
 Tensor backward(Launcher& launcher, const Problem& given) {
   Staging staging(launcher, given);
-  const Problem problem = with_delta(launcher, with_mask_in_tiles(launcher, staging.problem()));
+  Problem problem = with_mask_in_tiles(launcher, staging.problem());
+  plan_delta(launcher, problem).launch();
   const auto kernel_for = [&](Product product) -> const Kernel& {
     return require(choose_kernel(launcher.device(), problem, product));
   };

@@ -7,14 +7,6 @@ namespace {
 
 constexpr int kThreads = DefaultLayout::kThreads;
 constexpr int kWarps = kThreads / 32;
-constexpr int kCountersAtOnce = 3;  // for the kernels of dq, dk and dv
-
-// Whether a row's fate depends on values that only the device knows.
-bool has_index_arrays(const Problem& problem) {
-  return problem.queries.packed() || problem.queries.used.present() || problem.keys.packed() ||
-         problem.keys.used.present() || problem.cache.batch_index.present() ||
-         problem.cache.leftpad.present() || problem.cache.paged();
-}
 
 // Each L2 half keeps its own copy of what both read, and the outputs pass through as well.
 int32_t rows_that_fit_l2(const Device& device, const Problem& problem) {
@@ -39,9 +31,9 @@ void set_outputs(common::PrepareParams& params, int32_t padding) {
 }
 
 void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedule, int32_t padding,
-             int64_t counters) {
+             std::span<uint32_t> counters) {
   const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
-  common::PrepareParams params{problem, schedule, counters};
+  common::PrepareParams params{problem, schedule, counters.data(), std::ssize(counters)};
   set_outputs(params, padding);
   const int64_t tokens = has_index_arrays(problem) ? int64_t{layout.entries} * layout.rows : 0;
   launcher.launch_early(launcher.only_kernel("prepare"),
@@ -71,9 +63,7 @@ bool is_aligned(const Tensor& tensor, int32_t columns) {
 void copy_tensor(Launcher& launcher, const Tensor& source, const Tensor& destination,
                  const Extents& extents, int32_t source_columns) {
   const common::CopyParams params{source, destination, extents, source_columns};
-  const bool converts = source.dtype == DType::kE4M3
-                            ? destination.dtype == DType::kF16
-                            : source.dtype == DType::kF32 && bytes_of(destination.dtype) == 2;
+  const bool converts = source.dtype == DType::kF32 && bytes_of(destination.dtype) == 2;
   // With 16 bytes a piece, a stride of float32 could be half of the kernel's eight elements.
   const int64_t strides =
       source.batch_stride | source.row_stride | source.head_stride | source_columns;
@@ -88,7 +78,13 @@ void copy_tensor(Launcher& launcher, const Tensor& source, const Tensor& destina
   }
 }
 
-Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOrder& order) {
+bool has_index_arrays(const Problem& problem) {
+  return problem.queries.packed() || problem.queries.used.present() || problem.keys.packed() ||
+         problem.keys.used.present() || problem.cache.batch_index.present() ||
+         problem.cache.leftpad.present() || problem.cache.paged();
+}
+
+Schedule order_tiles(const Device& device, const Problem& problem, const TileOrder& order) {
   const bool by_keys = order.rows_are_keys;
   const RowLayout& layout = by_keys ? problem.keys : problem.queries;
   const int32_t heads = by_keys ? problem.kv_heads : problem.heads;
@@ -102,40 +98,35 @@ Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOr
          order.tile_rows, "), but a GPU call takes at most ", kMaxWorkItems, ": split the batch");
   }
 
-  const bool indexed = has_index_arrays(problem);
-  const bool uneven = indexed || problem.window.bounded() || problem.tile_mask.tiles.present();
-  Schedule schedule{order.tile_rows,
-                    heads,
-                    by_keys ? 1 : problem.group,
-                    uneven ? rows_that_fit_l2(launcher.device(), problem) : 0,
-                    by_keys,
-                    order.row_step != 0 ? order.row_step : order.tile_rows,
-                    static_cast<uint32_t>(slots)};
-  std::span<uint32_t>* const spares = order.spare_counters;
-  const bool claims = (uneven || spares != nullptr) && order.persistent_blocks != 0 &&
-                      schedule.most_items() > order.persistent_blocks;
-  int64_t counters = order.counters;
-  if (counters != 0) {
-    schedule.counter = launcher.allocate<uint32_t>(counters);
-  } else if (claims && spares != nullptr && !spares->empty()) {
-    schedule.counter = spares->data();
-    *spares = spares->subspan(1);
-  } else if (claims) {
-    counters = spares != nullptr ? kCountersAtOnce : 1;
-    schedule.counter = launcher.allocate<uint32_t>(counters);
-    if (spares != nullptr) *spares = {schedule.counter + 1, kCountersAtOnce - 1};
-  }
-  if (!indexed && counters == 0) return schedule;
-  if (layout.packed()) {
+  const bool uneven =
+      has_index_arrays(problem) || problem.window.bounded() || problem.tile_mask.tiles.present();
+  return {order.tile_rows,
+          heads,
+          by_keys ? 1 : problem.group,
+          uneven ? rows_that_fit_l2(device, problem) : 0,
+          by_keys,
+          order.row_step != 0 ? order.row_step : order.tile_rows,
+          static_cast<uint32_t>(slots)};
+}
+
+void prepare_schedule(Launcher& launcher, const Problem& problem, Schedule& schedule,
+                      std::span<uint32_t> counters, int32_t padding) {
+  if (!has_index_arrays(problem) && counters.empty()) return;
+  if ((schedule.rows_are_keys ? problem.keys : problem.queries).packed()) {
     schedule.slots_in_use = launcher.allocate<uint32_t>(1);
-    schedule.table = launcher.allocate<TileSlot>(slots);
+    schedule.table = launcher.allocate<TileSlot>(schedule.slots);
   }
-  prepare(launcher, problem, schedule, order.padding, counters);
+  prepare(launcher, problem, schedule, padding, counters);
+}
+
+Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOrder& order) {
+  Schedule schedule = order_tiles(launcher.device(), problem, order);
+  prepare_schedule(launcher, problem, schedule);
   return schedule;
 }
 
 void fill_unused_rows(Launcher& launcher, const Problem& problem) {
-  if (has_index_arrays(problem)) prepare(launcher, problem, {.heads = problem.heads}, 1, 0);
+  if (has_index_arrays(problem)) prepare(launcher, problem, {.heads = problem.heads}, 1, {});
 }
 
 Problem append_to_cache(Launcher& launcher, const Problem& problem) {
@@ -182,10 +173,9 @@ Problem with_mask_in_tiles(Launcher& launcher, const Problem& problem) {
   return tiled;
 }
 
-Problem with_delta(Launcher& launcher, const Problem& problem) {
+Preliminary<common::DeltaParams> plan_delta(Launcher& launcher, Problem& problem) {
   const Extents extents = extents_of(problem.queries, problem.heads, problem.value_dim);
-  Problem result = problem;
-  Gradients& grad = result.grad;
+  Gradients& grad = problem.grad;
   if (!grad.delta.present()) {
     grad.delta = {launcher.allocate<float>(extents.vectors()),
                   int64_t{extents.heads} * extents.rows,
@@ -197,10 +187,10 @@ Problem with_delta(Launcher& launcher, const Problem& problem) {
   const bool vectorised = bytes_of(problem.out.dtype) == 2 &&
                           is_aligned(problem.out, extents.columns) &&
                           is_aligned(grad.dout, extents.columns);
-  launcher.launch_early(
-      launcher.only_kernel("delta"), launcher.strided_grid(extents.vectors(), kThreads / 4),
-      common::DeltaParams{problem.out, grad.dout, grad.dlse, grad.delta, extents, vectorised});
-  return result;
+  return {launcher,
+          launcher.only_kernel("delta"),
+          {portion_of(extents, common::DeltaParams::kPieceRows), problem.out, grad.dout, grad.dlse,
+           grad.delta, extents, vectorised}};
 }
 
 }  // namespace oneflash::cuda

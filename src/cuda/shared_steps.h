@@ -5,6 +5,7 @@
 
 #include "core/schedule.h"
 #include "cuda/launcher.h"
+#include "cuda/preliminary.h"
 #include "kernels/common/params.h"
 
 namespace oneflash::cuda {
@@ -25,20 +26,25 @@ bool is_aligned(const Tensor& tensor, int32_t columns);
 void copy_tensor(Launcher& launcher, const Tensor& source, const Tensor& destination,
                  const Extents& extents, int32_t source_columns);
 
+// Whether a row's fate depends on values that only the device knows.
+bool has_index_arrays(const Problem& problem);
+
 struct TileOrder {
   int32_t tile_rows;
   bool rows_are_keys;
-  int64_t persistent_blocks;  // 0 if there is a block for each item
-  int32_t row_step = 0;       // see Schedule; 0 for whole tiles
-  int32_t padding = 1;        // rows of dk and dv are filled up to a multiple of this
-  int64_t counters = 0;       // if not 0, the schedule's counter is the first of so many zeros
-  // The kernel is one of several that fill each other's gaps, so its blocks start at different
-  // times. They share one clearing of their counters: the first notes here where the others' are.
-  std::span<uint32_t>* spare_counters = nullptr;
+  int32_t row_step = 0;  // see Schedule; 0 for whole tiles
 };
 
-// Makes the schedule of one kernel. Also fills the rows of the pass's outputs on that side (out and
-// lse, dq and delta, or dk and dv) that the kernel will not write.
+// The part of a kernel's schedule that the host knows.
+Schedule order_tiles(const Device& device, const Problem& problem, const TileOrder& order);
+
+// The rest. Also clears `counters`, and fills the rows of the pass's outputs on that side (out and
+// lse, dq and delta, or dk and dv) that the kernel will not write. Rows of dk and dv are filled up
+// to a multiple of `padding`.
+void prepare_schedule(Launcher& launcher, const Problem& problem, Schedule& schedule,
+                      std::span<uint32_t> counters = {}, int32_t padding = 1);
+
+// Both, for a kernel that claims no tiles.
 Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOrder& order);
 
 // The filling alone, for the queries' side.
@@ -50,8 +56,8 @@ Problem append_to_cache(Launcher& launcher, const Problem& problem);
 // Returns the problem with a boolean mask replaced by the same mask in tiles.
 Problem with_mask_in_tiles(Launcher& launcher, const Problem& problem);
 
-// Computes delta, and returns the problem with grad.delta present.
-Problem with_delta(Launcher& launcher, const Problem& problem);
+// Makes the problem's grad.delta present, and returns what computes it.
+Preliminary<common::DeltaParams> plan_delta(Launcher& launcher, Problem& problem);
 
 // The extents of bias or dbias, with 1 for each axis that it is broadcast along.
 Extents score_extents(const Problem& problem, const Tensor& tensor);

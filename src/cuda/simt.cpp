@@ -28,7 +28,8 @@ void forward(Launcher& launcher, const Problem& problem) {
 }
 
 Tensor backward(Launcher& launcher, const Problem& given) {
-  const Problem problem = with_delta(launcher, with_mask_in_tiles(launcher, given));
+  Problem problem = with_mask_in_tiles(launcher, given);
+  plan_delta(launcher, problem).launch();
   if (problem.center_keys) {
     launch_blockwise(launcher, choose_kernel(launcher, Product::kDq, 0),
                      {.problem = problem, .measures_delta = true});

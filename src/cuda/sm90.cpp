@@ -1,5 +1,7 @@
 // The host side of the Hopper back end: what it takes, and its launches.
+#include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "cuda/backends.h"
 #include "cuda/bias_gradient.h"
@@ -82,24 +84,27 @@ struct Step {
   Schedule schedule;
 };
 
-Step plan(Launcher& launcher, const Problem& problem, const Kernel& kernel, int64_t counters,
-          std::span<uint32_t>* spare_counters = nullptr) {
+Step plan(const Device& device, const Problem& problem, const Kernel& kernel) {
   const KernelSpec& spec = kernel.spec;
-  const bool in_parts = problem.grad.dk.dtype == DType::kF32;
-  const TileOrder order{spec.rows,
-                        spec.rows_are_keys(),
-                        launcher.device().multiprocessors(),
-                        sm90_row_step(spec),
-                        in_parts ? GroupParts::kPadding : 1,
-                        counters,
-                        spare_counters};
-  return {&kernel, schedule_tiles(launcher, problem, order)};
+  return {&kernel,
+          order_tiles(device, problem, {spec.rows, spec.rows_are_keys(), sm90_row_step(spec)})};
 }
 
-Step plan(Launcher& launcher, const Problem& problem, Sm90Job job,
-          std::span<uint32_t>* spare_counters = nullptr) {
-  return plan(launcher, problem, *choose_sm90_kernel(launcher.device(), problem, job), 0,
-              spare_counters);
+Step plan(const Device& device, const Problem& problem, Sm90Job job) {
+  return plan(device, problem, *choose_sm90_kernel(device, problem, job));
+}
+
+// Lets blocks claim their tiles, unless each has only one. Returns what must be cleared for that.
+std::span<uint32_t> give_counters(Launcher& launcher, std::initializer_list<Step*> steps) {
+  if (std::ranges::all_of(steps, [&](const Step* step) {
+        return std::cmp_less_equal(step->schedule.most_items(),
+                                   launcher.device().multiprocessors());
+      })) {
+    return {};
+  }
+  auto* const counters = launcher.allocate<uint32_t>(std::ssize(steps));
+  for (uint32_t* next = counters; Step * step : steps) step->schedule.counter = next++;
+  return {counters, steps.size()};
 }
 
 // For tensors on the side of the keys, or of the queries.
@@ -140,6 +145,9 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
   for (int which = 0; which < (forward ? 1 : 2); ++which) {
     params.resident[which] = map(rows, *rows.operands[which], widths[which], sm90::kGroupRows);
   }
+  if (params.makes_delta) {
+    params.out = map(rows, problem.out, problem.value_dim, sm90::kGroupRows);
+  }
   const bool stages_results = spec.resident_stages > 1 && params.group_parts == 1;
   for (int which = 0; stages_results && which < (by_keys ? 2 : 1); ++which) {
     params.results[which] = map(rows, sm90::result_tensor(problem, spec.dq, by_keys, which),
@@ -176,89 +184,144 @@ Problem with_score_terms_ready(Launcher& launcher, const Problem& problem) {
   return ready;
 }
 
-Tensor widened_values(Launcher& launcher, const Problem& problem) {
-  const Extents extents = extents_of(problem.keys, problem.kv_heads, problem.value_dim);
-  const Tensor wide = allocate_tensor(launcher, DType::kF16, extents);
-  copy_tensor(launcher, problem.v, wide, extents, extents.columns);
-  return wide;
+// For the reader that is launched next, with `params`.
+template <typename Work>
+void launch_beside(const Device& device, Preliminary<Work>& preliminary, const Step& reader,
+                   sm90::Params& params) {
+  const Overlap overlap = choose_overlap(device, params.problem, reader.schedule);
+  preliminary.launch(overlap);
+  params.early_items = overlap.early_items;
 }
 
-// See sm90::TransposeValues.
-MappedTensor transposed_values(Launcher& launcher, const Problem& problem, const KernelSpec& spec) {
+// These two are the last launches before the forward's own, and tell it where to find V.
+void widen_values(Launcher& launcher, const Step& reader, sm90::Params& params) {
+  Problem& problem = params.problem;
+  Extents extents = extents_of(problem.keys, problem.kv_heads, problem.value_dim);
+  if (!problem.keys.packed()) extents.entries = problem.batch;
+  const Tensor narrow = problem.v;
+  problem.v = allocate_tensor(launcher, DType::kF16, extents);
+  const sm90::WidenParams widen{portion_of(extents, sm90::WidenParams::kPieceRows), narrow,
+                                problem.v, extents};
+  Preliminary widening(launcher, launcher.only_kernel("sm90_widen_values"), widen);
+  launch_beside(launcher.device(), widening, reader, params);
+}
+
+void transpose_values(Launcher& launcher, const Step& reader, sm90::Params& params) {
+  const Problem& problem = params.problem;
+  const KernelSpec& spec = reader.kernel->spec;
   const auto blocks =
       static_cast<int32_t>(sm90::blocks_of_batch(problem.keys, problem.batch, spec.columns));
   const Extents extents{blocks, problem.value_dim, problem.kv_heads, tile::kPanelWidth};
   Tensor transposed = allocate_tensor(launcher, DType::kE4M3, extents);
   transposed.row_stride = extents.columns;  // each head's block in one piece
   transposed.head_stride = extents.rows * transposed.row_stride;
-  const Schedule schedule = schedule_tiles(launcher, problem, {spec.columns, true, 0});
-  launcher.launch_early(launcher.only_kernel("sm90_transpose_values"), schedule.most_items(),
-                        sm90::TransposeParams{problem, schedule, transposed});
-  if (launcher.rehearsal() || problem.queries.longest == 0 || problem.batch == 0) return {};
-  return map_tensor(transposed, extents, false, spec.value_dim, problem.q.data);
+  Schedule schedule = schedule_tiles(launcher, problem, {spec.columns, true});
+  schedule.section_rows = 0;  // head after head
+  const int32_t sequences = problem.keys.packed() ? 1 : problem.batch;
+  const common::Portion portion{0, int64_t{sequences} * problem.kv_heads,
+                                static_cast<int32_t>(schedule.slots / max_of(sequences, 1))};
+  Preliminary transposing(launcher, launcher.only_kernel("sm90_transpose_values"),
+                          sm90::TransposeParams{portion, problem, schedule, transposed});
+  launch_beside(launcher.device(), transposing, reader, params);
+  if (launcher.rehearsal() || problem.queries.longest == 0 || problem.batch == 0) return;
+  params.streamed[1] = map_tensor(transposed, extents, false, spec.value_dim, problem.q.data);
 }
 
-void forward(Launcher& launcher, const Problem& problem) {
-  Staging staging(launcher, problem);
+void forward(Launcher& launcher, const Problem& given) {
+  Staging staging(launcher, given);
   sm90::Params params{.problem = with_score_terms_ready(launcher, staging.problem())};
-  const Step step = plan(launcher, params.problem, Sm90Job::kForward);
+  Step step = plan(launcher.device(), params.problem, Sm90Job::kForward);
+  const bool narrow = given.v.dtype == DType::kE4M3;
+  const bool blocks_keep_pace = step.schedule.section_rows == 0 && !narrow;
+  prepare_schedule(launcher, params.problem, step.schedule,
+                   blocks_keep_pace ? std::span<uint32_t>{} : give_counters(launcher, {&step}));
   if (step.kernel->spec.carry_blocks != 0) {
-    params.streamed[1] = transposed_values(launcher, params.problem, step.kernel->spec);
-  } else if (problem.v.dtype == DType::kE4M3) {
-    params.problem.v = widened_values(launcher, params.problem);
+    transpose_values(launcher, step, params);
+  } else if (narrow) {
+    widen_values(launcher, step, params);
   }
   launch(launcher, step, params);
   staging.finish();
 }
 
-void launch_separately(Launcher& launcher, const Problem& problem, int32_t group_parts) {
+using Delta = Preliminary<common::DeltaParams>;
+
+// Where preparing a schedule fills the rows of no sequence, it does so over what delta left there.
+void launch_before_filling(Delta& delta, const Problem& problem) {
+  if (has_index_arrays(problem)) delta.launch();
+}
+
+void launch_separately(Launcher& launcher, const Problem& problem, int32_t group_parts,
+                       Delta& delta) {
+  const Device& device = launcher.device();
   const GroupParts parts(launcher, problem, group_parts);
   sm90::Params by_queries{.problem = problem, .dbias_is_shared = BiasGradient::is_shared(problem)};
   sm90::Params by_keys{.problem = parts.problem(), .group_parts = group_parts};
   const BiasGradient dbias(launcher, by_queries.problem);
+  Step dq = plan(device, problem, Sm90Job::kDq);
+  by_queries.makes_delta = making_delta_pays(device, problem, dq.kernel->spec);
+  const bool needs_delta = !by_queries.makes_delta && !problem.center_keys;
+  if (needs_delta) launch_before_filling(delta, problem);
   if (problem.center_keys) {
+    Step measuring = dq;
+    prepare_schedule(launcher, problem, measuring.schedule, give_counters(launcher, {&measuring}));
     by_queries.measures_delta = true;
-    launch(launcher, plan(launcher, problem, Sm90Job::kDq), by_queries);
+    launch(launcher, measuring, by_queries);
     by_queries.measures_delta = false;
   }
-  // With all of them planned first, each kernel can fill the gaps that the one before it leaves.
-  std::span<uint32_t> spares;
-  const Step dq = plan(launcher, problem, Sm90Job::kDq, &spares);
-  const Step dk = plan(launcher, by_keys.problem, Sm90Job::kDk, &spares);
-  const Step dv =
-      dk.kernel->spec.dv ? Step{} : plan(launcher, by_keys.problem, Sm90Job::kDv, &spares);
+  // With all of them prepared first, each kernel can fill the gaps that the one before it leaves.
+  Step dk = plan(device, by_keys.problem, Sm90Job::kDk);
+  Step dv = dk.kernel->spec.dv ? Step{} : plan(device, by_keys.problem, Sm90Job::kDv);
+  prepare_schedule(launcher, problem, dq.schedule, give_counters(launcher, {&dq, &dk, &dv}));
+  for (Step* step : {&dk, &dv}) {
+    if (step->kernel == nullptr) continue;
+    prepare_schedule(launcher, by_keys.problem, step->schedule, {},
+                     group_parts > 1 ? GroupParts::kPadding : 1);
+  }
+  if (needs_delta) launch_beside(device, delta, dq, by_queries);
   launch(launcher, dq, by_queries);
-  by_keys.runs_beside = dq.schedule.most_items() != 0;
+  by_keys.runs_beside = dq.schedule.most_items() != 0 && !by_queries.makes_delta;
   launch(launcher, dk, by_keys);
+  by_keys.runs_beside = true;
   launch(launcher, dv, by_keys);
   parts.finish();
   dbias.finish();
 }
 
-void launch_fused(Launcher& launcher, const Kernel& kernel, const Problem& problem) {
+void launch_fused(Launcher& launcher, const Kernel& kernel, const Problem& problem, Delta& delta) {
   sm90::Params params{.problem = problem};
   const int block_rows = kernel.spec.columns;
   const int64_t floats = sm90::DqSums::offset(
       problem, sm90::blocks_of_batch(problem.queries, problem.batch, block_rows), 0);
   params.dq.data = launcher.allocate<float>(floats);
-  params.dq.blocks = schedule_tiles(launcher, problem, {block_rows, false, 0});
-  const Step step = plan(launcher, problem, kernel, 2 + int64_t{problem.batch} * problem.kv_heads);
-  if (launcher.rehearsal()) return;
-  params.dq.blocks.counter = step.schedule.counter + 1;
-  params.dq.progress = step.schedule.counter + 2;
+  launch_before_filling(delta, problem);
+  params.dq.blocks = schedule_tiles(launcher, problem, {block_rows, false});
+  Step step = plan(launcher.device(), problem, kernel);
+  // The sums of dq need room in L2 too. With few rounds, the order of the tiles matters more.
+  if (step.schedule.most_items() / launcher.device().multiprocessors() >= 12) {
+    step.schedule.section_rows /= 2;
+  }
+  const int64_t count = 2 + int64_t{problem.batch} * problem.kv_heads;
+  const std::span counters(launcher.allocate<uint32_t>(count), count);
+  step.schedule.counter = counters.data();
+  params.dq.blocks.counter = counters.subspan(1).data();
+  params.dq.progress = counters.subspan(2).data();
+  prepare_schedule(launcher, problem, step.schedule, counters);
+  launch_beside(launcher.device(), delta, step, params);
   launch(launcher, step, params);
 }
 
 Tensor backward(Launcher& launcher, const Problem& given) {
   const Device& device = launcher.device();
   Staging staging(launcher, given);
-  const Problem problem = with_delta(launcher, with_score_terms_ready(launcher, staging.problem()));
+  Problem problem = with_score_terms_ready(launcher, staging.problem());
+  Delta delta = plan_delta(launcher, problem);
   const int32_t group_parts = choose_group_parts(device, problem);
   const Kernel* fused = choose_sm90_kernel(device, problem, Sm90Job::kAllGradients);
   if (fused != nullptr && group_parts == 1) {
-    launch_fused(launcher, *fused, problem);
+    launch_fused(launcher, *fused, problem, delta);
   } else {
-    launch_separately(launcher, problem, group_parts);
+    launch_separately(launcher, problem, group_parts, delta);
   }
   staging.finish();
   return problem.grad.delta;

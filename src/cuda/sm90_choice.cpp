@@ -11,6 +11,8 @@ namespace {
 
 // Measured on an H100: what starting and finishing a tile adds, for each of its rows.
 constexpr double kTileCyclesPerRow = 24;
+// What is left of the time for delta and dq, where one kernel makes both.
+constexpr double kShareWithoutDelta = 0.88;
 // The fused backward saves two products for each key that a query sees, and pays for clearing and
 // converting the query's float32 sums. This many keys are where it starts to win on an H100. With
 // dropout it also saves drawing the mask twice.
@@ -66,7 +68,12 @@ double estimated_cycles(const Device& device, const Problem& problem, const Kern
   const bool uneven = problem.window.bounded() || problem.queries.packed();
   const double longest = blocks_touching(band.keys_of(band.queries - 1), spec.columns).size();
   const double tile_cycles = blocks * spec.step_cycles + kTileCyclesPerRow * spec.rows;
-  return max_of((uneven ? rounds : std::ceil(rounds)) * tile_cycles, longest * spec.step_cycles);
+  return max_of((uneven ? rounds : std::ceil(rounds)) * tile_cycles, longest * spec.step_cycles) *
+         (making_delta_pays(device, problem, spec) ? kShareWithoutDelta : 1);
+}
+
+double mean_keys_seen(const Band& band) {
+  return sampled_mean(band.queries, [&](int32_t query) { return band.keys_of(query).size(); });
 }
 
 bool fusing_pays(const Problem& problem) {
@@ -75,9 +82,7 @@ bool fusing_pays(const Problem& problem) {
   constexpr int32_t kLeastQueries = 256;
   return !problem.deterministic && !problem.center_keys && !problem.tile_mask.is_sparse &&
          !problem.bias.present() && !problem.alibi_slopes.present() && problem.softcap == 0.0F &&
-         band.queries >= kLeastQueries &&
-         sampled_mean(band.queries, [&](int32_t query) { return band.keys_of(query).size(); }) >=
-             fused_least_keys(problem);
+         band.queries >= kLeastQueries && mean_keys_seen(band) >= fused_least_keys(problem);
 }
 
 }  // namespace
@@ -90,7 +95,8 @@ int32_t choose_group_parts(const Device& device, const Problem& problem) {
   const Band band = typical_sequence(problem);
   const int32_t key_tiles = ceil_div(band.keys, kTileKeys);
   const double tiles = static_cast<double>(key_tiles) * problem.batch * problem.kv_heads;
-  if (problem.group <= 1 || tiles >= 4 * device.multiprocessors()) return 1;
+  if (problem.group <= 1 || problem.num_splits == 1 || tiles >= 4 * device.multiprocessors())
+    return 1;
 
   const auto queries = [&](int32_t tile) {
     const Range keys{tile * kTileKeys,
@@ -117,6 +123,44 @@ int32_t choose_group_parts(const Device& device, const Problem& problem) {
     best = parts;
   }
   return best;
+}
+
+// It saves a pass over dout and most of the wait for out. But dk's kernel can then no longer fill
+// the gaps at the end of dq's, which grow with the length of a tile.
+bool making_delta_pays(const Device& device, const Problem& problem, const KernelSpec& dq) {
+  constexpr double kKeysARoundRepays = 220;
+  if (!sm90::can_make_delta(dq) || problem.num_splits == 1) return false;
+  const Band band = typical_sequence(problem);
+  const double tiles = 1.0 * band.queries * problem.batch * problem.heads / dq.rows;
+  return tiles / device.multiprocessors() >= 2 + mean_keys_seen(band) / kKeysARoundRepays;
+}
+
+Overlap choose_overlap(const Device& device, const Problem& problem, const Schedule& reader) {
+  // Without a counter, the reader's blocks that start late would also end late.
+  if (has_index_arrays(problem) || reader.counter == nullptr || reader.most_items() == 0 ||
+      problem.keys.longest == 0) {
+    return {};
+  }
+  // A row of delta takes a multiprocessor about as long as 64 scores, and one of V as 160. The late
+  // heads must be done before the reader has used up the early ones, which are a quarter.
+  const bool backward = problem.grad.dout.present();
+  const Band band = typical_sequence(problem);
+  const double scores = mean_keys_seen(band) * band.queries;
+  const double times_as_long =
+      backward ? scores / (64.0 * band.queries) : scores * problem.group / (160.0 * band.keys);
+  if (times_as_long < 12) return {};
+  const auto parts_of_gpu = static_cast<int64_t>(clamp_to(times_as_long / 5, 3.0, 8.0));
+
+  const int64_t heads = int64_t{problem.batch} * reader.heads;
+  const int64_t tiles = reader.slots / problem.batch;
+  const int64_t section = reader.section_heads(
+      heads, reader.rows_are_keys ? problem.queries.longest : problem.keys.longest);
+  const int64_t least_early = max_of(ceil_div<int64_t>(device.multiprocessors(), tiles), heads / 4);
+  const int64_t late = max_of<int64_t>(heads - least_early, 0) / section * section;
+  if (2 * late < heads) return {};
+  return {late * (backward ? problem.heads : problem.kv_heads) / reader.heads,
+          ceil_div<int64_t>(device.multiprocessors(), parts_of_gpu),
+          static_cast<uint32_t>((heads - late) * tiles)};
 }
 
 // The kernels that stream a bias are so much quicker that they serve small heads too.

@@ -1,7 +1,9 @@
 // Which Hopper kernel serves a call, by a model of their costs.
 #pragma once
 
+#include "core/schedule.h"
 #include "cuda/device.h"
+#include "cuda/preliminary.h"
 
 namespace oneflash::cuda {
 
@@ -16,6 +18,12 @@ int32_t sm90_row_step(const KernelSpec& spec);
 
 // Whether the call's bias goes to the kernels that load it by TMA, and so must be aligned.
 bool streams_bias(const Problem& problem);
+
+// Whether this kernel of dq should compute delta itself, in place of a preliminary kernel.
+bool making_delta_pays(const Device& device, const Problem& problem, const KernelSpec& dq);
+
+// How the pass's preliminary kernel should run beside the kernel with this schedule.
+Overlap choose_overlap(const Device& device, const Problem& problem, const Schedule& reader);
 
 // See GroupParts.
 int32_t choose_group_parts(const Device& device, const Problem& problem);

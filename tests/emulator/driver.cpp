@@ -100,12 +100,24 @@ uint64_t setting(const char* name, uint64_t otherwise) {
   return text != nullptr ? std::strtoull(text, nullptr, 10) : otherwise;
 }
 
-// Hopper's separate backward kernels need nothing of each other.
-bool must_await(const LaunchConfig& config, const std::string& kernel) {
-  static bool after_backward = false;
-  const bool backward = kernel.starts_with("sm90_backward");
-  const bool independent = std::exchange(after_backward, backward) && backward;
-  return config.attribute_count != 0 && config.attributes->id == kLaunchStartsEarly && !independent;
+// The driver cannot know what a kernel needs of the one before it, so this goes by their names.
+Overlap overlap_of(const LaunchConfig& config, const std::string& kernel) {
+  static std::string last_kernel;
+  static Overlap last_overlap = Overlap::kNone;
+  const bool early = config.attribute_count != 0 && config.attributes->id == kLaunchStartsEarly;
+  const bool preliminary = kernel.starts_with("delta") || kernel.ends_with("_values");
+  const std::string before = std::exchange(last_kernel, kernel);
+  const auto choose = [&] {
+    if (!early) return Overlap::kNone;
+    if (kernel.starts_with("sm90_backward") && before.starts_with("sm90_backward")) {
+      return Overlap::kNone;  // they need nothing of each other
+    }
+    if (preliminary && kernel == before) return Overlap::kLatePortion;
+    return last_overlap == Overlap::kLatePortion && kernel.starts_with("sm90_")
+               ? Overlap::kWithLatePortion
+               : Overlap::kWithAll;
+  };
+  return last_overlap = choose();
 }
 
 struct Refusal {
@@ -355,7 +367,7 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
     ++launches[function->name];
     const std::string failure =
         run_launch({&entry, params, grid_x, static_cast<int>(block_x), shared_bytes,
-                    current->architecture, seed, must_await(*config, function->name)});
+                    current->architecture, seed, overlap_of(*config, function->name)});
     require(failure.empty(), kLaunchFailed, "with seed ", seed, ", ", failure);
   });
 }

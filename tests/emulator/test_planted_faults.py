@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from checks import FP16, check
+from checks import FP8, FP16, check
 from emulation import BUILD, activate, kernels, launched_by, needs_emulator
 
 from oneflash import _abi
@@ -64,24 +64,31 @@ def compile_with_overlay(kernel, overlay):
     return module
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_is_caught(fault, tmp_path, monkeypatch):
-    backend, header, pattern, replacement, symptom = FAULTS[fault]
-    target = activate(backend, 90, monkeypatch)
-    inputs = target.qkv(1, 150, 300, 1, 1, 64, dtype=FP16)
-    sound = launched_by(lambda: check(*inputs, backward=False))
-    (kernel,) = (name for name in sound if kernels()[name] == f"{backend}_forward")
-
+def assert_caught(call, family, overlay, header, pattern, replacement, symptom):
+    (kernel,) = (name for name in launched_by(call) if kernels()[name] == family)
     text, count = re.subn(pattern, replacement, (SOURCE / "kernels" / header).read_text())
     assert count, f"{header} has changed: plant the fault anew"
-    copy = tmp_path / "kernels" / header
+    copy = overlay / "kernels" / header
     copy.parent.mkdir(parents=True)
     copy.write_text(text)
 
     replace = _abi.library.oneflash_emulator_replace
-    assert replace(kernel.encode(), bytes(compile_with_overlay(kernel, tmp_path))) == 0
+    assert replace(kernel.encode(), bytes(compile_with_overlay(kernel, overlay))) == 0
     try:
         with pytest.raises((AssertionError, RuntimeError), match=symptom):
-            check(*inputs, backward=False)
+            call()
     finally:
         replace(kernel.encode(), None)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_is_caught(name, tmp_path, monkeypatch):
+    backend, *fault = FAULTS[name]
+    inputs = activate(backend, 90, monkeypatch).qkv(1, 150, 300, 1, 1, 64, dtype=FP16)
+    assert_caught(lambda: check(*inputs, backward=False), f"{backend}_forward", tmp_path, *fault)
+
+
+def test_a_late_wait_for_the_last_heads_is_caught(tmp_path, monkeypatch):
+    inputs = activate("sm90", 90, monkeypatch).qkv(2, 250, 100, 8, 1, 64, dtype=FP8)
+    fault = "sm90/planner.cuh", "early_items", "schedule.items()", "a late portion before the wait"
+    assert_caught(lambda: check(*inputs, backward=False), "sm90_forward", tmp_path, *fault)

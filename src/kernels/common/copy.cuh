@@ -25,62 +25,56 @@ struct Copy {
   }
 };
 
-// The same at the speed of memory, between aligned tensors: from FP8 to float16, or from float32 to
-// either 16-bit type.
+// The same at the speed of memory, between aligned tensors, from float32 to either 16-bit type.
 template <KernelSpec kSpec>
 struct Convert {
   using Layout = PlainLayout<kSpec>;
   using Params = CopyParams;
 
   OF_DEVICE static void run(const Params& params) {
-    start_early();
-    if (params.source.dtype == DType::kE4M3) {
-      convert<tile::Words2, 4>(params, [](const tile::Words2& narrow, int i) {
-        return ptx::widen_e4m3(static_cast<uint16_t>(narrow.word[i / 2] >> i % 2 * 16));
-      });
-      return;
-    }
-    convert<tile::Floats4[2], 2>(params, [&](const tile::Floats4(&wide)[2], int i) {
-      const float* pair = wide[i / 2].value + i % 2 * 2;
-      return params.destination.dtype == DType::kF16 ? ptx::pack_f16(pair[0], pair[1])
-                                                     : ptx::pack_bf16(pair[0], pair[1]);
-    });
-  }
-
- private:
-  // `pair_of(eight, i)` gives elements 2i and 2i + 1 of eight.
-  template <typename Eight, int kInFlight, typename PairOf>
-  OF_DEVICE static void convert(const Params& params, PairOf pair_of) {
-    struct Piece {
-      Eight elements;
-    };
     constexpr int kLanes = CopyParams::kConvertingLanes;
+    constexpr int kInFlight = 2;
+    start_early();
     const Extents& extents = params.extents;
     const int pieces = extents.columns / 8;
     for (int64_t index = grid_thread() / kLanes; index < extents.vectors();
          index += grid_threads() / kLanes) {
       const VectorPlace place = VectorPlace::of(index, extents.rows, extents.heads);
       const auto* source =
-          static_cast<const Piece*>(params.source.data) + place.in(params.source) / 8;
+          static_cast<const Eight*>(params.source.data) + place.in(params.source) / 8;
       auto* target =
           static_cast<tile::Words4*>(params.destination.data) + place.in(params.destination) / 8;
       OF_NO_UNROLL
       for (int first = ptx::thread_index() % kLanes; first < pieces; first += kInFlight * kLanes) {
-        Piece loaded[kInFlight] = {};
+        Eight loaded[kInFlight] = {};
         OF_UNROLL
         for (int n = 0; n < kInFlight; ++n) {
           if (first + n * kLanes < pieces) loaded[n] = source[first + n * kLanes];
         }
         OF_UNROLL
         for (int n = 0; n < kInFlight; ++n) {
-          tile::Words4 pairs{};
-          OF_UNROLL
-          for (int i = 0; i < 4; ++i) pairs.word[i] = pair_of(loaded[n].elements, i);
+          const tile::Words4 pairs = loaded[n].packed(params.destination.dtype);
           if (first + n * kLanes < pieces) target[first + n * kLanes] = pairs;
         }
       }
     }
   }
+
+ private:
+  struct Eight {
+    tile::Floats4 halves[2];
+
+    OF_DEVICE tile::Words4 packed(DType dtype) const {
+      tile::Words4 pairs{};
+      OF_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const float* pair = halves[i / 2].value + i % 2 * 2;
+        pairs.word[i] = dtype == DType::kF16 ? ptx::pack_f16(pair[0], pair[1])
+                                             : ptx::pack_bf16(pair[0], pair[1]);
+      }
+      return pairs;
+    }
+  };
 };
 
 }  // namespace oneflash::common

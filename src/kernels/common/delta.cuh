@@ -1,61 +1,82 @@
 // The backward's row sums: delta = dout . out - dlse, and from them the gradient of the sinks.
 #pragma once
 
-#include "kernels/common/grid.cuh"
+#include "kernels/common/portion.cuh"
 
 namespace oneflash::common {
 
 template <KernelSpec kSpec>
 struct Delta {
-  using Layout = PlainLayout<kSpec>;
+  using Layout = PortionLayout<kSpec>;
   using Params = DeltaParams;
-  static constexpr int kLanes = 4;  // to a vector, so that each has several loads in flight
 
   OF_DEVICE static void run(const Params& params) {
     const Extents& extents = params.extents;
-    start_early();
-    const int64_t vectors = extents.vectors();
-    const int part = ptx::thread_index() % kLanes;
-    for (int64_t first = grid_thread() / 32 * (32 / kLanes); first < vectors;
-         first += grid_threads() / kLanes) {
-      const int64_t index = first + tile::lane() / kLanes;
-      const VectorPlace place =
-          VectorPlace::of(min_of(index, vectors - 1), extents.rows, extents.heads);
-      float sum = 0.0F;
-      if (!params.vectorised) {
-        for (int column = part; column < extents.columns; column += kLanes) {
-          sum += tile::load_element(params.out, place.in(params.out, column)) *
-                 tile::load_element(params.dout, place.in(params.dout, column));
-        }
-      } else if (params.out.dtype == DType::kF16) {
-        sum = dot<DType::kF16>(params, place, part);
-      } else {
-        sum = dot<DType::kBF16>(params, place, part);
+    for_each_piece<32>(params.portion, [&](int64_t head, int32_t piece) {
+      VectorPlace place = VectorPlace::of_head(head, extents.heads);
+      place.row = piece * Params::kPieceRows + tile::lane() / kLanes;
+      int64_t out = place.in(params.out);
+      int64_t dout = place.in(params.dout);
+      float own = 0.0F;  // each lane keeps the sum of one step
+      OF_NO_UNROLL
+      for (int step = 0; step < kLanes; ++step) {
+        const bool exists = step * kStepRows < extents.rows - place.row;
+        const float sum = tile::quad_sum(exists ? dot(params, out, dout) : 0.0F);
+        if (step == part()) own = sum;
+        out += kStepRows * params.out.row_stride;
+        dout += kStepRows * params.dout.row_stride;
       }
-      sum = sum_lanes(sum, kLanes);
-      if (part != 0 || index >= vectors) continue;
-      if (params.dlse.present()) sum -= tile::load_element(params.dlse, place.in(params.dlse));
-      static_cast<float*>(params.delta.data)[place.in(params.delta)] = sum;
-    }
+      if (part() * kStepRows >= extents.rows - place.row) return;
+      place.row += part() * kStepRows;
+      if (params.dlse.present()) own -= tile::load_element(params.dlse, place.in(params.dlse));
+      static_cast<float*>(params.delta.data)[place.in(params.delta)] = own;
+    });
   }
 
  private:
-  template <DType kType>
-  OF_DEVICE static float dot(const Params& params, const VectorPlace& place, int part) {
-    constexpr int kInFlight = 4;
-    const auto* out = static_cast<const tile::Words4*>(params.out.data) + place.in(params.out) / 8;
-    const auto* dout =
-        static_cast<const tile::Words4*>(params.dout.data) + place.in(params.dout) / 8;
-    const int pieces = params.extents.columns / 8;
+  static constexpr int kLanes = 4;  // to a row
+  static constexpr int kStepRows = 32 / kLanes;
+  static_assert(kLanes * kStepRows == Params::kPieceRows);
+
+  OF_DEVICE static int part() { return tile::lane() % kLanes; }
+
+  // This lane's part, for the rows at these offsets.
+  OF_DEVICE static float dot(const Params& params, int64_t out, int64_t dout) {
+    if (params.vectorised) {
+      return params.out.dtype == DType::kF16 ? dot_as<DType::kF16>(params, out, dout)
+                                             : dot_as<DType::kBF16>(params, out, dout);
+    }
     float sum = 0.0F;
-    for (int first = part; first < pieces; first += kInFlight * kLanes) {
+    OF_NO_UNROLL
+    for (int column = part(); column < params.extents.columns; column += kLanes) {
+      sum += tile::load_element(params.out, out + column * params.out.column_stride) *
+             tile::load_element(params.dout, dout + column * params.dout.column_stride);
+    }
+    return sum;
+  }
+
+  template <DType kType>
+  OF_DEVICE static float dot_as(const Params& params, int64_t out, int64_t dout) {
+    return params.extents.columns <= 64 ? dot_vectors<kType, 2>(params, out, dout)
+                                        : dot_vectors<kType, 4>(params, out, dout);
+  }
+
+  template <DType kType, int kInFlight>
+  OF_DEVICE static float dot_vectors(const Params& params, int64_t out, int64_t dout) {
+    const auto vectors = [](const Tensor& tensor, int64_t offset) {
+      return reinterpret_cast<const tile::Words4*>(static_cast<uint16_t*>(tensor.data) + offset);
+    };
+    const int count = params.extents.columns / 8;
+    float sum = 0.0F;
+    OF_NO_UNROLL
+    for (int first = part(); first < count; first += kInFlight * kLanes) {
       tile::Words4 left[kInFlight] = {};
       tile::Words4 right[kInFlight] = {};
       OF_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
-        if (first + n * kLanes >= pieces) continue;
-        left[n] = out[first + n * kLanes];
-        right[n] = dout[first + n * kLanes];
+        if (first + n * kLanes >= count) continue;
+        left[n] = (vectors(params.out, out) + first)[n * kLanes];
+        right[n] = (vectors(params.dout, dout) + first)[n * kLanes];
       }
       OF_UNROLL
       for (int i = 0; i < 8 * kInFlight; ++i) {

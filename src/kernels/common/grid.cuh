@@ -39,6 +39,11 @@ struct VectorPlace {
             static_cast<int32_t>(index % heads)};
   }
 
+  // Row 0 of a head that is counted through all entries.
+  OF_DEVICE static VectorPlace of_head(int64_t index, int32_t heads) {
+    return {static_cast<int32_t>(index / heads), 0, static_cast<int32_t>(index % heads)};
+  }
+
   OF_DEVICE int64_t in(const Tensor& tensor, int32_t column = 0) const {
     return tensor.offset(entry, row, head, column);
   }

@@ -35,7 +35,8 @@ struct RowOutput {
 struct PrepareParams {
   Problem problem;
   Schedule schedule;
-  int64_t counters;  // words to zero, from schedule.counter
+  uint32_t* counters;  // to be cleared
+  int64_t counter_count;
   RowOutput outputs[2];
 };
 
@@ -58,7 +59,26 @@ struct CopyParams {
   int32_t source_columns;
 };
 
+// What one launch of a preliminary kernel does; see cuda/preliminary.h. Heads are counted through
+// the whole batch, and each is cut into pieces.
+struct Portion {
+  static constexpr int kThreads = 1024;  // one block has a multiprocessor to itself
+
+  int64_t first_head;
+  int64_t heads;
+  int32_t pieces;
+  bool runs_beside;  // the next kernel
+};
+
+template <KernelSpec>
+struct PortionLayout : DefaultLayout {
+  static constexpr int kThreads = Portion::kThreads;
+};
+
 struct DeltaParams {
+  static constexpr int kPieceRows = 32;
+
+  Portion portion;
   Tensor out;
   Tensor dout;
   Tensor dlse;

@@ -19,8 +19,8 @@ struct Prepare {
       fill_rows(params, grid_thread() - kThreads, grid_threads() - kThreads, false);
       return;
     }
-    for (int64_t i = ptx::thread_index(); i < params.counters; i += kThreads) {
-      schedule.counter[i] = 0;
+    for (int64_t i = ptx::thread_index(); i < params.counter_count; i += kThreads) {
+      params.counters[i] = 0;
     }
     // Offsets that fall back can give sequences more rows than there are.
     if (schedule.table != nullptr && !list_tiles(params)) {

@@ -140,11 +140,11 @@ struct Layout : DefaultLayout {
   // Two steps of the slices' partial scores.
   static constexpr int kExchangeFloats = kSlices > 1 ? kThreads* kSpec.columns : 4;
 
-  using KeyTile = StepTile<kSpec.columns, kKeyColumns * kElementBytes>;
-  using ValueTile = StepTile<kSpec.columns, kValueColumns * kElementBytes>;
+  template <int kColumns>
+  using Tile = StepTile<kSpec.columns, kColumns * kElementBytes>;
   struct Stage {
-    KeyTile keys;
-    ValueTile values;
+    Tile<kKeyColumns> keys;
+    Tile<kValueColumns> values;
   };
 
   struct alignas(16) Result {

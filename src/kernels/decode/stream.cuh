@@ -93,7 +93,7 @@ class KeyStream {
   }
 
   OF_DEVICE static void add_values(Sums& sums, const Weights& weights, int stage) {
-    using Tile = typename L::ValueTile;
+    using Tile = TileOf<L::kValueColumns>;
     const uint32_t lane_address =
         values(stage) + Tile::offset(tile::lane() % 16, tile::lane() / 16 * 16);
     OF_UNROLL
@@ -121,7 +121,7 @@ class KeyStream {
 
  private:
   template <int kColumns>
-  using TileOf = StepTile<kSpec.columns, kColumns * L::kElementBytes>;
+  using TileOf = typename L::template Tile<kColumns>;
 
   OF_DEVICE static auto& stage_at(int stage) {
     return ptx::shared_memory<typename L::Shared>().stages[warp()][stage];

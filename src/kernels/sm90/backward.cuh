@@ -31,13 +31,31 @@ struct Backward {
 
   OF_DEVICE static void consume(const Params& params, Consumer<kSpec>& consumer) {
     typename Steps::Rows rows{};
+    Sums sums{};
+    const bool makes_delta = can_make_delta(kSpec) && params.makes_delta;
+    uint32_t out_stage = 0;
     const auto next_tile = [&] {
       const bool exists = consumer.next_tile();
       if (kSpec.dq && exists) rows.fetch(params, consumer.tile(), consumer.lane_row());
+      if (makes_delta && exists) {
+        consumer.first.await();
+        out_stage = consumer.first.advance();
+      }
       return exists;
     };
+    const auto begin_tile = [&] {
+      const WorkItem& item = consumer.tile().item;
+      if constexpr (can_make_delta(kSpec)) {
+        if (makes_delta) {
+          consumer.multiply_rows(rows.terms.deltas, out_stage);
+          Steps::finish_deltas(params.problem.grad, item, consumer.lane_row(), rows.terms.deltas);
+          consumer.first.release(out_stage);
+          sums = {};  // tells the compiler that their registers were free
+        }
+      }
+      rows.begin(params.problem, item, consumer.lane_row());
+    };
     if (!next_tile()) return;
-    Sums sums{};
     Scores scores = {};
     Scores dp = {};
     consumer.first.await();
@@ -46,7 +64,7 @@ struct Backward {
     consumer.template issue_scores<0>(scores);
     if constexpr (kWantsDs) consumer.template issue_scores<1>(dp);
     consumer.pass_turn();
-    rows.begin(params.problem, consumer.tile().item, consumer.lane_row());
+    begin_tile();
     Outlook outlook = Steps::look_ahead(params.problem, consumer, rows);
     await_products<0>(scores, dp);
 
@@ -58,7 +76,7 @@ struct Backward {
       fresh = outlook.block.is_last();
       if (OF_RARELY(fresh)) {
         Steps::write_rows(params, consumer, sums);
-        if (more) rows.begin(params.problem, consumer.tile().item, consumer.lane_row());
+        if (more) begin_tile();
       }
       outlook = Steps::look_ahead(params.problem, consumer, rows);
       await_products<kOverlaps ? 1 : 0>(scores);

@@ -39,7 +39,8 @@ struct BackwardSteps {
     OF_DEVICE void fetch(const Params& params, const Tile& tile, int lane_row) {
       const Problem& problem = params.problem;
       const Range rows{0, tile.item.sequence.queries.length};
-      const bool has_delta = !kSpec.options || !params.measures_delta;
+      const bool has_delta = !(kSpec.options && params.measures_delta) &&
+                             !(can_make_delta(kSpec) && params.makes_delta);
       OF_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int32_t row = tile.item.row + lane_row + 8 * half;
@@ -169,25 +170,27 @@ struct BackwardSteps {
       consumer.template write_result<0>(problem, sums.first, {problem.scale, problem.scale});
     }
     if (kSpec.dq && kSpec.options && params.measures_delta) {
-      write_delta(problem.grad, consumer, sums.measured);
+      finish_deltas(problem.grad, consumer.finished_tile().item, consumer.lane_row(),
+                    sums.measured);
+      sums.measured[0] = sums.measured[1] = 0.0F;
     }
     consumer.hand_over_results();
   }
 
-  OF_DEVICE static void write_delta(const Gradients& grad, const Consumer<kSpec>& consumer,
-                                    float (&measured)[2]) {
-    const WorkItem& item = consumer.finished_tile().item;
+  // From each lane's share of its two rows' sums to their deltas, which it also stores.
+  OF_DEVICE static void finish_deltas(const Gradients& grad, const WorkItem& item, int lane_row,
+                                      float (&deltas)[2]) {
     const SequenceSpan& span = item.sequence.queries;
+    for (float& delta : deltas) delta = tile::quad_sum(delta);
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float delta = tile::quad_sum(measured[half]);
-      measured[half] = 0.0F;
-      const int32_t row = item.row + consumer.lane_row() + 8 * half;
-      if (tile::lane_column() != 0 || !Range{0, span.length}.contains(row)) continue;
+      const int32_t row = item.row + lane_row + 8 * half;
+      if (!Range{0, span.length}.contains(row)) continue;
       if (grad.dlse.present()) {
-        delta -= *grad.dlse.at<const float>(span.entry, span.start + row, item.head);
+        deltas[half] -= *grad.dlse.at<const float>(span.entry, span.start + row, item.head);
       }
-      *grad.delta.at<float>(span.entry, span.start + row, item.head) = delta;
+      if (tile::lane_column() != 0) continue;
+      *grad.delta.at<float>(span.entry, span.start + row, item.head) = deltas[half];
     }
   }
 };

@@ -203,6 +203,27 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
+  // The lane's shares of its two rows of dO * O, with the tile's O in a stage of the first stream.
+  OF_DEVICE void multiply_rows(float (&sums)[2], uint32_t stage) const {
+    const uint32_t dout = resident_address(tile_count_) + Operand<kSpec, 1>::kOffset;
+    const uint32_t out = first.address(stage) + group_ * kGroupRows * tile::kPanelWidth;
+    float parts[4] = {};
+    OF_UNROLL
+    for (int step = 0; step < L::ResidentSecond::kRowSteps; ++step) {
+      uint32_t left[4];
+      uint32_t right[4];
+      ptx::load_matrices(left, dout + matrix_offset<typename L::ResidentSecond>(step));
+      ptx::load_matrices(right, out + matrix_offset<typename L::StreamedFirst>(step));
+      OF_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        parts[i / 2] += tile::unpack_pair<kSpec.dtype>(left[i / 2], i % 2) *
+                        tile::unpack_pair<kSpec.dtype>(right[i / 2], i % 2);
+      }
+    }
+    sums[0] = parts[0] + parts[2];
+    sums[1] = parts[1] + parts[3];
+  }
+
   // Writes the lane's two rows of a result of the finished tile, each times its factor.
   template <int kWhich, int kSize>
   OF_DEVICE void write_result(const Problem& problem, const float (&sum)[kSize],

@@ -2,67 +2,9 @@
 // the limit, and V is widened to float16, which is also more exact.
 #pragma once
 
-#include "kernels/common/grid.cuh"
 #include "kernels/sm90/consumer.cuh"
 
 namespace oneflash::sm90 {
-
-// wgmma cannot transpose 8-bit operands, so V is copied first: each block of keys becomes a matrix
-// of columns by keys, zero past the sequence's end. Within each 16, the keys go in the order in
-// which a quad holds their weights: 0 1 8 9, 2 3 10 11 and so on.
-template <KernelSpec kSpec>
-struct TransposeValues {
-  using Layout = TransposeLayout<kSpec>;
-  using Params = TransposeParams;
-
-  OF_DEVICE static void run(const Params& params) {
-    const Problem& problem = params.problem;
-    const int block_keys = params.schedule.tile_rows;
-    common::start_early();
-    if (ptx::block_index() >= params.schedule.items()) return;
-    const WorkItem item = work_item(problem, params.schedule, ptx::block_index());
-    const int first_key = ptx::thread_index() % 8 * 16;
-    if (!item.has_work(true) || first_key >= block_keys) return;
-    const SequenceSpan& span = item.sequence.keys;
-    const int64_t block =
-        first_block(problem.keys, span, item.batch, block_keys) + item.row / block_keys;
-    const auto* source =
-        problem.v.at<const uint8_t>(span.entry, span.start + item.row + first_key, item.head);
-    const int32_t keys = span.length - item.row - first_key;
-
-    // A thread turns 16 keys by 8 columns, so that a warp reads and writes whole sectors.
-    OF_NO_UNROLL
-    for (int column = ptx::thread_index() / 8 * 8; column < problem.value_dim;
-         column += Layout::kThreads) {
-      tile::Words2 rows[16] = {};
-      OF_UNROLL
-      for (int key = 0; key < 16; ++key) {
-        const uint8_t* at = source + key * problem.v.row_stride + column;
-        if (key < keys) rows[key] = *reinterpret_cast<const tile::Words2*>(at);
-      }
-      auto* target = params.transposed.at<uint8_t>(block, column, item.head) + first_key;
-      OF_UNROLL
-      for (int n = 0; n < 8; ++n) {
-        *reinterpret_cast<tile::Words4*>(target + n * tile::kPanelWidth) = column_of(rows, n);
-      }
-    }
-  }
-
- private:
-  OF_DEVICE static tile::Words4 column_of(const tile::Words2 (&rows)[16], int column) {
-    const auto two_columns = [&](int key) {
-      return ptx::permute_bytes(rows[key].word[column / 4], rows[key + 1].word[column / 4],
-                                column % 4 < 2 ? 0x5140 : 0x7362);
-    };
-    tile::Words4 keys{};
-    OF_UNROLL
-    for (int n = 0; n < 4; ++n) {
-      keys.word[n] = ptx::permute_bytes(two_columns(2 * n), two_columns(2 * n + 8),
-                                        column % 2 == 0 ? 0x5410 : 0x7632);
-    }
-    return keys;
-  }
-};
 
 // The tensor cores cut FP8 products off at 13 bits below the sum's first, so a growing sum would
 // lose more and more of them. Every few blocks, the sum's first 11 bits are therefore carried to

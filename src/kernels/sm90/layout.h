@@ -49,17 +49,25 @@ struct DqSums {
 struct Params {
   MappedTensor resident[2];
   MappedTensor streamed[2];
+  MappedTensor out;         // with `makes_delta`
   MappedTensor results[2];  // where they are staged: out, dq or dk; and dv
   MappedTensor bias;        // where it is streamed
   Problem problem;
   Schedule schedule;
   int32_t page_box_rows;    // paged keys: the rows of one copy, which divide a page and a block
   int32_t group_parts = 1;  // key head h reads head h / group_parts of k and v
+  uint32_t early_items;     // these need nothing of the kernel before it, a preliminary one
   bool measures_delta;      // the dq kernel sums P * dP into delta
+  bool makes_delta;         // or, if it can, sums dO * O as each tile starts
   bool runs_beside;         // it needs nothing of the kernel before it, which is one of these too
   bool dbias_is_shared;     // several scores add into each element of dbias
   DqSums dq;
 };
+
+// For that, a tile's rows of out come through the first ring, ahead of its blocks of keys.
+OF_PORTABLE constexpr bool can_make_delta(const KernelSpec& spec) {
+  return spec.dq && !spec.options && spec.rows == spec.columns && spec.head_dim == spec.value_dim;
+}
 
 // Workspace that goes by blocks of rows gives each sequence whole blocks of its own.
 OF_PORTABLE constexpr int64_t first_block(const RowLayout& layout, const SequenceSpan& span,
@@ -82,15 +90,20 @@ struct AddHeadsParams {
   int32_t parts;
 };
 
+struct WidenParams {
+  static constexpr int kPieceRows = 24;
+
+  common::Portion portion;
+  Tensor narrow;
+  Tensor wide;
+  common::Extents extents;
+};
+
 struct TransposeParams {
+  common::Portion portion;
   Problem problem;
   Schedule schedule;
   Tensor transposed;  // (block, column, head, key)
-};
-
-template <KernelSpec>
-struct TransposeLayout : DefaultLayout {
-  static constexpr int kThreads = 128;
 };
 
 // The tensor that a kernel's result goes to.

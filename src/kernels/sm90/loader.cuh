@@ -19,6 +19,7 @@ class Loader {
     for (uint32_t count = 0;; ++count) {
       const Tile& tile = announced_tile<kSpec>(shared, count);
       if (!ptx::any(tile.exists)) return;
+      if (can_make_delta(kSpec) && params.makes_delta) loader.load_out(tile.item);
       loader.stream_tile(tile);
     }
   }
@@ -59,6 +60,22 @@ class Loader {
     int32_t row;
     uint32_t offset;  // in each panel
   };
+
+  // A lane for each warpgroup. One whose rows lie before the sequence gets the first rows.
+  OF_DEVICE void load_out(const WorkItem& item) {
+    const SequenceSpan& span = item.sequence.queries;
+    const int32_t first = tile::lane() * kGroupRows;
+    const Box box{first < kSpec.rows,
+                  span.entry,
+                  span.start,
+                  span.length,
+                  max_of(item.row + first, 0),
+                  static_cast<uint32_t>(first * tile::kPanelWidth)};
+    ptx::barrier_wait(shared_.first_ring.drained[first_.stage], first_.drained_parity());
+    fill<2>(shared_.first[first_.stage], shared_.first_ring.filled[first_.stage], params_.out, box,
+            item.head, ptx::elect_one());
+    first_.advance();
+  }
 
   // Each lane takes a piece of one page, addressed as a sequence of its own. Pages that the tile
   // does not see are not looked up.

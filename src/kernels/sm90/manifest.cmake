@@ -30,8 +30,10 @@ oneflash_kernels(sm90_forward KERNEL sm90::Forward SOURCE sm90/forward.cuh LAYOU
   "${d64} rows=192 columns=128 stages=4 resident_stages=3"
   "${d128} rows=192 columns=80 stages=4 resident_stages=2"
   "${d256} rows=128 columns=128 registers=240 carry_blocks=8")
-oneflash_kernels(sm90_transpose_values KERNEL sm90::TransposeValues SOURCE sm90/fp8.cuh
-                 LAYOUT sm90::TransposeLayout LAYOUT_SOURCE sm90/layout.h SM 90 90)
+oneflash_kernels(sm90_widen_values KERNEL sm90::WidenValues SOURCE sm90/fp8_values.cuh
+                 LAYOUT common::PortionLayout LAYOUT_SOURCE common/params.h SM 90 90)
+oneflash_kernels(sm90_transpose_values KERNEL sm90::TransposeValues SOURCE sm90/fp8_values.cuh
+                 LAYOUT common::PortionLayout LAYOUT_SOURCE common/params.h SM 90 90)
 
 set(dq "dq=1 rows=128")
 set(dk "dk=1 rows=128")

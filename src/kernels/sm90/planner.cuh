@@ -30,7 +30,14 @@ class Planner {
   OF_DEVICE static void run(const Params& params, typename L::Shared& shared) {
     // Where others wait for a tile, it may not belong to a block that has yet to start.
     uint32_t index = kSpec.adds_dq ? claim(params.schedule) : ptx::block_index();
+    uint32_t last_early = params.early_items - 1;  // no index is above it once the block has waited
     for (uint32_t count = 0;; index = claim_next(params.schedule, index)) {
+      if (ptx::any(index > last_early)) {
+        ptx::await_earlier_kernels();
+        ptx::forget_cached_global();  // a late value may share its line with an early one
+        ptx::admit_next_kernel();
+        last_early = UINT32_MAX;
+      }
       Tile& tile = shared.tiles[count % L::kTiles];
       const bool exists = ptx::any(index < params.schedule.items());
       if (exists && !describe(params, index, tile)) continue;

@@ -33,8 +33,10 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
     for (const MappedTensor& tensor : params.streamed) ptx::prefetch_map(tensor.map);
   }
   ptx::sync_block();
-  if (!params.runs_beside) ptx::await_earlier_kernels();
-  ptx::admit_next_kernel();
+  if (params.early_items == 0) {  // otherwise the planner does this, after those
+    if (!params.runs_beside) ptx::await_earlier_kernels();
+    ptx::admit_next_kernel();
+  }
 
   // The shuffle lets the compiler keep all that follows from the warp in uniform registers.
   const int warp = ptx::shuffle(ptx::thread_index() / 32, 0);
@@ -48,7 +50,7 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
       if (ptx::elect_one()) Mover<kSpec>::run(params, shared);
     } else if constexpr (kSpec.adds_dq) {
       Sweeper<kSpec>::run(params, shared);
-    } else {
+    } else if (params.runs_beside) {
       ptx::await_earlier_kernels();  // so that this kernel's end implies theirs
     }
   } else {

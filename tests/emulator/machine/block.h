@@ -14,6 +14,14 @@ namespace oneflash::emulator {
 
 inline constexpr int kLanes = 32;
 
+// What a kernel depends on that could, on a GPU, still be running.
+enum class Overlap {
+  kNone,
+  kWithAll,
+  kLatePortion,      // the same, and it is the second launch of a preliminary kernel
+  kWithLatePortion,  // only that
+};
+
 struct Launch {
   const Entry* entry;
   const void* params;
@@ -22,7 +30,7 @@ struct Launch {
   uint32_t shared_bytes;
   int architecture;
   uint64_t seed;
-  bool must_await;  // on a GPU, a kernel that this one depends on could still be running
+  Overlap overlap;
 };
 
 // Returns what went wrong, or nothing. One launch at a time.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bitset>
 #include <cstring>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -98,26 +99,42 @@ class EarlierKernels final : Unit {
   void start_block() override {
     awaited_.reset();
     guessing_.reset();
-    if (here.launch->must_await) swap_late_bytes();
+    if (here.launch->overlap == Overlap::kWithAll) late_portion_.clear();
+    if (must_await()) swap_late_bytes();
   }
 
   void finish_block() override {
-    if (here.launch->must_await && awaited_.none()) {
+    if (here.launch->overlap != Overlap::kNone && awaited_.none()) {
       fault("the block was launched early, and ends without waiting for earlier kernels");
     }
   }
 
   void await() {
-    if (here.launch->must_await && awaited_.none()) swap_late_bytes();
+    if (must_await() && awaited_.none()) swap_late_bytes();
     awaited_.set(here.thread);
+  }
+
+  // The kernel after one of these relies on all that it has waited for.
+  void admit() const {
+    const Overlap overlap = here.launch->overlap;
+    if ((overlap == Overlap::kLatePortion || overlap == Overlap::kWithLatePortion) &&
+        !awaited_[here.thread]) {
+      fault("the next kernel is admitted before the wait for earlier kernels");
+    }
   }
 
   void begin_guessing() { guessing_.set(here.thread); }
 
-  void check(Access access) const {
-    if (here.launch->must_await && !awaited_[here.thread] &&
+  void check(uintptr_t address, size_t bytes, Access access) {
+    if (must_await() && !awaited_[here.thread] &&
         !(guessing_[here.thread] && access == Access::kRead)) {
       fault("a ", name_of(access), " of global memory before the wait for earlier kernels");
+    }
+    if (here.launch->overlap == Overlap::kLatePortion && access != Access::kRead) {
+      late_portion_.insert(address);
+    } else if (here.launch->overlap == Overlap::kWithLatePortion && awaited_.none() &&
+               late_portion_.lower_bound(address) != late_portion_.lower_bound(address + bytes)) {
+      fault("a ", name_of(access), " of a late portion before the wait for earlier kernels");
     }
   }
 
@@ -127,10 +144,16 @@ class EarlierKernels final : Unit {
   }
 
  private:
+  static bool must_await() {
+    return here.launch->overlap == Overlap::kWithAll ||
+           here.launch->overlap == Overlap::kLatePortion;
+  }
+
   void swap_late_bytes() const { std::swap_ranges(late_.begin(), late_.end(), stale_); }
 
   std::bitset<kMaxThreads> awaited_;
   std::bitset<kMaxThreads> guessing_;
+  std::set<uintptr_t> late_portion_;  // where its stores start
   std::span<std::byte> late_;
   std::byte* stale_ = nullptr;
 } earlier_kernels;
@@ -182,7 +205,8 @@ bool is_declared(const void* begin, size_t bytes, Access access) {
 void check_global(const void* begin, size_t bytes, Access access, size_t alignment) {
   const auto address = reinterpret_cast<uintptr_t>(begin);
   const bool aligned = (address & (alignment - 1)) == 0;
-  if (aligned && is_declared(begin, bytes, access)) return earlier_kernels.check(access);
+  if (aligned && is_declared(begin, bytes, access))
+    return earlier_kernels.check(address, bytes, access);
   if (access == Access::kRead && is_constant_of_kernel(begin)) return;
   if (regions.empty()) fault("a ", name_of(access), " of global memory, but the call has none");
   const Region& nearest = *std::ranges::min_element(
@@ -232,6 +256,8 @@ uint32_t shared_address(const void* pointer) {
 }
 
 void await_earlier_kernels() { emulator::earlier_kernels.await(); }
+
+void admit_next_kernel() { emulator::earlier_kernels.admit(); }
 
 void begin_guessing() { emulator::earlier_kernels.begin_guessing(); }
 

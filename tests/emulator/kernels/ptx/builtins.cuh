@@ -78,7 +78,7 @@ inline float atomic_add(float* target, float value) {
 
 OF_EXPORTED void await_earlier_kernels();
 OF_EXPORTED void begin_guessing();
-inline void admit_next_kernel() {}
+OF_EXPORTED void admit_next_kernel();
 
 inline int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
 

@@ -1,0 +1,51 @@
+// A preliminary kernel makes, head by head, an array that an attention kernel reads: delta, or V in
+// another form. On the whole GPU it is limited by memory, and the tensor cores stand idle. A few
+// multiprocessors each go twice as fast. So on Hopper only the first heads may be done in advance,
+// and the rest on a part of the GPU, while the attention kernel starts on the other part.
+#pragma once
+
+#include "cuda/launcher.h"
+#include "kernels/common/params.h"
+
+namespace oneflash::cuda {
+
+inline common::Portion portion_of(const common::Extents& extents, int32_t piece_rows) {
+  return {0, int64_t{extents.entries} * extents.heads, ceil_div(extents.rows, piece_rows)};
+}
+
+// By default, all is done in advance.
+struct Overlap {
+  int64_t late_heads = 0;
+  int64_t multiprocessors = 0;  // that work on them
+  uint32_t early_items = 0;     // the reader's, which need none of them
+};
+
+template <typename Params>
+class Preliminary {
+ public:
+  // `params` has the portion of all heads.
+  Preliminary(Launcher& launcher, const Kernel& kernel, const Params& params)
+      : launcher_(launcher), kernel_(kernel), rest_(params) {}
+
+  // Launches whatever is left. With an overlap, the reader must be the next kernel.
+  void launch(const Overlap& overlap = {}) {
+    launch_heads(rest_.portion.heads - overlap.late_heads, launcher_.device().multiprocessors());
+    rest_.portion.runs_beside = true;
+    launch_heads(overlap.late_heads, overlap.multiprocessors);
+  }
+
+ private:
+  void launch_heads(int64_t heads, int64_t blocks) {
+    Params part = rest_;
+    part.portion.heads = heads;
+    launcher_.launch_early(kernel_, min_of(blocks, heads * part.portion.pieces), part);
+    rest_.portion.first_head += heads;
+    rest_.portion.heads -= heads;
+  }
+
+  Launcher& launcher_;
+  const Kernel& kernel_;
+  Params rest_;
+};
+
+}  // namespace oneflash::cuda
