@@ -117,9 +117,22 @@ OF_DEFINE_KERNEL(${name}, Kernel)
   endforeach()
 endfunction()
 
+# The lint reads every source in the folder.
+function(_oneflash_remove_stale_sources)
+  get_property(names GLOBAL PROPERTY ONEFLASH_KERNEL_NAMES)
+  file(GLOB sources ${ONEFLASH_KERNEL_DIR}/*.cu)
+  foreach(source IN LISTS sources)
+    get_filename_component(name ${source} NAME_WE)
+    if(NOT name IN_LIST names)
+      file(REMOVE ${source})
+    endif()
+  endforeach()
+endfunction()
+
 # Builds the manifest's kernels into `target`.
 function(oneflash_embed_kernels target)
   include(${PROJECT_SOURCE_DIR}/src/kernels/manifest.cmake)
+  _oneflash_remove_stale_sources()
   foreach(part IN ITEMS FATBINS COMPILED IMAGES DECLARATIONS ROWS)
     get_property(${part} GLOBAL PROPERTY ONEFLASH_${part})
   endforeach()

@@ -95,8 +95,9 @@ int32_t choose_group_parts(const Device& device, const Problem& problem) {
   const Band band = typical_sequence(problem);
   const int32_t key_tiles = ceil_div(band.keys, kTileKeys);
   const double tiles = static_cast<double>(key_tiles) * problem.batch * problem.kv_heads;
-  if (problem.group <= 1 || problem.num_splits == 1 || tiles >= 4 * device.multiprocessors())
+  if (problem.group <= 1 || problem.num_splits == 1 || tiles >= 4 * device.multiprocessors()) {
     return 1;
+  }
 
   const auto queries = [&](int32_t tile) {
     const Range keys{tile * kTileKeys,

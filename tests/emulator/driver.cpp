@@ -100,10 +100,11 @@ uint64_t setting(const char* name, uint64_t otherwise) {
   return text != nullptr ? std::strtoull(text, nullptr, 10) : otherwise;
 }
 
+std::string last_kernel;
+Overlap last_overlap = Overlap::kNone;
+
 // The driver cannot know what a kernel needs of the one before it, so this goes by their names.
 Overlap overlap_of(const LaunchConfig& config, const std::string& kernel) {
-  static std::string last_kernel;
-  static Overlap last_overlap = Overlap::kNone;
   const bool early = config.attribute_count != 0 && config.attributes->id == kLaunchStartsEarly;
   const bool preliminary = kernel.starts_with("delta") || kernel.ends_with("_values");
   const std::string before = std::exchange(last_kernel, kernel);

@@ -205,8 +205,9 @@ bool is_declared(const void* begin, size_t bytes, Access access) {
 void check_global(const void* begin, size_t bytes, Access access, size_t alignment) {
   const auto address = reinterpret_cast<uintptr_t>(begin);
   const bool aligned = (address & (alignment - 1)) == 0;
-  if (aligned && is_declared(begin, bytes, access))
+  if (aligned && is_declared(begin, bytes, access)) {
     return earlier_kernels.check(address, bytes, access);
+  }
   if (access == Access::kRead && is_constant_of_kernel(begin)) return;
   if (regions.empty()) fault("a ", name_of(access), " of global memory, but the call has none");
   const Region& nearest = *std::ranges::min_element(
