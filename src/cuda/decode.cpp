@@ -112,6 +112,7 @@ bool is_plain(decode::Params& params) {
 // Sets out the second launch, and returns its blocks.
 int64_t plan_joins(Launcher& launcher, decode::Params& params, bool ragged) {
   constexpr int32_t kLongSequences = 4;  // that a large batch is expected to be shared out among
+  constexpr int64_t kJoinWarps = 64;     // for each multiprocessor
   const Problem& problem = params.problem;
   const int32_t teams = params.teams.value();
   params.joins_by_sequence = !ragged && problem.batch <= teams;
@@ -120,15 +121,21 @@ int64_t plan_joins(Launcher& launcher, decode::Params& params, bool ragged) {
   params.partials = launcher.allocate<float>(params.partial_offset(teams, 0, 0, 0));
   params.join_rows = tile::Divisor(min_of(problem.queries.longest * problem.group, decode::kRows));
 
-  // As wide as lets one trip to memory fetch all the parts, but not below a sector of 32 bytes.
+  // As wide as lets one trip to memory fetch all the parts, but not below a sector of 32 bytes, nor
+  // so narrow that the warps must queue for longer than the trips would take.
   const int32_t parts = ceil_div(teams, min_of(problem.batch, kLongSequences));
+  const int64_t rows =
+      int64_t{params.join_count} * params.team_size.value() * params.join_rows.value();
+  const int64_t most_warps = kJoinWarps * launcher.device().multiprocessors();
+  const auto strips = [&](int lanes_log2) { return ceil_div(problem.value_dim, 4 << lanes_log2); };
   int32_t& lanes_log2 = params.strip_lanes_log2;
   lanes_log2 = 5;
-  while (lanes_log2 > 1 && (32 >> lanes_log2) * decode::kPartsInFlight < parts) --lanes_log2;
-  params.join_strips = tile::Divisor(ceil_div(problem.value_dim, 4 << lanes_log2));
-  return ceil_div<int64_t>(int64_t{params.join_count} * params.team_size.value() *
-                               params.join_rows.value() * params.join_strips.value(),
-                           decode::kWarps);
+  while (lanes_log2 > 1 && (32 >> lanes_log2) * decode::kPartsInFlight < parts &&
+         rows * strips(lanes_log2 - 1) <= most_warps) {
+    --lanes_log2;
+  }
+  params.join_strips = tile::Divisor(strips(lanes_log2));
+  return ceil_div<int64_t>(rows * strips(lanes_log2), decode::kWarps);
 }
 
 void forward(Launcher& launcher, const Problem& original) {
