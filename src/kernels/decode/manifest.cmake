@@ -10,7 +10,7 @@ endfunction()
 _oneflash_decode_rows("bf16;f16"
   "head_dim=64 value_dim=64 columns=32 blocks=2"
   "head_dim=128 value_dim=128 columns=16 blocks=2"
-  MOST_REGISTERS 208)
+  MOST_REGISTERS 216)
 _oneflash_decode_rows("bf16;f16"
   "head_dim=64 value_dim=64 columns=32 blocks=2 options=1"
   "head_dim=128 value_dim=128 columns=16 blocks=2 options=1"

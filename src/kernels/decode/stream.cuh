@@ -58,7 +58,10 @@ class KeyStream {
   OF_DEVICE void start(Before before) {
     OF_NO_UNROLL
     for (int stage = 0; stage < kSpec.stages; ++stage) {
-      if (stage == 0) before();
+      if (stage == 0) {
+        before();
+        if (looks_ahead()) next_slot_ = locate(piece_.blocks.begin);
+      }
       fetch(piece_.blocks.begin + stage, stage);
     }
   }
@@ -72,13 +75,11 @@ class KeyStream {
       copy_adjacent_rows<L::kKeyColumns>(keys(stage), problem_.k, key);
       copy_adjacent_rows<L::kValueColumns>(values(stage), problem_.v, key);
     } else {
-      const bool seen = tile::lane() < kSpec.columns && piece_.keys.contains(key + tile::lane());
-      const KeySlot slot =
-          seen ? locate_key(problem_, piece_.sequence.keys, key + tile::lane()) : KeySlot{};
-      spoiled_ = spoiled_ || (seen && !slot.valid);
+      const KeySlot slot = looks_ahead() ? next_slot_ : locate(block);
       const uint32_t present = ptx::ballot(slot.valid);
       copy_rows<L::kKeyColumns>(keys(stage), problem_.k, problem_.head_dim, slot, present);
       copy_rows<L::kValueColumns>(values(stage), problem_.v, problem_.value_dim, slot, present);
+      if (looks_ahead()) next_slot_ = locate(block + 1);
     }
     ptx::copy_commit();
   }
@@ -135,6 +136,20 @@ class KeyStream {
     return ptx::widen_e4m3(static_cast<uint16_t>(word >> 16 * half));
   }
 
+  // Pages are looked up a step early, so that copies do not wait for the table. That gains 0.7%
+  // with steps of 16 keys, but loses up to 4% with steps of 32.
+  OF_DEVICE bool looks_ahead() const { return kSpec.columns == 16 && problem_.cache.paged(); }
+
+  // Lane n gets the slot of the warp's key n.
+  OF_DEVICE KeySlot locate(int32_t block) {
+    if (block >= piece_.blocks.end) return {};
+    const int32_t key = first_key(block) + tile::lane();
+    if (tile::lane() >= kSpec.columns || !piece_.keys.contains(key)) return {};
+    const KeySlot slot = locate_key(problem_, piece_.sequence.keys, key);
+    spoiled_ = spoiled_ || !slot.valid;
+    return slot;
+  }
+
   // Up to eight lanes copy 128 bytes of a row together. `find(row)` gives the row's first byte, and
   // how many it has.
   struct Source {
@@ -145,6 +160,8 @@ class KeyStream {
   OF_DEVICE static void copy_found_rows(uint32_t target, Find find) {
     constexpr int kPieces = kColumns * L::kElementBytes / 16;
     constexpr int kLanes = min_of(kPieces, 8);
+    // Whole lines gain 30% for rows of 64 bytes, but lose 12% for those that straddle lines.
+    constexpr bool kWholeLine = kLanes < 8;
     const int part = tile::lane() % kLanes;
     const int first_byte = 16 * (slice() * kPieces + part);
     OF_UNROLL
@@ -153,13 +170,13 @@ class KeyStream {
       const Source source = find(row);
       OF_UNROLL
       for (int byte = 0; byte < 16 * kPieces; byte += 16 * kLanes) {
-        ptx::copy_async_once(target + TileOf<kColumns>::offset(row, 16 * part) + byte,
-                             source.bytes + first_byte + byte, first_byte + byte < source.size);
+        ptx::copy_async_once<kWholeLine>(target + TileOf<kColumns>::offset(row, 16 * part) + byte,
+                                         source.bytes + first_byte + byte,
+                                         first_byte + byte < source.size);
       }
     }
   }
 
-  // Lane n has the slot of key n.
   template <int kColumns>
   OF_DEVICE void copy_rows(uint32_t target, const Tensor& tensor, int32_t columns,
                            const KeySlot& slot, uint32_t present) const {
@@ -214,6 +231,7 @@ class KeyStream {
   int32_t kv_head_;
   bool whole_rows_;  // rows are evenly spaced, and fill the tile
   bool spoiled_ = false;
+  KeySlot next_slot_{};  // in the next block to fetch, if it looks ahead
 };
 
 }  // namespace oneflash::decode

@@ -20,14 +20,23 @@ OF_DEVICE void copy_async(uint32_t destination, const void* source, bool present
 }
 
 // The same for bytes that will not be read again, and so should be the first to leave L2.
+// With `kWholeLine`, L2 fetches all the 128 bytes round them.
+template <bool kWholeLine>
 OF_DEVICE void copy_async_once(uint32_t destination, const void* source, bool present) {
   if constexpr (kArchitecture >= 80) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(
-                     destination),
-                 "l"(source), "r"(present ? 16 : 0), "l"(policy)
-                 : "memory");
+    if constexpr (kWholeLine) {
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+                   :
+                   : "r"(destination), "l"(source), "r"(present ? 16 : 0), "l"(policy)
+                   : "memory");
+    } else {
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
+                   :
+                   : "r"(destination), "l"(source), "r"(present ? 16 : 0), "l"(policy)
+                   : "memory");
+    }
   } else {
     copy_async(destination, source, present);
   }

@@ -108,7 +108,7 @@ struct LoadMatrices : Probe<32> {
     if (lane % 2 == 0) {
       ptx::copy_async(address(4 * (31 - lane)), params.in + 4 * lane, lane % 5 != 0);
     } else {
-      ptx::copy_async_once(address(4 * (31 - lane)), params.in + 4 * lane, lane % 5 != 0);
+      ptx::copy_async_once<true>(address(4 * (31 - lane)), params.in + 4 * lane, lane % 5 != 0);
     }
     ptx::copy_commit();
     ptx::copy_wait<0>();

@@ -11,7 +11,8 @@ OF_EXPORTED void copy_wait(int pending);
 namespace oneflash::ptx {
 
 OF_EXPORTED void copy_async(uint32_t destination, const void* source, bool present);
-inline void copy_async_once(uint32_t destination, const void* source, bool present) {
+template <bool>
+void copy_async_once(uint32_t destination, const void* source, bool present) {
   copy_async(destination, source, present);
 }
 OF_EXPORTED void copy_commit();
