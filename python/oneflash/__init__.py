@@ -9,6 +9,7 @@ from oneflash._activate import activate, deactivate
 from oneflash._attention import attention, cache_attention, dropout_mask, varlen_attention
 from oneflash._block_mask import BlockMask
 from oneflash._merge import merge
+from oneflash._plans import record_plans
 from oneflash._sdpa import scaled_dot_product_attention
 
 __version__ = _version()
@@ -22,6 +23,7 @@ __all__ = [
     "distributed",
     "dropout_mask",
     "merge",
+    "record_plans",
     "scaled_dot_product_attention",
     "varlen_attention",
 ]

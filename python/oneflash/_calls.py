@@ -9,7 +9,7 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-from oneflash import _abi
+from oneflash import _abi, _plans
 from oneflash._abi import ATTENTION, MAX_RANK, TENSOR_BY_RANK
 from oneflash._arrays import Array, ArrayKind
 from oneflash._options import Options
@@ -119,6 +119,13 @@ def submit_forward(kind: ArrayKind, like: Array, call: bytes) -> None:
         status = _abi.library.oneflash_forward(bytes(completed))
     if status:
         _abi.fail(status)
+    if _plans.recordings:
+        _record(bytearray(call), _abi.FORWARD)
+
+
+def _record(call: bytearray, direction: int) -> None:
+    backend, size = _plan(call, direction)
+    _plans.record(_plans.Plan(("forward", "backward")[direction], backend, (), size))
 
 
 def backward(kind: ArrayKind, options: Options, arrays: Arrays) -> None:
@@ -128,6 +135,8 @@ def backward(kind: ArrayKind, options: Options, arrays: Arrays) -> None:
     status = _abi.library.oneflash_backward(bytes(call))
     if status:
         _abi.fail(status)
+    if _plans.recordings:
+        _record(call, _abi.BACKWARD)
 
 
 def plan(kind: ArrayKind, options: Options, arrays: Arrays, direction: int) -> tuple[str, int]:
