@@ -74,12 +74,12 @@ def covering(cells: list[Cell]) -> list[Cell]:
 
 
 def matrix() -> list[dict[str, str]]:
-    """For GitHub Actions: a job for each cell."""
-    return [
-        {"runner": RUNNERS[platform], "cell": ":".join(cell)}
-        for platform in PLATFORMS
-        for cell in all_cells(platform)
-    ]
+    """For GitHub Actions, which allows 256 jobs: one for each torch on each platform."""
+    jobs: dict[tuple[str, str], list[str]] = {}
+    for platform in PLATFORMS:
+        for python, torch in all_cells(platform):
+            jobs.setdefault((RUNNERS[platform], torch), []).append(f"{python}:{torch}")
+    return [{"runner": runner, "cells": " ".join(cells)} for (runner, _), cells in jobs.items()]
 
 
 def parse_cell(text: str) -> Cell:

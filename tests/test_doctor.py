@@ -10,7 +10,7 @@ import torch
 from programs import run
 
 import oneflash
-from oneflash import _cli, _doctor
+from oneflash import _cli, _doctor, _switch
 
 
 def test_doctor(capsys, monkeypatch):
@@ -54,3 +54,21 @@ def test_a_reader_that_has_gone_causes_no_traceback():
         done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 1
     assert "BrokenPipeError" not in done.stderr
+
+
+def test_the_switch_without_an_installation(capsys, monkeypatch):
+    monkeypatch.setattr(_switch, "_PATH_FILE", "absent.pth")
+    assert _cli.main(["aliases", "off"]) == 1
+    assert "has no absent.pth" in capsys.readouterr().err
+
+
+def test_a_program_that_takes_flash_attn_for_a_gpu_is_told_why():
+    code = "import flash_attn, torch; assert torch.ones(1).is_cuda"
+    text = run(
+        sys.executable,
+        "-c",
+        "import oneflash; oneflash.activate('fa2');" + code,
+        status=1,
+        env=dict(os.environ, CUDA_VISIBLE_DEVICES=""),
+    )
+    assert "run `oneflash aliases off`" in text.splitlines()[-1]

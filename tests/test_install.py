@@ -6,12 +6,13 @@ The environments borrow torch and transformers from the one that runs the tests.
 import email
 import importlib.metadata
 import os
+import shutil
 import sys
 import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import torch
 from programs import ROOT, run, run_python
 
 pytestmark = [
@@ -22,7 +23,9 @@ pytestmark = [
 ]
 
 CLEAN = {
-    key: text for key, text in os.environ.items() if not key.startswith(("PYTHON", "ONEFLASH"))
+    key: text
+    for key, text in os.environ.items()
+    if not key.startswith(("PYTHON", "ONEFLASH", "UV_"))
 }
 
 
@@ -66,17 +69,26 @@ class Environment:
         run(sys.executable, "-m", "venv", "--without-pip", folder / "env")
         self.folder, self.python, self.installer = folder, folder / "env/bin/python", installer
         (self.site,) = folder.glob("env/lib/python*/site-packages")
-        (self.site / "zz_borrowed.pth").write_text(str(Path(torch.__file__).parent.parent))
+        borrowed = filter(None, map(find_spec, ("torch", "PyInstaller")))
+        folders = {str(Path(spec.origin).parents[1]) for spec in borrowed}
+        (self.site / "zz_borrowed.pth").write_text("\n".join(sorted(folders)))
         (self.wheel,) = wheels.glob("oneflash-*")
 
-    def manage(self, verb, *words):
+    def manage(self, verb, *words, index=None, status=0):
+        """`index` is a folder that plays the public index."""
         if self.installer == "uv":
-            command = ("uv", "pip", verb, "--python", self.python, "--offline")
+            command = ("uv", "--no-config", "pip", verb, "--python", self.python, "--offline")
         else:
-            command = ("pip", "--python", self.python, verb, *["--yes"] * (verb == "uninstall"))
-        run(
-            sys.executable, "-m", *command, *["--no-index"] * (verb == "install"), *words, env=CLEAN
-        )
+            command = ("pip", "--isolated", "--python", self.python, verb)
+            command += ("--yes",) * (verb == "uninstall")
+        if verb == "install":
+            command += ("--index-url", index.as_uri()) if index else ("--no-index",)
+        return run(sys.executable, "-m", *command, *words, env=CLEAN, status=status)
+
+    def command(self, *words, status=0):
+        # With nvidia-smi on the path, a wheel for the CPU alone would be a problem.
+        program = self.python.with_name("oneflash")
+        return run(program, *words, env={**CLEAN, "PATH": ""}, status=status)
 
     def run(self, code):
         return run_python(code, self.python, env=CLEAN, cwd=self.folder)
@@ -113,6 +125,15 @@ DETECTORS = """
 """
 
 
+VISIBLE = """
+    from importlib import metadata, util
+    modules = ("flash_attn", "flash_attn_2_cuda", "flash_attn_interface", "flash_attn_3")
+    found = {f"{each.metadata['Name']}=={each.version}" for each in metadata.distributions()}
+    print(*filter(util.find_spec, modules), *sorted(x for x in found if x.startswith("flash_attn")))
+"""
+FA2_VISIBLE = "flash_attn flash_attn_2_cuda flash_attn==2.8.3\n"
+
+
 def test_the_wheel_serves_any_python(wheels):
     (wheel,) = wheels.glob("oneflash-*-py3-none-*.whl")
     tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
@@ -141,15 +162,17 @@ def test_an_editable_install(environment):
         assert flash_attn.__file__.startswith({str(ROOT)!r})
         assert (flash_attn.flash_attn_func(*torch.ones(3, 1, 4, 2, 8)) == 1).all()
     """)
+    environment.command("aliases", "off")
+    assert environment.run(VISIBLE) == "\n"
 
 
 def test_install_opt_in_and_remove(environment, wheels):
     before = environment.files()
     environment.manage("install", environment.wheel)
     assert "seen: True False False" in environment.run(DETECTORS)
-    # With nvidia-smi on the path, a wheel for the CPU alone would be a problem.
-    doctor = run(environment.python.with_name("oneflash"), "doctor", env={**CLEAN, "PATH": ""})
+    doctor = environment.command("doctor")
     assert "No problems" in doctor
+    assert "oneflash aliases off" in doctor
 
     app = fake_wheel(environment.folder, "app", "1", "Requires-Dist: flash-attn==2.8.3\n")
     needs_alias = environment.installer == "uv"
@@ -183,3 +206,110 @@ def test_beside_a_real_flash_attn(environment):
     environment.manage("uninstall", "oneflash")
     assert environment.files() == before
     environment.run("import flash_attn; assert flash_attn.real")
+
+
+def real_flash_attn(folder, version):
+    files = {"flash_attn/__init__.py": f"real = {version!r}\n"}
+    return fake_wheel(folder, "flash_attn", version, files=files)
+
+
+def test_a_real_flash_attn_comes_and_goes(environment):
+    environment.manage("install", environment.wheel)
+    before = environment.files()
+    for version in ("2.7.4", "2.8.3+cu12torch2.11"):
+        environment.manage("install", real_flash_attn(environment.folder, version))
+        environment.run(f"import flash_attn; assert flash_attn.real == {version!r}")
+    for _ in ("the real one", "then there is only ours, which stays"):
+        environment.manage("uninstall", "flash-attn")
+        assert environment.files() == before
+    assert environment.run(VISIBLE) == FA2_VISIBLE
+
+
+def test_the_aliases_switch_off_and_on(environment, wheels):
+    def contents():
+        return {path: path.read_bytes() for path in environment.files()}
+
+    empty = environment.files()
+    environment.manage("install", environment.wheel, *wheels.glob("flash_attn*"))
+    installed, visible = contents(), environment.run(VISIBLE)
+    assert "flash_attn_interface" in visible
+    elsewhere = environment.folder / "linked.pth"  # as in uv's cache
+    os.link(environment.site / "oneflash.pth", elsewhere)
+    for _ in range(2):
+        assert "are off" in environment.command("aliases", "off")
+    assert environment.run(VISIBLE) == "\n"
+    assert elsewhere.read_bytes() == installed[environment.site / "oneflash.pth"]
+    assert "`oneflash aliases on` restores them" in environment.command("doctor")
+    assert "are on" in environment.command("aliases", "on")
+    assert (contents(), environment.run(VISIBLE)) == (installed, visible)
+
+    environment.command("aliases", "off")
+    environment.manage("install", real_flash_attn(environment.folder, "2.8.3"))
+    real = {path: text for path, text in contents().items() if path.parent.name[:6] == "flash_"}
+    environment.command("aliases", "on")
+    environment.command("aliases", "off")
+    environment.run("import flash_attn; assert flash_attn.real")
+    assert real.items() <= contents().items()
+    environment.manage("uninstall", "oneflash", "flash-attn")
+    assert environment.files() == empty
+
+
+def make_index(folder, files):
+    for file in files:
+        project = folder / file.name.partition("-")[0].replace("_", "-")
+        project.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, project)
+        with (project / "index.html").open("a") as page:
+            print(f'<a href="{file.name}">{file.name}</a>', file=page)
+    return folder
+
+
+def test_a_project_that_requires_flash_attn_and_its_frozen_copy(environment, wheels):
+    """By the commands in docs/drop-in.md. The public index has later versions, as source alone."""
+    folder = environment.folder
+    sources = [folder / f"flash_attn-{version}.tar.gz" for version in ("2.8.3", "2.8.3.post2")]
+    for source in sources:
+        source.write_text("building this fails")
+    app = fake_wheel(folder, "app", "1", "Requires-Dist: flash-attn>=2.6\n")
+    public = make_index(folder / "public", [app, *sources])
+    site = ("--find-links", wheels)
+    routes = [("oneflash", "flash-attn==2.8.3", "app", *site)]
+    if environment.installer == "uv":
+        ours = make_index(folder / "simple", wheels.glob("*.whl"))
+        routes.append(("oneflash", "app", "--index", ours.as_uri()))
+    for route in routes:
+        environment.manage("install", *route, index=public)
+        assert environment.run(VISIBLE) == FA2_VISIBLE
+        environment.manage("uninstall", "app", "flash-attn", "oneflash")
+
+    environment.manage("install", "oneflash", *site)
+    frozen = environment.manage("freeze").splitlines()
+    ours = [line for line in frozen if line.startswith(("oneflash", "flash"))]
+    (folder / "frozen.txt").write_text("\n".join(ours))
+    environment.manage("uninstall", "oneflash")
+    environment.manage("install", "-r", folder / "frozen.txt", *site, index=public)
+    assert environment.run(VISIBLE) == FA2_VISIBLE
+
+
+FROZEN_PROGRAM = """
+import importlib.metadata, importlib.util, numpy, oneflash
+print(oneflash.attention(*numpy.ones((3, 1, 4, 2, 8), "float32")).sum())
+print(importlib.metadata.version("flash-attn"), bool(importlib.util.find_spec("flash_attn")))
+oneflash.activate("fa3")
+print(importlib.metadata.version("flash-attn-3"), bool(importlib.util.find_spec("flash_attn_3")))
+"""
+
+
+@pytest.mark.parametrize("environment", ["pip"], indirect=True)
+def test_a_pyinstaller_program(environment):
+    """Without torch, which takes minutes to collect."""
+    pytest.importorskip("PyInstaller")
+    environment.manage("install", environment.wheel)
+    (environment.folder / "program.py").write_text(FROZEN_PROGRAM)
+    left_out = ("torch", "transformers", "jax", "cupy", "einops", "setuptools", "ml_dtypes")
+    options = [f"--exclude-module={name}" for name in left_out]
+    here = dict(env=CLEAN, cwd=environment.folder)
+    run(environment.python, "-m", "PyInstaller", *options, "program.py", **here)
+    environment.manage("uninstall", "oneflash")
+    printed = run(environment.folder / "dist/program/program", **here)
+    assert printed == "64.0\n2.8.3 True\n3.0.0 True\n"

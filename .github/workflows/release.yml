@@ -15,15 +15,15 @@ jobs:
     timeout-minutes: 90
     steps:
       - run: apt-get update -qq && apt-get install -y -qq git python3-venv
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - name: Fetch the tag's message, which the checkout drops
         run: |
           git config --global --add safe.directory "$PWD"
           git fetch --force --tags --depth=1
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - run: release/system-packages.sh
       - run: make release
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: dist
           path: |
@@ -36,8 +36,8 @@ jobs:
     runs-on: [self-hosted, gpu]
     timeout-minutes: 90
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v6
+      - uses: actions/download-artifact@v8
         with: { name: dist, path: dist }
       - run: release/gpu-runner/test-wheel.sh dist
 
@@ -48,8 +48,8 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v6
+      - uses: actions/download-artifact@v8
         with: { name: dist, path: dist }
       - run: make .tools/venv/ready
       - run: .tools/venv/bin/python -m release publish

@@ -19,15 +19,14 @@ jobs:
       name: github-pages
       url: ${{ steps.deploy.outputs.page_url }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/configure-pages@v5
-        id: pages
+      - uses: actions/checkout@v6
       - run: make .tools/venv/ready
-      - run: .tools/venv/bin/python -m release site build-site --github --url "$URL"
+      - run: |
+          url=$(gh api "repos/$GITHUB_REPOSITORY/pages" --jq .html_url)
+          .tools/venv/bin/python -m release site build-site --github --url "$url"
         env:
           GH_TOKEN: ${{ github.token }}
-          URL: ${{ steps.pages.outputs.base_url }}
-      - uses: actions/upload-pages-artifact@v3
+      - uses: actions/upload-pages-artifact@v5
         with: { path: build-site }
-      - uses: actions/deploy-pages@v4
+      - uses: actions/deploy-pages@v5
         id: deploy

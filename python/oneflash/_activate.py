@@ -18,10 +18,20 @@ def is_alias(file: str | None) -> bool:
     return file is not None and ALIAS_FOLDER in Path(file).resolve().parents
 
 
+def _is_frozen_alias(name: str, file: str) -> bool:
+    """PyInstaller moves the modules to its own top folder, and our hook their metadata."""
+    top = Path(getattr(sys, "_MEIPASS", ALIAS_FOLDER))
+    ours = (ALIAS_FOLDER / name).glob("*.dist-info/METADATA")
+    copies = [(top / path.parent.name / path.name, path) for path in ours]
+    return top in Path(file).parents and any(
+        copy.is_file() and copy.read_bytes() == path.read_bytes() for copy, path in copies
+    )
+
+
 def _put_aliases_first(name: str) -> None:
     for module_name in ALIASES[name]:
         file = getattr(sys.modules.get(module_name), "__file__", None)
-        if file is not None and not is_alias(file):
+        if file is not None and not (is_alias(file) or _is_frozen_alias(name, file)):
             raise RuntimeError(
                 f"activate({name!r}) comes too late: {module_name} is already imported, from {file}"
             )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import oneflash
-from oneflash import _doctor
+from oneflash import _doctor, _switch
 from oneflash._bench import rows
 
 
@@ -83,6 +83,8 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     doctor = commands.add_parser("doctor", help="check the installation and every device")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
+    aliases = commands.add_parser("aliases", help="hide or restore the names of flash-attn")
+    aliases.add_argument("state", nargs="?", choices=("on", "off"), help="default: print it")
     _add_bench_arguments(commands.add_parser("bench", help="race the attention kernels installed"))
     return parser
 
@@ -104,7 +106,12 @@ def _bench(arguments: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(argv)
     try:
-        status = _bench(arguments) if arguments.command == "bench" else _doctor.main(arguments.json)
+        if arguments.command == "bench":
+            status = _bench(arguments)
+        elif arguments.command == "aliases":
+            status = _switch.main(arguments.state)
+        else:
+            status = _doctor.main(arguments.json)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`; Python would flush again on its way out
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -15,7 +15,7 @@ from importlib import metadata
 from typing import Any
 
 import oneflash
-from oneflash import _abi
+from oneflash import _abi, _hint, _switch
 from oneflash._activate import is_alias
 
 Findings = dict[str, Any]
@@ -116,7 +116,12 @@ def _advice(found: Findings) -> Iterator[tuple[bool, str]]:
                 f"`pip uninstall {_DISTRIBUTIONS[module]}`, or call oneflash.activate({group!r}) "
                 "before importing it.",
             )
-    if found["names"]["flash_attn"]["owner"] is None:
+    owner = found["names"]["flash_attn"]["owner"]
+    if owner == "oneflash" and not any(device["backend"] for device in found["devices"][1:]):
+        yield False, f"There is no NVIDIA GPU that oneflash can use. {_hint.NO_GPU}"
+    if found["aliases"] == "off":
+        yield False, "flash-attn's names are hidden. `oneflash aliases on` restores them."
+    elif owner is None:
         yield (
             False,
             "flash_attn is not on the path, as after `pip install --target` or with PYTHONPATH. "
@@ -145,6 +150,7 @@ def examine() -> Findings:
         "cpu": cpu,
         "cuda": build["cuda"],
         "devices": devices,
+        "aliases": _switch.state(),
         "names": {module: _owner(module) for module in _DISTRIBUTIONS},
     }
     advice = list(_advice(found))

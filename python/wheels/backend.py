@@ -1,6 +1,7 @@
 """The build back end: scikit-build-core, which drops any .dist-info folder inside a package.
 
 The aliases' metadata lives in two such folders, so they are put back into the finished wheel.
+Each has an empty RECORD: pip then finds nothing to remove, and can install the real package.
 """
 
 from __future__ import annotations

@@ -95,3 +95,13 @@ def test_the_table_tells_passed_from_failed_and_not_run(tmp_path):
         "| torch 2.4 | passed |  |",
         "| torch 2.10 |  | **failed** |",
     ]
+
+
+def test_the_compatibility_workflow_has_every_pair_in_few_jobs(monkeypatch):
+    cells = [(f"3.{python}", f"2.{torch}") for python in range(9, 19) for torch in range(4, 34)]
+    monkeypatch.setattr(compat, "all_cells", lambda platform: cells)
+    jobs = compat.matrix()
+    assert len(jobs) == 90
+    for runner in compat.RUNNERS.values():
+        words = " ".join(job["cells"] for job in jobs if job["runner"] == runner).split()
+        assert sorted(map(compat.parse_cell, words)) == sorted(cells)

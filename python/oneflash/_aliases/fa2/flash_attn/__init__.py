@@ -1,5 +1,6 @@
 """The interface of flash-attn 2, served by oneflash. This is not the work of its authors."""
 
+import atexit
 import pkgutil
 
 from flash_attn.flash_attn_interface import (
@@ -11,6 +12,7 @@ from flash_attn.flash_attn_interface import (
     flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
+from oneflash import _hint
 
 # Libraries accept only a narrow range, and some misread a suffix. Ours is oneflash.__version__.
 __version__ = "2.8.3"
@@ -25,3 +27,5 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+atexit.register(_hint.explain_at_exit)
