@@ -3,6 +3,9 @@
 import dataclasses
 import json
 import os
+import subprocess
+import sys
+import types
 from xml.etree import ElementTree
 
 import pytest
@@ -10,8 +13,8 @@ import torch
 from checks import cases
 
 import oneflash
-from oneflash import _cli
-from oneflash._bench import contestants, report, rows, timing
+from oneflash import _abi, _cli
+from oneflash._bench import contestants, graphs, report, rows, sweep, timing, upstream
 from oneflash._bench.race import race_row
 from oneflash._bench.workload import Workload
 
@@ -22,6 +25,7 @@ TINY = "batch=1,keys=70,heads=2,dim=32,dtype=fp32,causal"
 def bench(monkeypatch):
     monkeypatch.setattr(timing, "_TURN_SECONDS", 1e-4)
     monkeypatch.setattr(timing, "ceiling", lambda timer: ("a fixed figure", 1e11))
+    monkeypatch.setattr(timing, "memory_ceiling", lambda timer: 1e10)
     return lambda *words: _cli.main(
         ["bench", "--device=cpu", "--turns=1", "--sustained", *map(str, words)]
     )
@@ -79,6 +83,10 @@ def test_bench_times_no_wrong_result_and_carries_on(bench, monkeypatch, capsys, 
         (["--variant", "best peer"], "a name that no peer has"),
         (["--peers", "fa9"], "a peer is 'fa9'"),
         (["--variant", "a:b"], "--variant is 'a:b'"),
+        (["--seed", "1"], "--seed is given, but applies only to the group sweep"),
+        (["sweep", "--families", "audio"], "a family is 'audio', but must be among: language"),
+        (["sweep", "--draws", "2", "--families", "short"], "too few to draw any"),
+        (["--variant", "a:ONEFLASH_LIBRARY=missing.so"], "missing.so"),
         (["--only", "nothing"], "no row's name contains"),
     ],
 )
@@ -95,43 +103,124 @@ def test_a_peer_that_cannot_run_a_row_is_not_called_wrong(bench, tmp_path, peer,
     assert json.loads(stored.read_text())["results"][0]["entries"][peer]["status"] == "n/a"
 
 
-@pytest.mark.parametrize("group", rows.groups(2))
-def test_every_row_passes_its_check_when_shrunk(group, monkeypatch):
+def shrunk(row):
+    lengths = tuple(min(length, 150 + 9 * index) for index, length in enumerate(row.lengths[:3]))
+    keys = min(row.keys, 300)
+    return dataclasses.replace(
+        row,
+        batch=2,
+        keys=keys,
+        queries=keys if row.queries == row.keys else min(row.queries, 40),
+        lengths=lengths,
+        query_lengths=tuple(min(each, 40) for each in row.query_lengths[:3]),
+        window=row.window // 16,
+        heads=min(row.heads // row.kv_heads, 4),
+        kv_heads=1,
+    )
+
+
+@pytest.fixture
+def timer(monkeypatch):
     monkeypatch.setattr("oneflash._bench.workload._COLD_BYTES", 1)
-    monkeypatch.setattr(timing, "_TURN_SECONDS", 1e-4)
-    timer, racing = timing.Timer(torch.device("cpu"), 1, 0.0), [contestants.variant("ours")]
-    members = rows.groups(2)[group]
+    return timing.Timer(torch.device("cpu"), 1, False, 1e-4)
+
+
+@pytest.mark.parametrize("group", [*rows.groups(2), "sweep"])
+def test_every_row_passes_its_check_when_shrunk(group, timer):
+    other = contestants.variant(f"other:ONEFLASH_LIBRARY={_abi.LIBRARY_PATH}")
+    racing = [contestants.variant("ours"), other, contestants.PEERS["torch"]]
+    members = sweep.draw(0, 40) if group == "sweep" else rows.groups(2)[group]
     for row in members[::7] if group in ("grid", "cpu") else members:
-        lengths = tuple(
-            min(length, 150 + 9 * index) for index, length in enumerate(row.lengths[:3])
+        for result in race_row(shrunk(row), row.passes, racing, timer):
+            ours, other, peer = (entry["status"] for entry in result["entries"].values())
+            assert ours == other == "ok" and peer in ("ok", "n/a"), (row.name, result)
+
+
+@pytest.mark.cuda
+def test_rows_are_replayed_from_graphs_on_a_gpu(target, timer):
+    timer = dataclasses.replace(timer, device=torch.device("cuda"))
+    racing = [contestants.variant("ours"), contestants.PEERS["torch"]]
+    with graphs.one_stream(timer.device):
+        for row in (*rows.groups(1)["hard"], *sweep.draw(0, 10)):
+            for result in race_row(shrunk(row), row.passes, racing, timer):
+                ours, peer = (entry["status"] for entry in result["entries"].values())
+                assert ours != "wrong" and ours != "failed" and peer != "wrong", result
+
+
+def test_a_result_that_is_wrong_outside_the_sample_is_caught_by_a_peer(timer, monkeypatch):
+    right = oneflash.attention
+
+    def wrong(q, k, v, **options):
+        out = right(q, k, v, **options)
+        out[0, 5, 0] = 0
+        return out
+
+    monkeypatch.setattr(oneflash, "attention", wrong)
+    racing = [contestants.variant("ours"), contestants.PEERS["torch"]]
+    (result,) = race_row(rows.Row("", 2, 70, 2, 32), ["forward"], racing, timer)
+    assert result["entries"]["ours"]["reason"] == "wrong result: it is like no peer's"
+
+
+def test_a_seed_decides_the_rows_of_a_sweep():
+    drawn = sweep.draw(7, 200)
+    assert drawn[:50] == sweep.draw(7, 50) != sweep.draw(8, 50)
+    assert {row.family for row in drawn} == set(sweep.FAMILIES)
+    for row in drawn:
+        assert all(queries <= keys for queries, keys in zip(row.query_lengths, row.lengths))
+
+
+def test_a_sweep_reports_its_families_and_worst_rows(bench, timer, monkeypatch, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    draw, stored, chart = sweep.draw, tmp_path / "run.json", tmp_path / "run.svg"
+    monkeypatch.setattr(sweep, "draw", lambda *given: [shrunk(row) for row in draw(*given)])
+    words = ["sweep", "--seed=3", "--draws=20", "--families=encoder,masks", "--peers=torch,stored"]
+    assert bench(*words, "--json", stored, "--chart", chart) == 0
+    run, text = json.loads(stored.read_text()), capsys.readouterr().out
+    ratios = [
+        min(entries["torch"]["seconds"], entries["stored"]["seconds"])
+        / entries["oneflash"]["seconds"]
+        for entries in (result["entries"] for result in run["results"])
+    ]
+    means = {each["section"]: each for each in run["summary"] if each["against"] == report.BEST}
+    assert set(means) == {"sweep", "sweep, encoder", "sweep, masks"}
+    mean = torch.tensor(ratios).log().mean().exp()
+    assert means["sweep"]["geometric_mean"] == pytest.approx(float(mean), rel=1e-5)
+    assert means["sweep"]["ahead"] == sum(ratio >= 1 for ratio in ratios) / len(ratios)
+    assert f"Worst rows of oneflash\n{min(ratios):.2f}  #0" in text
+    assert "\n      forward on cpu" in text
+    assert "masks" in ElementTree.parse(chart).getroot().itertext()
+
+
+def test_our_aliases_are_not_taken_for_peers(tmp_path):
+    program = (
+        "import oneflash; oneflash.activate('fa2', 'fa3');"
+        "from oneflash._bench import upstream;"
+        "import sys; sys.path.append(sys.argv[1]);"
+        "print(upstream.fa3(), upstream.fa4().MARK);"
+        "from flash_attn import flash_attn_func"
+    )
+    (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+    (tmp_path / "flash_attn" / "cute" / "interface.py").touch()
+    (tmp_path / "flash_attn" / "cute" / "__init__.py").write_text("MARK = 'real'")
+    found = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
+    assert found == "None real\n"
+
+
+def test_fa3_is_driven_as_a_serving_engine_drives_it(timer, monkeypatch):
+    def with_kvcache(q, k, v, *, cache_seqlens, page_table, cu_seqlens_q, causal, **rest):
+        assert rest == {"max_seqlen_q": 40, "num_splits": 0, "window_size": (-1, -1)}
+        return oneflash.cache_attention(
+            q, k, v, cache_seqlens, block_table=page_table, cu_seqlens_q=cu_seqlens_q, causal=causal
         )
-        small = dataclasses.replace(
-            row,
-            batch=2,
-            keys=300,
-            queries=0,
-            lengths=lengths,
-            window=row.window // 16,
-            heads=row.heads // row.kv_heads,
-            kv_heads=1,
-        )
-        for result in race_row(small, small.passes, racing, timer):
-            assert result["entries"]["ours"]["status"] == "ok", (row.name, result)
+
+    fa3 = types.SimpleNamespace(flash_attn_with_kvcache=with_kvcache)
+    monkeypatch.setattr(upstream, "fa3", lambda: fa3)
+    row = next(row for row in rows.groups(1)["hard"] if row.query_lengths)
+    racing = [contestants.variant("ours"), contestants.PEERS["fa3"]]
+    (result,) = race_row(shrunk(row), ["forward"], racing, timer)
+    assert result["entries"]["fa3"]["status"] == "ok", result
 
 
 def test_flops_count_visible_pairs():
     row = rows.Row("", heads=1, dim=8, lengths=(3, 5), causal=True, window=2)
     assert Workload(row, torch.device("cpu")).forward_flops == 4 * 8 * (5 + 9)
-
-
-def test_fa3s_level_is_carried_over_on_an_h100_only():
-    def level(device_name, recorded):
-        run = dict(device="cuda", device_name=device_name, ours=["ours"])
-        result = dict(decode=False, entries=dict(cudnn=dict(speed=500e12), ours=dict(speed=9e15)))
-        report.add_fa3_level(run, result, recorded)
-        return report.peer_speeds(run, result)[report.BEST] / 1e12
-
-    assert level("NVIDIA H100", rows.Recorded(756, 634)) == pytest.approx(500 * 1.19)
-    assert level("NVIDIA H100", rows.Recorded(394, 445)) == 500
-    assert level("NVIDIA H100", rows.Recorded(601)) == 601
-    assert level("NVIDIA A100", rows.Recorded(601)) == 500

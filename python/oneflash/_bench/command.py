@@ -16,11 +16,14 @@ import torch
 
 import oneflash
 from oneflash import _abi
-from oneflash._bench import contestants, report, rows, timing
+from oneflash._bench import contestants, report, rows, sweep, timing, upstream
 from oneflash._bench.contestants import PEERS, Contestant
+from oneflash._bench.graphs import one_stream
 from oneflash._bench.race import race_row
 from oneflash._bench.report import Run
 from oneflash._bench.rows import Row
+
+_SWEEP_TURNS, _SWEEP_TURN_SECONDS = 3, 0.002
 
 
 def _require_known(option: str, given: Iterable[str], known: Iterable[str]) -> None:
@@ -45,18 +48,33 @@ def _require_room(row: Row, on_gpu: bool) -> None:
 
 def _directions(row: Row, arguments: argparse.Namespace) -> list[str]:
     wanted = arguments.passes or row.passes
-    return [each for each in wanted if each == "forward" or row.passes != ("forward",)]
+    return [each for each in wanted if each == "forward" or row.passes != rows.FORWARD]
+
+
+def _draw_sweep(arguments: argparse.Namespace) -> list[Row]:
+    if "sweep" not in arguments.groups:
+        for option in ("seed", "draws", "families"):
+            if getattr(arguments, option) is not None:
+                raise ValueError(f"--{option} is given, but applies only to the group sweep")
+        return []
+    families = arguments.families or sweep.FAMILIES
+    _require_known("a family", families, sweep.FAMILIES)
+    drawn = sweep.draw(arguments.seed or 0, arguments.draws or 200)
+    if not (kept := [row for row in drawn if row.family in families]):
+        raise ValueError(f"--draws is {len(drawn)}, but that is too few to draw any of {families}")
+    return kept
 
 
 def _select_rows(arguments: argparse.Namespace, on_gpu: bool) -> dict[str, list[Row]]:
     known = rows.groups(torch.get_num_threads())
+    known["sweep"] = _draw_sweep(arguments)
     _require_known("a group", arguments.groups, known)
     default = ["grid", "model", "decode"] if on_gpu else ["small"]
     chosen = {
         name: known[name] for name in arguments.groups or ([] if arguments.shape else default)
     }
     if arguments.shape:
-        usual = ("cudnn", "flash", "efficient", "fa3") if on_gpu else ("torch",)
+        usual = rows.FUSED_PEERS if on_gpu else ("torch",)
         chosen["custom"] = [rows.parse_shape(text, usual) for text in arguments.shape]
         for row in chosen["custom"]:
             _require_room(row, on_gpu)
@@ -93,16 +111,34 @@ def _start_run(timer: timing.Timer, ours: Sequence[Contestant]) -> Run:
         "device_name": device_name,
         "turns": timer.turns,
         "pause_seconds": timer.pause_seconds,
-        "ceiling": {"name": ceiling_name, "speed": ceiling_speed},
+        "ceiling": {
+            "name": ceiling_name,
+            "speed": ceiling_speed,
+            "bytes": timing.memory_ceiling(timer),
+        },
+        "timing": {},
         "ours": [contestant.name for contestant in ours],
         "results": [],
     }
 
 
-def _save(run: Run, path: Path | None) -> None:
+def _save(run: Run, path: Path | None, finished: bool = False) -> None:
     if path is not None:
-        text = json.dumps({**run, "summary": report.summarise(run)}, indent=1)
-        path.write_text(text + "\n", encoding="utf-8")
+        # Summarising and indenting after each row would slow a sweep.
+        whole = {**run, "summary": report.summarise(run)} if finished else run
+        path.write_text(json.dumps(whole, indent=1 if finished else None) + "\n", encoding="utf-8")
+
+
+def _timer(device: torch.device, arguments: argparse.Namespace, group: str = "") -> timing.Timer:
+    brief = group == "sweep"
+    turn_seconds = _SWEEP_TURN_SECONDS if brief else None
+    return timing.Timer(
+        device,
+        turns=arguments.turns or (_SWEEP_TURNS if brief else timing.Timer.turns),
+        pauses=not arguments.sustained,
+        turn_seconds=arguments.turn_ms / 1000 if arguments.turn_ms else turn_seconds,
+        drops_slow_peers=brief,
+    )
 
 
 def _race_group(
@@ -113,27 +149,21 @@ def _race_group(
     timer: timing.Timer,
     arguments: argparse.Namespace,
 ) -> None:
-    peers = list(dict.fromkeys(name for row in members for name in row.peers))
-    if "fa3" in peers and contestants.real_fa3() is None:
-        peers.remove("fa3")
-    carried = "H100" in run["device_name"] and "fa3" not in peers
-    carried = carried and any(row.recorded for row in members)
-    columns = [*run["ours"], *peers, *[report.FA3_LEVEL] * carried]
-    table = report.Table(run, group, [row.name for row in members], columns)
+    named = dict.fromkeys(name for row in members for name in row.peers)
+    peers = [name for name in named if not upstream.is_missing(name)]
+    run["timing"][group] = {"turns": timer.turns, "turn_seconds": timer.turn}
+    table = report.Table(run, group, [row.name for row in members], [*run["ours"], *peers])
     for row in members:
         racing = [*ours, *(PEERS[name] for name in row.peers if name in peers)]
-        recorded = dict(zip(rows.PASSES, row.recorded))
         try:
             for result in race_row(row, _directions(row, arguments), racing, timer):
                 result["group"] = group
-                if result["pass"] in recorded:
-                    report.add_fa3_level(run, result, recorded[result["pass"]])
                 run["results"].append(result)
                 print(*table.lines(result), sep="\n", flush=True)
-                _save(run, arguments.json)  # a run that is cut short keeps what it has
         except (RuntimeError, MemoryError, ValueError) as error:
             run["failed_rows"] = [*run.get("failed_rows", []), row.name]
             print(f"{row.name}: failed: {str(error).strip().splitlines()[0]}", flush=True)
+        _save(run, arguments.json)  # a run that is cut short keeps what it has
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -152,15 +182,21 @@ def main(arguments: argparse.Namespace) -> int:
         from oneflash._bench import chart
 
     warnings.simplefilter("ignore", UserWarning)  # torch explains at length why a kernel refuses
-    timer = timing.Timer(device, arguments.turns, 0.0 if arguments.sustained else 0.06)
-    run = _start_run(timer, ours)
+    run = _start_run(_timer(device, arguments), ours)
+    if "sweep" in selected:
+        run["seed"] = arguments.seed or 0
     unit, scale = report.unit_of(run, {"decode": False})
     print(f"oneflash {run['oneflash']} and torch {run['torch']} on {run['device_name']}")
-    print(f"Ceiling: {run['ceiling']['name']}, {run['ceiling']['speed'] / scale:.0f} {unit}")
-    for group, members in selected.items():
-        _race_group(run, group, members, ours, timer, arguments)
+    ceiling = run["ceiling"]
+    print(
+        f"Ceilings: {ceiling['name']}, {ceiling['speed'] / scale:.0f} {unit}; "
+        f"reading memory, {ceiling['bytes'] / 1e9:.0f} GB/s"
+    )
+    with one_stream(device):
+        for group, members in selected.items():
+            _race_group(run, group, members, ours, _timer(device, arguments, group), arguments)
     print(*report.summary_lines(run), sep="\n")
-    _save(run, arguments.json)
+    _save(run, arguments.json, finished=True)
     if arguments.chart:
         chart.draw(run, arguments.chart)
     statuses = {

@@ -18,12 +18,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import oneflash
-from oneflash import _abi
-from oneflash._activate import is_alias
-from oneflash._bench.report import BEST, FA3_LEVEL
-from oneflash._bench.workload import Workload
+from oneflash._bench import upstream
+from oneflash._bench.other_build import OtherBuild
+from oneflash._bench.report import BEST
+from oneflash._bench.rows import FORWARD
+from oneflash._bench.workload import SCORE_OPTIONS, Workload
 
 Attend = Callable[[Tensor, Tensor, Tensor, Optional[Tensor]], Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadsFirst:
+    """A function of (batch, heads, rows, dim). The race transposes for it, outside the timing."""
+
+    attend: Attend
 
 
 class NotApplicable(Exception):
@@ -33,7 +41,7 @@ class NotApplicable(Exception):
 @dataclasses.dataclass(frozen=True)
 class Contestant:
     name: str
-    prepare: Callable[[Workload], Attend]
+    prepare: Callable[[Workload], Attend | HeadsFirst]
     # Entered around the calls, outside the timed region.
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     is_ours: bool = False
@@ -44,21 +52,36 @@ def _refuse_if(condition: object, reason: str) -> None:
         raise NotApplicable(reason)
 
 
-def _oneflash(work: Workload) -> Attend:
+def _require_dense(work: Workload) -> None:
+    row = work.row
+    _refuse_if(row.lengths or row.page, "takes neither ragged batches nor pages")
+    _refuse_if(row.cache_dtype == "fp8", "takes no float8")
+
+
+def _require_no_mask(work: Workload) -> None:
+    masked = work.mask is not None or work.bias is not None or work.mask_function
+    _refuse_if(masked, "takes no mask or bias")
+
+
+def _require_option(work: Workload, *taken: str) -> None:
+    feature = work.row.feature
+    _refuse_if(feature in SCORE_OPTIONS and feature not in taken, f"has no {feature}")
+
+
+def _oneflash(work: Workload, build: Any = oneflash) -> Attend:
     row = work.row
     options: dict[str, Any] = {"causal": row.causal, **work.feature_options}
     if row.window:
         options["window"] = (row.window - 1, 0)
     if row.decode:
-        lengths, table = work.cache_seqlens, work.block_table
-        return lambda q, k, v, _: oneflash.cache_attention(
-            q, k, v, lengths, block_table=table, **options
-        )
+        lengths = work.cache_seqlens
+        options.update(block_table=work.block_table, cu_seqlens_q=work.offsets)
+        return lambda q, k, v, bias: build.cache_attention(q, k, v, lengths, bias=bias, **options)
     if row.deterministic:
         options["deterministic"] = True
     if row.packed:
-        return lambda q, k, v, _: oneflash.varlen_attention(q, k, v, work.offsets, **options)
-    return lambda q, k, v, bias: oneflash.attention(q, k, v, bias=bias, **options)
+        return lambda q, k, v, _: build.varlen_attention(q, k, v, work.offsets, **options)
+    return lambda q, k, v, bias: build.attention(q, k, v, bias=bias, **options)
 
 
 def _alias(work: Workload) -> Attend:
@@ -69,41 +92,61 @@ def _alias(work: Workload) -> Attend:
     return lambda q, k, v, _: flash_attn_func(q, k, v, causal=work.row.causal)
 
 
-def _require_dense(work: Workload) -> None:
+def _alibi_bias(work: Workload) -> Tensor:
     row = work.row
-    _refuse_if(row.lengths or row.page, "takes neither ragged batches nor pages")
-    _refuse_if(row.cache_dtype == "fp8", "takes no float8")
+    key = torch.arange(row.keys, device=work.device)
+    query = torch.arange(row.keys - row.queries, row.keys, device=work.device)
+    slopes: Tensor = work.feature_options["alibi_slopes"]
+    return (-slopes[None, :, None, None] * (query[:, None] - key).abs()).to(work.q.dtype)
 
 
-def _sdpa(work: Workload) -> Attend:
+def _sdpa(work: Workload, function: Any = scaled_dot_product_attention) -> HeadsFirst:
     row = work.row
     _require_dense(work)
+    _require_option(work, "dropout", "alibi")
     _refuse_if(row.window or work.mask_function, "takes no sparse mask")
-    _refuse_if(row.causal and row.queries != row.keys, "aligns a causal mask to the top left")
+    causal = row.causal and row.queries > 1
+    _refuse_if(causal and row.queries != row.keys, "aligns a causal mask to the top left")
     _refuse_if(row.latent, "has no kernel for latent attention")
     grouped = {"enable_gqa": True} if row.heads != row.kv_heads else {}
+    mask = _alibi_bias(work) if row.feature == "alibi" else work.mask
+    dropout = work.feature_options.get("dropout", 0.0)
+    return HeadsFirst(
+        lambda q, k, v, bias: function(
+            q, k, v, mask if bias is None else bias, dropout, causal, **grouped
+        )
+    )
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = scaled_dot_product_attention(q, k, v, bias, 0.0, row.causal, **grouped)
-        return out.transpose(1, 2)
 
-    return attend
+def _our_sdpa(work: Workload) -> HeadsFirst:
+    _require_option(work)
+    return _sdpa(work, oneflash.scaled_dot_product_attention)
 
 
-def _flash(work: Workload) -> Attend:
+def _flash(work: Workload) -> Attend | HeadsFirst:
+    """torch's FA2. Only its operator takes packed rows, windows and fewer causal queries."""
     row = work.row
-    if not row.packed:
+    if not (row.packed or row.window or (row.causal and row.queries != row.keys)):
         return _sdpa(work)
-    ragged = (work.offsets, work.offsets, row.keys, row.keys, 0.0, row.causal, False)
-    return lambda q, k, v, _: torch.ops.aten._flash_attention_forward(q, k, v, *ragged)[0]
+    if not row.packed:
+        _require_dense(work)
+    _require_no_mask(work)
+    _require_option(work)
+    queries = row.keys if row.packed else row.queries
+    arguments = (work.offsets, work.offsets, queries, row.keys, 0.0, row.causal, False)
+    window = {"window_size_left": row.window - 1, "window_size_right": 0} if row.window else {}
+    operator = torch.ops.aten._flash_attention_forward
+    return lambda q, k, v, _: operator(q, k, v, *arguments, **window)[0]
 
 
 def _stored(work: Workload) -> Attend:
     row = work.row
     _require_dense(work)
+    _require_option(work)
     _refuse_if(row.causal and row.queries > row.keys, "gives NaN for a row that sees no key")
     hidden = ~work.visible(torch.arange(row.queries, device=work.device), row.queries, row.keys)
+    if work.mask is not None:
+        hidden = hidden | ~work.mask
 
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
         if row.heads != row.kv_heads:
@@ -117,47 +160,88 @@ def _stored(work: Workload) -> Attend:
     return attend
 
 
-def _flex(work: Workload) -> Attend:
+def _score_mod(work: Workload) -> Callable[..., Tensor]:
+    if work.row.feature == "softcap":
+        cap = work.feature_options["softcap"]
+        return lambda score, batch, head, query, key: cap * torch.tanh(score / cap)
+    slopes = work.feature_options["alibi_slopes"]
+    return lambda score, batch, head, query, key: score - slopes[head] * (query - key).abs()
+
+
+def _flex(work: Workload) -> HeadsFirst:
     row = work.row
     _require_dense(work)
-    _refuse_if(work.mask_function is None, "is raced on sparse masks only")
     flex = importlib.import_module("torch.nn.attention.flex_attention")
+    if work.mask_function is not None:
+        lengths = (row.queries, row.keys)
+        options = {
+            "block_mask": flex.create_block_mask(work.mask_function, 1, 1, *lengths, work.device)
+        }
+    elif row.feature in ("softcap", "alibi"):
+        options = {"score_mod": _score_mod(work)}
+    else:
+        raise NotApplicable("is raced on sparse masks, softcap and ALiBi only")
     # The backward is timed over one retained graph, which donated buffers would forbid.
     config: Any = importlib.import_module("torch._functorch.config")
     config.donated_buffer = False
-    mask = flex.create_block_mask(work.mask_function, 1, 1, row.queries, row.keys, work.device)
+    config = importlib.import_module("torch._dynamo.config")
+    config.cache_size_limit = 64  # past this limit it would run uncompiled
     compiled = torch.compile(flex.flex_attention, dynamic=False)
-
-    def attend(q: Tensor, k: Tensor, v: Tensor, _: Tensor | None) -> Tensor:
-        out: Tensor = compiled(*(x.transpose(1, 2) for x in (q, k, v)), block_mask=mask)
-        return out.transpose(1, 2)
-
-    return attend
+    return HeadsFirst(lambda q, k, v, _: compiled(q, k, v, **options))
 
 
-@functools.cache
-def real_fa3() -> Any:
-    """FlashAttention-3's module, if it is installed and is not our own alias."""
-    try:
-        module = importlib.import_module("flash_attn_interface")
-    except ImportError:
-        return None
-    return None if is_alias(module.__file__) else module
+def _out_of(result: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _fa3(work: Workload) -> Attend:
-    row, fa3 = work.row, real_fa3()
+    row, fa3 = work.row, upstream.fa3()
     _refuse_if(fa3 is None, "is not installed")
-    _refuse_if(work.bias is not None or work.mask_function, "takes no mask or bias")
-    options = {"causal": row.causal, "window_size": (row.window - 1, -1)}
+    _require_no_mask(work)
+    _require_option(work, "softcap")
+    options = {"causal": row.causal, "window_size": (row.window - 1, -1), **work.feature_options}
     if row.decode:
-        options.update(cache_seqlens=work.cache_seqlens, page_table=work.block_table)
-        return lambda q, k, v, _: fa3.flash_attn_with_kvcache(q, k, v, **options)
+        options.update(cache_seqlens=work.cache_seqlens, page_table=work.block_table, num_splits=0)
+        if work.offsets is not None:
+            options.update(cu_seqlens_q=work.offsets, max_seqlen_q=row.queries)
+        if row.latent:  # it takes the rotary part as q and k, and the rest as qv and v
+            cut = row.value_dim
+            options.update(qv=work.q[..., :cut], softmax_scale=row.dim**-0.5)
+            return lambda q, k, v, _: _out_of(
+                fa3.flash_attn_with_kvcache(q[..., cut:], k[..., cut:], v, **options)
+            )
+        return lambda q, k, v, _: _out_of(fa3.flash_attn_with_kvcache(q, k, v, **options))
     options["deterministic"] = row.deterministic
     if row.packed:
         ragged = (work.offsets, work.offsets, row.keys, row.keys)
-        return lambda q, k, v, _: fa3.flash_attn_varlen_func(q, k, v, *ragged, **options)
-    return lambda q, k, v, _: fa3.flash_attn_func(q, k, v, **options)
+        return lambda q, k, v, _: _out_of(fa3.flash_attn_varlen_func(q, k, v, *ragged, **options))
+    if row.passes == FORWARD:
+        options["num_splits"] = 0  # its own choice, where the default is 1
+    return lambda q, k, v, _: _out_of(fa3.flash_attn_func(q, k, v, **options))
+
+
+def _fa4(work: Workload) -> Attend:
+    row, fa4 = work.row, upstream.fa4()
+    _refuse_if(fa4 is None, "is not installed")
+    _require_no_mask(work)
+    _require_option(work, "softcap", "sinks")
+    options = {"causal": row.causal, "deterministic": row.deterministic, **work.feature_options}
+    if "sinks" in options:
+        options["learnable_sink"] = options.pop("sinks")
+    if row.window:
+        options["window_size"] = (row.window - 1, 0)
+    function = fa4.flash_attn_varlen_func if row.packed or row.decode else fa4.flash_attn_func
+    if work.offsets is not None:
+        options.update(cu_seqlens_q=work.offsets, max_seqlen_q=max(work.query_lengths))
+    if row.packed:
+        options.update(cu_seqlens_k=work.offsets, max_seqlen_k=row.keys)
+    if row.decode:
+        options.update(seqused_k=work.cache_seqlens, page_table=work.block_table)
+    if row.passes == FORWARD:
+        with contextlib.suppress(AssertionError, NotImplementedError):  # not every GPU can split
+            function(work.q, work.k, work.v, num_splits=0, **options)
+            options["num_splits"] = 0
+    return lambda q, k, v, _: _out_of(function(q, k, v, **options))
 
 
 def _only(backend: SDPBackend) -> Callable[[], contextlib.AbstractContextManager[Any]]:
@@ -172,9 +256,11 @@ PEERS = {
         Contestant("efficient", _sdpa, _only(SDPBackend.EFFICIENT_ATTENTION)),
         Contestant("torch", _sdpa),
         Contestant("fa3", _fa3),
+        Contestant("fa4", _fa4),
         Contestant("flex", _flex),
         Contestant("stored", _stored),
         Contestant("alias", _alias, is_ours=True),
+        Contestant("sdpa", _our_sdpa, is_ours=True),
     )
 }
 
@@ -183,26 +269,24 @@ def variant(text: str) -> Contestant:
     """oneflash under the environment of "NAME" or "NAME:VARIABLE=VALUE,VARIABLE=VALUE"."""
     name, _, settings = text.partition(":")
     pairs = [setting.partition("=") for setting in settings.split(",") if settings]
-    if name in ("", *PEERS, BEST, FA3_LEVEL) or not all(key and equals for key, equals, _ in pairs):
+    if name in ("", *PEERS, BEST) or not all(key and equals for key, equals, _ in pairs):
         raise ValueError(
             f"--variant is {text!r}, but must be NAME or NAME:VARIABLE=VALUE[,VARIABLE=VALUE], "
             "with a name that no peer has"
         )
     environment = {key: value for key, _, value in pairs}
     path = environment.get("ONEFLASH_LIBRARY")
-    library = _abi.load(Path(path).resolve()) if path else _abi.library
+    build = OtherBuild(Path(path).resolve()) if path else oneflash
 
     @contextlib.contextmanager
     def context() -> Iterator[None]:
         before = {key: os.environ[key] for key in environment if key in os.environ}
-        usual, _abi.library = _abi.library, library
         os.environ.update(environment)
         try:
             yield
         finally:
-            _abi.library = usual
             for key in environment:
                 del os.environ[key]
             os.environ.update(before)
 
-    return Contestant(name, _oneflash, context, is_ours=True)
+    return Contestant(name, functools.partial(_oneflash, build=build), context, is_ours=True)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import statistics
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
-
-from oneflash._bench.rows import RECORDED_ON, Recorded
 
 Result = dict[str, Any]
 Run = dict[str, Any]
 
-FA3_LEVEL = "fa3 level"
 BEST = "best peer"
+RANKED = ("hard", "sweep")  # groups whose rows are too unlike to compare but by their ratios
+_OUR_ROUTES = ("alias", "sdpa")
+_IN_MICROSECONDS = ("host", *RANKED)
+_WORST_ROWS = 15
 
 
 def unit_of(run: Run, result: Result) -> tuple[str, float]:
@@ -26,22 +29,25 @@ def speed_of(result: Result, name: str) -> float | None:
     return speed
 
 
-def add_fa3_level(run: Run, result: Result, recorded: Recorded) -> None:
-    """What FA3 would reach here, where it is not installed and the GPU is the recorded one's."""
-    if "H100" not in run["device_name"] or speed_of(result, "fa3"):
-        return
-    cudnn = speed_of(result, "cudnn")
-    if cudnn and recorded.cudnn:
-        speed, basis = cudnn * round(recorded.fa3 / recorded.cudnn, 2), "ratio"
-    else:
-        speed, basis = recorded.fa3 * unit_of(run, result)[1], "absolute"
-    result["entries"][FA3_LEVEL] = {"status": "ok", "speed": speed, "carried_over": basis}
-
-
 def peer_speeds(run: Run, result: Result) -> dict[str, float]:
-    names = [name for name in result["entries"] if name not in (*run["ours"], "alias")]
+    names = [name for name in result["entries"] if name not in (*run["ours"], *_OUR_ROUTES)]
     speeds = {name: speed for name in names if (speed := speed_of(result, name))}
     return {**speeds, BEST: max(speeds.values())} if speeds else {}
+
+
+def ratio_to_best(run: Run, result: Result, ours: str) -> float | None:
+    speed, best = speed_of(result, ours), peer_speeds(run, result).get(BEST)
+    return speed / best if speed and best else None
+
+
+def _share_of_ceiling(run: Run, result: Result) -> str:
+    """The least time that the bytes or the products need, whichever is more, over our time."""
+    least = {
+        "bytes": result["bytes"] / run["ceiling"]["bytes"],
+        "products": result["flops"] / run["ceiling"]["speed"],
+    }
+    bound = max(least, key=least.__getitem__)
+    return f"{least[bound] / result['entries'][run['ours'][0]]['seconds']:.0%} {bound}"
 
 
 class Table:
@@ -51,7 +57,7 @@ class Table:
         self.run, self.group, self.columns = run, group, columns
         self.name_width = max(map(len, [group, *rows]))
         self.titles = [*columns, *(f"{name}/best" for name in run["ours"])]
-        self.titles += ["us", "ceiling", "peak MB"]
+        self.titles += ["us", "ceiling".rjust(12), "peak MB"]
         self.unit = ""
 
     def _line(self, name: str, direction: str, cells: Sequence[str]) -> str:
@@ -61,7 +67,7 @@ class Table:
     def lines(self, result: Result) -> Iterator[str]:
         run, entries = self.run, result["entries"]
         unit, scale = unit_of(run, result)
-        if self.group == "host":
+        if self.group in _IN_MICROSECONDS:
             unit = "us"
         if unit != self.unit:
             self.unit = unit
@@ -71,16 +77,14 @@ class Table:
             if "speed" not in entry:
                 return str(entry.get("status", ""))
             value = entry["seconds"] * 1e6 if unit == "us" else entry["speed"] / scale
-            mark = {"ratio": "*", "absolute": "**"}.get(entry.get("carried_over", ""), "")
-            return f"{mark}{value:.{0 if value >= 100 else 1}f}"
+            return f"{value:.{0 if value >= 100 else 1}f}"
 
         cells = [figure(entries.get(name, {})) for name in self.columns]
-        best = peer_speeds(run, result).get(BEST)
-        speeds = [speed_of(result, name) for name in run["ours"]]
-        cells += [f"{speed / best:.2f}" if speed and best else "" for speed in speeds]
-        if speeds[0]:
+        ratios = (ratio_to_best(run, result, name) for name in run["ours"])
+        cells += [f"{ratio:.2f}" if ratio else "" for ratio in ratios]
+        if speed_of(result, run["ours"][0]):
             cells.append(f"{entries[run['ours'][0]]['seconds'] * 1e6:.1f}")
-            cells.append("" if result["decode"] else f"{speeds[0] / run['ceiling']['speed']:.0%}")
+            cells.append(_share_of_ceiling(run, result))
             peaks = (entries.get(name, {}).get("peak_bytes") for name in self.columns)
             cells.append("/".join(f"{peak / 1e6:.0f}" for peak in peaks if peak is not None))
         yield self._line(result["row"], result["pass"], cells).rstrip()
@@ -94,8 +98,12 @@ class Table:
 def _sections(run: Run) -> Iterator[tuple[str, list[Result]]]:
     sections: dict[str, list[Result]] = {}
     for result in run["results"]:
-        sections.setdefault(f"{result['group']} {result['pass']}", []).append(result)
+        group = result["group"]
+        section = group if group in RANKED else f"{group} {result['pass']}"
+        sections.setdefault(section, []).append(result)
     for result in run["results"]:
+        if result["family"]:
+            sections.setdefault(f"sweep, {result['family']}", []).append(result)
         if result["group"] == "grid" and result["row"].endswith(" 1024"):
             sections.setdefault("grid at 1024 tokens", []).append(result)
     return iter(sections.items())
@@ -115,7 +123,9 @@ def summarise(run: Run) -> list[dict[str, Any]]:
                 for peer, other in others.items() if speed else ():
                     row = f"{result['row']} {result['pass']}"
                     ratios.setdefault(peer, {})[row] = (speed or 0.0) / other
-            if len(ratios.keys() - {*run["ours"]}) == 2:
+            if section.startswith("sweep, "):
+                ratios = {peer: ratios[peer] for peer in (BEST, *run["ours"]) if peer in ratios}
+            elif len(ratios.keys() - {*run["ours"]}) == 2:
                 del ratios[BEST]  # it repeats the only peer
             for peer, by_row in ratios.items():
                 worst = min(by_row, key=by_row.__getitem__)
@@ -127,6 +137,7 @@ def summarise(run: Run) -> list[dict[str, Any]]:
                         "geometric_mean": statistics.geometric_mean(by_row.values()),
                         "worst": by_row[worst],
                         "worst_row": worst,
+                        "ahead": sum(ratio >= 1 for ratio in by_row.values()) / len(by_row),
                         "rows": len(by_row),
                         "of": len(results),
                     }
@@ -134,7 +145,37 @@ def summarise(run: Run) -> list[dict[str, Any]]:
     return summary
 
 
+def _worst_lines(run: Run) -> Iterator[str]:
+    ours = run["ours"][0]
+    ranked = [
+        (ratio, result)
+        for result in run["results"]
+        if result["group"] in RANKED and (ratio := ratio_to_best(run, result, ours))
+    ]
+    if ranked:
+        yield f"\nWorst rows of {ours}"
+    for ratio, result in sorted(ranked, key=lambda each: each[0])[:_WORST_ROWS]:
+        entries, speeds = result["entries"], peer_speeds(run, result)
+        peer = max(speeds, key=speeds.__getitem__)
+        yield (
+            f"{ratio:.2f}  {result['row']}, {result['pass']}: {entries[ours]['seconds'] * 1e6:.1f} "
+            f"us, {_share_of_ceiling(run, result)}; {peer} {entries[peer]['seconds'] * 1e6:.1f} us"
+        )
+        for plan in entries[ours].get("plans", []):
+            yield textwrap.indent(plan, " " * 6)
+
+
+def _setup_line(run: Run) -> str:
+    spent: dict[str, float] = collections.defaultdict(float)
+    for result in run["results"]:
+        for name, entry in result["entries"].items():
+            spent[name] += entry.get("setup_seconds", 0.0)
+    shares = ", ".join(f"{name} {seconds:.1f}" for name, seconds in spent.items())
+    return f"Seconds spent compiling, checking and capturing: {shares}."
+
+
 def summary_lines(run: Run) -> Iterator[str]:
+    yield from _worst_lines(run)
     summary = summarise(run)
     labels = [f"{each['section']}: {each['ours']} / {each['against']}" for each in summary]
     if summary:
@@ -142,13 +183,10 @@ def summary_lines(run: Run) -> Iterator[str]:
     for label, each in zip(labels, summary):
         yield (
             f"{label.ljust(max(map(len, labels)))}  {each['geometric_mean']:.3f} over "
-            f"{each['rows']} of {each['of']} rows; worst {each['worst']:.3f} ({each['worst_row']})"
+            f"{each['rows']} of {each['of']} rows; {each['ahead']:.0%} at 1.0 or more; "
+            f"worst {each['worst']:.3f} ({each['worst_row']})"
         )
     yield f"\n'us' and 'ceiling' are {run['ours'][0]}'s. n/a: not installed, or cannot run the row."
     if run["device"] == "cuda":
         yield "Peak memory is beyond the inputs, in column order; a backward's covers both passes."
-    if any(FA3_LEVEL in result["entries"] for result in run["results"]):
-        yield (
-            f"FA3 was not run. Its level is carried over from {RECORDED_ON}:\n"
-            "  * is this run's cuDNN times the FA3/cuDNN ratio there; ** is FA3's figure there."
-        )
+    yield _setup_line(run)

@@ -1,23 +1,17 @@
-"""The shapes that are raced, with the figures recorded for FlashAttention-3 on an H100."""
+"""What a row is, and the fixed groups of rows."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 PASSES = ("forward", "backward")
+FORWARD = ("forward",)
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
-
-RECORDED_ON = "an H100 SXM at 700 W, with torch 2.11, cuDNN 9.19 and FA3 of 2026-08-15"
-
-
-class Recorded(NamedTuple):
-    """Speeds from one run on RECORDED_ON, in the row's unit."""
-
-    fa3: float
-    cudnn: float | None = None
+FUSED_PEERS = ("cudnn", "flash", "efficient", "fa3", "fa4")
+_GRID_LENGTHS = (1024, 4096, 16384)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +29,17 @@ class Row:
     window: int = 0  # the keys that a causal query sees, itself included
     deterministic: bool = False
     lengths: tuple[int, ...] = ()  # of packed sequences or of cached ones, in place of batch x keys
+    query_lengths: tuple[int, ...] = ()  # of packed queries over a cache
     feature: str = ""  # see workload.py
-    decode: bool = False  # one query a sequence over a cache, measured in GB/s
+    decode: bool = False  # over a cache, by default with one query a sequence
     page: int = 0
     cache_dtype: str = ""
     latent: bool = False  # v is the start of k
     passes: tuple[str, ...] = PASSES
-    peers: tuple[str, ...] = ("cudnn", "flash", "fa3")
-    recorded: tuple[Recorded, ...] = ()  # for each pass
+    peers: tuple[str, ...] = ("cudnn", "flash", "fa3", "fa4")
+    graphed: bool = False  # replayed from a CUDA graph, as a row over a cache always is
+    busy_multiprocessors: int = 0  # held by another kernel meanwhile
+    family: str = ""  # of the sweep
 
     def __post_init__(self) -> None:
         defaults: dict[str, Any] = {
@@ -56,12 +53,19 @@ class Row:
         if self.lengths:
             object.__setattr__(self, "batch", len(self.lengths))
             object.__setattr__(self, "keys", max(self.lengths))
+        if self.query_lengths:
+            object.__setattr__(self, "queries", max(self.query_lengths))
         if self.decode or self.dtype == "fp8":
-            object.__setattr__(self, "passes", ("forward",))
+            object.__setattr__(self, "passes", FORWARD)
 
     @property
     def packed(self) -> bool:
         return bool(self.lengths) and not self.decode
+
+    @property
+    def serving(self) -> bool:
+        """Whether the keys come from a cache, which a model finds in memory and not in L2."""
+        return self.decode or (self.passes == FORWARD and self.causal and self.queries < self.keys)
 
     @property
     def input_bytes(self) -> int:
@@ -75,58 +79,23 @@ def _mask(causal: bool) -> str:
     return "causal" if causal else "full"
 
 
-def _both(*figures: float) -> tuple[Recorded, ...]:
-    """From FA3's and cuDNN's forward figures, then their backward ones."""
-    return Recorded(*figures[:2]), Recorded(*figures[2:])
-
-
-def _fa3(*figures: float) -> tuple[Recorded, ...]:
-    return tuple(map(Recorded, figures))
-
-
-_GRID = {
-    (64, False, 1024): (394, 445, 403, 343),
-    (64, False, 4096): (534, 486, 545, 458),
-    (64, False, 16384): (591, 496, 590, 484),
-    (64, True, 1024): (296, 346, 259, 232),
-    (64, True, 4096): (495, 440, 492, 378),
-    (64, True, 16384): (577, 480, 596, 451),
-    (128, False, 1024): (629, 614, 451, 419),
-    (128, False, 4096): (730, 675, 610, 555),
-    (128, False, 16384): (763, 688, 670, 601),
-    (128, True, 1024): (450, 441, 304, 284),
-    (128, True, 4096): (681, 577, 545, 470),
-    (128, True, 16384): (756, 634, 660, 582),
-    (256, False, 1024): (661, 631, 347, 291),
-    (256, False, 4096): (793, 726, 457, 394),
-    (256, False, 16384): (830, 751, 494, 375),
-    (256, True, 1024): (474, 460, 253, 240),
-    (256, True, 4096): (716, 602, 428, 366),
-    (256, True, 16384): (815, 652, 497, 414),
-}
-
-
 def _grid() -> Iterator[Row]:
-    for (dim, causal, length), figures in _GRID.items():
+    for dim, causal, length in itertools.product((64, 128, 256), (False, True), _GRID_LENGTHS):
         name = f"d{dim} {_mask(causal)} {length}"
-        shape = (16384 // length, length, 2048 // dim, dim)
-        yield Row(name, *shape, causal=causal, recorded=_both(*figures))
+        yield Row(name, 16384 // length, length, 2048 // dim, dim, causal=causal)
 
 
 def _model() -> Iterator[Row]:
     llm: dict[str, Any] = {"heads": 32, "kv_heads": 8, "causal": True}
-    yield Row("language model", 2, 8192, **llm, recorded=_both(741, 635, 599, 530))
-    yield Row("diffusion", 1, 4608, 24, recorded=_both(704, 656, 599, 538))
-    yield Row("vision d72", 16, 1024, 16, 72, recorded=_both(362, 343, 268, 254))
-    yield Row("window", 2, 8192, **llm, window=1024, peers=("fa3",), recorded=_fa3(568, 380))
-    yield Row(
-        "deterministic", 4, causal=True, deterministic=True, peers=("fa3",), recorded=_fa3(683, 436)
-    )
+    yield Row("language model", 2, 8192, **llm)
+    yield Row("diffusion", 1, 4608, 24)
+    yield Row("vision d72", 16, 1024, 16, 72)
+    yield Row("window", 2, 8192, **llm, window=1024, peers=("flash", "fa3", "fa4"))
+    yield Row("deterministic", 4, causal=True, deterministic=True, peers=("fa3", "fa4"))
     mixed = (5000, 3100, 2048, 1777, 1200, 900, 650, 512, 400, 300, 210, 150, 100, 37)
     short = tuple(20 + 37 * index % 300 for index in range(256))
-    peers = ("flash", "fa3")
-    yield Row("packed mixed", **llm, lengths=mixed, peers=peers, recorded=_fa3(601, 428))
-    yield Row("packed short", heads=12, dim=64, lengths=short, peers=peers, recorded=_fa3(129, 106))
+    yield Row("packed mixed", **llm, lengths=mixed, peers=("flash", "fa3", "fa4"))
+    yield Row("packed short", heads=12, dim=64, lengths=short, peers=("flash", "fa3", "fa4"))
 
 
 def _uneven() -> Iterator[Row]:
@@ -141,11 +110,9 @@ def _uneven() -> Iterator[Row]:
 
 
 def _fp8() -> Iterator[Row]:
-    figures = {(128, False): 997, (128, True): 951, (256, False): 1265, (256, True): 1206}
-    for (dim, causal), figure in figures.items():
-        options: dict[str, Any] = {"dtype": "fp8", "causal": causal, "peers": ("fa3",)}
+    for dim, causal in itertools.product((128, 256), (False, True)):
         name = f"fp8 d{dim} {_mask(causal)}"
-        yield Row(name, 2, 8192, 2048 // dim, dim, **options, recorded=_fa3(figure))
+        yield Row(name, 2, 8192, 2048 // dim, dim, dtype="fp8", causal=causal, peers=("fa3", "fa4"))
 
 
 def _wide() -> Iterator[Row]:
@@ -162,9 +129,8 @@ def _stored() -> Iterator[Row]:
 
 
 def _options() -> Iterator[Row]:
-    yield Row("no option", 4, peers=("flash",))
-    for feature in ("dropout", "alibi", "softcap", "sinks"):
-        yield Row(f"{feature} (the peer without)", 4, feature=feature, peers=("flash",))
+    for feature in ("", "dropout", "alibi", "softcap", "sinks"):
+        yield Row(feature or "no option", 4, feature=feature, peers=(*FUSED_PEERS, "flex"))
 
 
 def _masks() -> Iterator[Row]:
@@ -182,18 +148,10 @@ _DECODE: dict[str, Any] = {"decode": True, "heads": 32, "kv_heads": 8}
 
 
 def _decode() -> Iterator[Row]:
-    figures = {
-        (1, 4096, 0): Recorded(1005, 1389),
-        (1, 32768, 0): Recorded(2370, 2706),
-        (1, 131072, 0): Recorded(2928, 2998),
-        (16, 4096, 0): Recorded(2760, 2990),
-        (64, 8192, 0): Recorded(3115, 3140),
-        (64, 8192, 16): Recorded(3110),
-        (64, 8192, 256): Recorded(3116),
-    }
-    for (batch, keys, page), figure in figures.items():
-        name = f"decode {batch} x {keys}" + (f", pages of {page}" if page else "")
-        yield Row(name, batch, keys, **_DECODE, page=page, recorded=(figure,))
+    for batch, keys in ((1, 4096), (1, 32768), (1, 131072), (16, 4096), (64, 8192)):
+        yield Row(f"decode {batch} x {keys}", batch, keys, **_DECODE)
+    for page in (16, 256):
+        yield Row(f"decode 64 x 8192, pages of {page}", 64, 8192, **_DECODE, page=page)
 
 
 def _serving() -> Iterator[Row]:
@@ -205,9 +163,53 @@ def _serving() -> Iterator[Row]:
     yield Row("latent", 64, 8192, 16, 576, kv_heads=1, value_dim=512, decode=True, latent=True)
 
 
+def _hard_serving() -> Iterator[Row]:
+    llm: dict[str, Any] = {"heads": 32, "kv_heads": 8, "causal": True, "passes": FORWARD}
+    yield Row("17 queries on 32k keys", 1, 32768, **llm, queries=17)
+    yield Row("128 queries on 32k keys", 1, 32768, **llm, queries=128)
+    wider: dict[str, Any] = {**llm, "heads": 64}
+    yield Row("16 x 16 queries on 8k keys, 64 heads", 16, 8192, **wider, queries=16)
+    yield Row("decode, 71 heads on 1", 8, 8192, 71, 64, kv_heads=1, decode=True)
+    yield Row("256 queries on 32k keys, d64", 2, 32768, 8, 64, queries=256, passes=FORWARD)
+    for name, tokens, context, decodes, keys in (
+        ("2048 tokens beside 63 decodes on 4k", 2048, 2048, 63, 4096),
+        ("512 tokens on 16k beside 63 decodes on 2k", 512, 16384, 63, 2048),
+        ("512 tokens beside 7 decodes on 32k", 512, 512, 7, 32768),
+    ):
+        queries, lengths = (tokens,) + (1,) * decodes, (context,) + (keys,) * decodes
+        yield Row(name, **llm, decode=True, page=16, lengths=lengths, query_lengths=queries)
+    yield Row("decode with a padding mask", 1, 16384, **_DECODE, feature="padding")
+    for page in (1, 16):
+        name = f"2048 queries on 8k keys, pages of {page}"
+        yield Row(name, 2, 8192, **llm, queries=2048, decode=True, page=page)
+
+
+def _hard_short() -> Iterator[Row]:
+    yield Row("4096 windows of 49", 4096, 49, 3, 32, passes=("forward", "both"))
+    yield Row("4096 windows of 49, bias", 4096, 49, 3, 32, feature="bias", passes=FORWARD)
+    yield Row("1024 windows of 64", 1024, 64, 8, 64, passes=FORWARD)
+    yield Row("8192 sequences of 16", 8192, 16, 8, 64, passes=("both",))
+    yield Row("BERT, padding as a bias", 32, 512, 12, 64, feature="padding bias", passes=FORWARD)
+
+
+def _hard_conditions() -> Iterator[Row]:
+    for feature in ("falling scores", "wide scores"):
+        yield Row(f"causal 4096, {feature}", 4, causal=True, feature=feature, passes=FORWARD)
+    yield Row("full 4096, 16 multiprocessors busy", 4, busy_multiprocessors=16, passes=FORWARD)
+
+
+def _hard() -> Iterator[Row]:
+    for row in itertools.chain(_hard_serving(), _hard_short(), _hard_conditions()):
+        yield dataclasses.replace(row, peers=FUSED_PEERS, graphed=True)
+
+
 def _host() -> Iterator[Row]:
-    peers = ("torch", "alias", "fa3")
-    yield Row("host time of a tiny call", 1, 16, 2, 64, passes=("forward", "both"), peers=peers)
+    options: dict[str, Any] = {
+        "passes": ("forward", "both"),
+        "peers": ("torch", "alias", "sdpa", "fa3"),
+    }
+    yield Row("host time of a tiny call", 1, 16, 2, 64, **options)
+    yield Row("host time, causal 512", 1, 512, 8, 64, causal=True, **options)
 
 
 def _cpu(threads: int, lengths: tuple[int, ...], dims: tuple[int, ...]) -> Iterator[Row]:
@@ -236,6 +238,7 @@ def groups(threads: int) -> dict[str, list[Row]]:
         "bias": _bias(),
         "decode": _decode(),
         "serving": _serving(),
+        "hard": _hard(),
         "host": _host(),
         "small": _cpu(threads, (1024,), (64, 128)),
         "cpu": _cpu(threads, (512, 2048, 8192), (32, 64, 128)),

@@ -1,4 +1,4 @@
-"""The check of a contestant's results against float64."""
+"""The checks of a contestant's results: a sample against float64, and all against a peer's."""
 
 from __future__ import annotations
 
@@ -12,10 +12,21 @@ from oneflash._bench.workload import Workload
 
 _SAMPLED_ROWS = 48
 _TOLERANCES = {"fp32": 2e-3, "fp16": 4e-3, "bf16": 2e-2, "fp8": 8e-2}  # of the relative L2 error
+_MOST_APART = 0.1  # two contestants' results for one token and head, over their size
 
 
 class WrongResult(Exception):
     pass
+
+
+def agree(found: Sequence[Tensor], other: Sequence[Tensor]) -> bool:
+    """Whether two sets of results are alike for every token and head."""
+    for one, two in zip(found, other):
+        sizes = torch.linalg.vector_norm(two, dim=-1, dtype=torch.float32)
+        errors = torch.linalg.vector_norm(one - two, dim=-1, dtype=torch.float32)
+        if not (errors <= _MOST_APART * (sizes + sizes.square().mean().sqrt()) + 1e-3).all():
+            return False
+    return True
 
 
 class Sample:
@@ -24,13 +35,15 @@ class Sample:
     That keeps the check cheap at any length.
     """
 
-    def __init__(self, work: Workload, with_feature: bool) -> None:
+    def __init__(self, work: Workload) -> None:
         row = self.row = work.row
         self.work = work
-        options = work.feature_options if with_feature else {}
+        options = work.feature_options
         # A dropout mask is exported from the first head on, so that one is sampled.
         self.entry, self.head = (0, 0) if "dropout" in options else (row.batch - 1, row.heads - 1)
-        if row.lengths:
+        if row.query_lengths:
+            self.entry = row.query_lengths.index(row.queries)
+        elif row.lengths:
             self.entry = row.lengths.index(row.keys)
         queries, keys = work.query_lengths[self.entry], work.key_lengths[self.entry]
         self.rows = torch.linspace(0, queries - 1, _SAMPLED_ROWS).long().unique().to(work.device)
@@ -44,9 +57,11 @@ class Sample:
             distance = self.rows[:, None] + keys - queries - torch.arange(keys, device=work.device)
             scores = scores - options["alibi_slopes"][self.head] * distance.abs()
         if work.bias is not None:
-            scores = scores + work.bias[0, self.head, self.rows]
+            scores = scores + self._scores(work.bias)
         weights = scores.exp() * work.visible(self.rows, queries, keys)
-        sink = options["sinks"][self.head].exp() if "sinks" in options else 1e-100
+        if work.mask is not None:
+            weights = weights * self._scores(work.mask)
+        sink = options["sinks"][self.head].double().exp() if "sinks" in options else 1e-100
         weights = weights / (weights.sum(-1, keepdim=True) + sink)
         if "dropout" in options:
             share = options["dropout"]
@@ -54,10 +69,15 @@ class Sample:
             weights = weights * keep[0, 0, self.rows] / (1 - share)
         self.out, self.leaves = weights @ v, (q, k, v)
 
+    def _scores(self, x: Tensor) -> Tensor:
+        row = self.row
+        return x.expand(row.batch, row.heads, row.queries, -1)[self.entry, self.head, self.rows]
+
     def _sequence(self, x: Tensor) -> Tensor:
-        if not self.row.packed:
+        """Of queries, or of keys that are packed like them."""
+        if self.work.offsets is None:
             return x[self.entry]
-        lengths = self.work.key_lengths
+        lengths = self.work.query_lengths
         return x.narrow(0, sum(lengths[: self.entry]), lengths[self.entry])
 
     def _queries(self, x: Tensor) -> Tensor:
@@ -66,7 +86,10 @@ class Sample:
     def _keys(self, x: Tensor) -> Tensor:
         x = x.select(-2, self.head // (self.row.heads // self.row.kv_heads))
         table = self.work.block_table
-        own = self._sequence(x) if table is None else x.float()[table[self.entry]].flatten(0, 1)
+        if table is not None:
+            own = x.float()[table[self.entry]].flatten(0, 1)
+        else:
+            own = self._sequence(x) if self.row.packed else x[self.entry]
         return own[: self.work.key_lengths[self.entry]]
 
     def _require(self, name: str, whole: Tensor, found: Tensor, exact: Tensor) -> None:

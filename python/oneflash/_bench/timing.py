@@ -18,6 +18,8 @@ from typing import Any
 import torch
 
 _TURN_SECONDS = 0.02
+_PAUSE_IN_TURNS = 3
+_OUT_OF_THE_RACE = 1.5  # times the fastest peer's time
 
 
 @dataclasses.dataclass
@@ -26,6 +28,7 @@ class Job:
 
     call: Callable[[], object]
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    is_peer: bool = False
     turns: list[float] = dataclasses.field(default_factory=list)
 
     @property
@@ -35,14 +38,24 @@ class Job:
 
 @dataclasses.dataclass(frozen=True)
 class Timer:
-    """Jobs take turns: a pause, one warm call, then about 20 ms of calls. The median counts.
+    """Jobs take turns: a pause, one warm call, then a turn's worth of calls. The median counts.
 
     A GPU is limited by power, so without the pause each job would pay for the one before it.
     """
 
     device: torch.device
     turns: int = 5
-    pause_seconds: float = 0.06
+    pauses: bool = True
+    turn_seconds: float | None = None  # None: the usual length
+    drops_slow_peers: bool = False  # after their first turn
+
+    @property
+    def turn(self) -> float:
+        return self.turn_seconds or _TURN_SECONDS
+
+    @property
+    def pause_seconds(self) -> float:
+        return _PAUSE_IN_TURNS * self.turn * self.pauses
 
     def _time(self, call: Callable[[], object], count: int) -> float:
         if self.device.type == "cpu":
@@ -64,16 +77,24 @@ class Timer:
             with job.context():
                 estimate = self._time(job.call, 1)
                 for count in (3, 10):  # a first call is slow, and so is a GPU that stood idle
-                    if count * estimate < _TURN_SECONDS:
+                    if count * estimate < self.turn:
                         estimate = self._time(job.call, count)
                 estimates.append(estimate)
+        racing = list(zip(jobs, estimates))
         for _ in range(self.turns):
-            for job, estimate in zip(jobs, estimates):
+            for job, estimate in racing:
                 with job.context():
                     time.sleep(self.pause_seconds)
                     if estimate < 0.1:  # a longer call warms itself
                         job.call()
-                    job.turns.append(self._time(job.call, max(round(_TURN_SECONDS / estimate), 1)))
+                    job.turns.append(self._time(job.call, max(round(self.turn / estimate), 1)))
+            if self.drops_slow_peers:
+                best = min((job.seconds for job in jobs if job.is_peer), default=0.0)
+                racing = [
+                    (job, estimate)
+                    for job, estimate in racing
+                    if not job.is_peer or job.seconds < _OUT_OF_THE_RACE * best
+                ]
 
     def seconds(self, call: Callable[[], object]) -> float:
         call()
@@ -119,3 +140,10 @@ def ceiling(timer: Timer) -> tuple[str, float]:
     a, b = (torch.randn(side, side, dtype=dtype, device=timer.device) for _ in range(2))
     name = f"{side}-cubed {str(dtype).removeprefix('torch.')} matrix product"
     return name, 2.0 * side**3 / timer.seconds(lambda: a @ b)
+
+
+def memory_ceiling(timer: Timer) -> float:
+    """The bytes that the device reads in a second."""
+    count = 2**28 if timer.device.type == "cuda" else 2**26
+    values = torch.ones(count, device=timer.device)
+    return values.nbytes / timer.seconds(values.sum)

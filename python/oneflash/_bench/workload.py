@@ -14,10 +14,9 @@ from torch import Tensor
 import oneflash
 from oneflash._bench.rows import DTYPES, Row
 
-# Peers lack these or are slower with them, so they run without.
-SCORE_FEATURES = ("dropout", "alibi", "softcap", "sinks")
+SCORE_OPTIONS = ("dropout", "alibi", "softcap", "sinks")
 
-_COLD_BYTES = 400e6  # decode cycles through this much cache, so that none of it stays in L2
+_COLD_BYTES = 400e6  # serving cycles through this much cache, so that none of it stays in L2
 
 MaskFunction = Callable[[Any, Any, Tensor, Tensor], Tensor]
 
@@ -43,14 +42,17 @@ class Workload:
         torch.manual_seed(0)
         self.row, self.device = row, device
         self.key_lengths = list(row.lengths or [row.keys] * row.batch)
-        self.query_lengths = self.key_lengths if row.packed else [row.queries] * row.batch
-        self.offsets = self._ints([0, *itertools.accumulate(self.key_lengths)])
+        self.query_lengths = list(row.query_lengths or [row.queries] * row.batch)
+        if row.packed:
+            self.query_lengths = self.key_lengths
+        self.offsets: Tensor | None = None  # of packed queries, and of keys packed like them
+        if row.packed or row.query_lengths:
+            self.offsets = self._ints([0, *itertools.accumulate(self.query_lengths)])
         self.cache_seqlens = self._ints(self.key_lengths)
         self.block_table: Tensor | None = None
 
-        query_lead = key_lead = [sum(self.key_lengths)]
-        if not row.packed:
-            query_lead, key_lead = [row.batch, row.queries], [row.batch, row.keys]
+        query_lead = [row.batch, row.queries] if self.offsets is None else [sum(self.query_lengths)]
+        key_lead = query_lead if row.packed else [row.batch, row.keys]
         if row.page:
             key_lead = [self._shuffle_pages(), row.page]
         self.q = self._randn(*query_lead, row.heads, row.dim)
@@ -59,15 +61,40 @@ class Workload:
         if not row.latent:
             v = self._randn(*key_lead, row.kv_heads, row.value_dim, dtype=row.cache_dtype)
         self.k, self.v = k, v
+        self._shape_scores()
         self.caches = [(k, v)]
-        if row.decode:
+        if row.serving:
             for _ in range(1, min(math.ceil(_COLD_BYTES / self.cache_bytes), 256)):
                 copy = k.clone()
                 self.caches.append((copy, copy[..., : row.value_dim] if row.latent else v.clone()))
         self.mask_function = _mask_function(row, device)
-        self.bias = (
-            self._randn(1, row.heads, row.queries, row.keys) if "bias" in row.feature else None
-        )
+        self.mask: Tensor | None = None  # bool, (batch, 1, queries or 1, keys)
+        self.bias: Tensor | None = None
+        if row.feature in ("bias", "learned bias"):
+            self.bias = self._randn(1, row.heads, row.queries, row.keys)
+        elif row.feature == "padding bias":
+            lowest = torch.finfo(self.q.dtype).min
+            self.bias = (~self._padding()).to(self.q.dtype) * lowest
+        elif row.feature == "padding":
+            self.mask = self._padding()
+        elif row.feature == "causal padding":
+            causal = torch.ones(row.queries, row.keys, dtype=torch.bool, device=device)
+            self.mask = self._padding() & causal.tril(row.keys - row.queries)
+
+    def _shape_scores(self) -> None:
+        if self.row.feature == "wide scores":  # a deviation of 8
+            self.q *= 8
+        if self.row.feature == "falling scores":  # by 0.1 a key
+            position = torch.arange(self.row.keys, device=self.device)[:, None]
+            self.q[..., 0] = 16
+            self.k[..., 0] = position * (-0.1 * self.row.dim**0.5 / 16)
+
+    def _padding(self) -> Tensor:
+        """Hides up to half of each sequence's keys, at its end. The first loses the fewest."""
+        row = self.row
+        hidden = (torch.arange(1, row.batch + 1) * (row.keys // 2)) // max(row.batch, 8)
+        shown = torch.arange(row.keys) < row.keys - hidden[:, None]
+        return shown[:, None, None, :].to(self.device)
 
     def _ints(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -97,12 +124,14 @@ class Workload:
                 self.mask_function, row.queries, row.keys, like=self.q
             )
             return {"mask": mask}
+        if self.mask is not None:
+            return {"mask": self.mask}
         per_head = torch.arange(1, row.heads + 1, device=self.device) / row.heads
         options: dict[str, dict[str, Any]] = {
             "dropout": {"dropout": 0.1, "rng_state": self._ints([1, 2]).long()},
             "alibi": {"alibi_slopes": torch.exp2(-8 * per_head)},
             "softcap": {"softcap": 30.0},
-            "sinks": {"sinks": 8 * per_head},
+            "sinks": {"sinks": (8 * per_head).to(self.q.dtype)},
         }
         return options.get(row.feature, {})
 
@@ -112,7 +141,19 @@ class Workload:
         width = row.dim + (0 if row.latent else row.value_dim)
         return sum(self.key_lengths) * row.kv_heads * width * self.k.element_size()
 
+    def bytes_moved(self, direction: str) -> float:
+        """The least that a pass reads and writes: q, k, v and out, then those and gradients."""
+        row = self.row
+        of_queries = sum(self.query_lengths) * row.heads * (row.dim + row.value_dim)
+        forward = of_queries * self.q.element_size() + self.cache_bytes * self._unpadded_share
+        return forward * {"forward": 1, "backward": 2, "both": 3}[direction]
+
+    @functools.cached_property
+    def _unpadded_share(self) -> float:
+        return float(self._padding().float().mean()) if "padding" in self.row.feature else 1.0
+
     def visible(self, query: Tensor, queries: int, keys: int) -> Tensor:
+        """By the rules that all sequences share, so without `mask`."""
         key = torch.arange(keys, device=self.device)[None, :]
         distance = query[:, None] + keys - queries - key
         visible = (distance >= 0) | (not self.row.causal)
@@ -138,5 +179,8 @@ class Workload:
             return int(seen.sum())
 
         counted = functools.cache(pairs)
-        total = sum(map(counted, self.query_lengths, self.key_lengths))
+        if row.feature == "causal padding" and self.mask is not None:
+            total = float(self.mask.sum())
+        else:
+            total = sum(map(counted, self.query_lengths, self.key_lengths)) * self._unpadded_share
         return 2.0 * (row.dim + row.value_dim) * row.heads * total
