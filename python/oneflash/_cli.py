@@ -18,15 +18,11 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     doctor = commands.add_parser("doctor", help="check the installation and every device")
     doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
-<<<<<<< HEAD
     aliases = commands.add_parser("aliases", help="hide or restore the names of flash-attn")
     aliases.add_argument("state", nargs="?", choices=("on", "off"), help="default: print it")
-    _add_bench_arguments(commands.add_parser("bench", help="race the attention kernels installed"))
-=======
     bench_arguments.add_to(
         commands.add_parser("bench", help="race the attention kernels installed")
     )
->>>>>>> 953e8c6 (Add a random sweep and the hard rows to the benchmark)
     return parser
 
 
