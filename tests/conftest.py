@@ -11,6 +11,7 @@ import targets
 import torch
 
 import oneflash
+from oneflash import _calls
 from oneflash._torch import sdpa_override
 from oneflash._torch.arrays import TORCH
 
@@ -138,6 +139,7 @@ def _isolated():
     with pytest.MonkeyPatch.context() as monkeypatch:
         for name in ("ONEFLASH_BACKEND", "ONEFLASH_CHECK"):
             monkeypatch.delenv(name, raising=False)
+        _calls._prepared.clear()  # or a call would get the workspace of another back end
         torch.manual_seed(0)
         numpy.random.seed(0)
         yield

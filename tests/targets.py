@@ -105,8 +105,10 @@ class Guards:
     def __init__(self):
         self.buffers = []
 
-    def empty(self, like, shape, dtype):
+    def empty(self, like, shape, dtype, strides=()):
         tensor, both = surrounded(shape, dtype, like.device)
+        if strides:  # a permutation of the axes
+            tensor.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, strides)
         self.buffers.append((f"{dtype} {tuple(shape)}", both))
         return tensor
 

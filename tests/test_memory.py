@@ -40,10 +40,10 @@ def test_results_may_be_written_into_views(target, form):
     expected = check(q, k, v, dout=dout, causal=True)
     options = make_options(causal=True)
     arrays = dict(q=q, k=k, v=v, out=view_of(target, form, torch.full_like(q, torch.nan)))
-    _, lse = _calls.forward(TORCH, options, arrays)
+    (lse,) = _calls.run(TORCH, "forward", options, arrays, ("lse",))
     for name, like in dict(dq=q, dk=k, dv=v).items():
         arrays[name] = view_of(target, form, torch.full_like(like, torch.nan))
-    _calls.backward(TORCH, options, dict(arrays, lse=lse, dout=dout))
+    _calls.run(TORCH, "backward", options, dict(arrays, lse=lse, dout=dout), ())
     for name in ("out", "dq", "dk", "dv"):
         view = arrays[name]
         assert_same_but_for_order(view, expected[name])
@@ -58,7 +58,7 @@ def test_broadcast_inputs_and_the_dout_of_a_sum(target):
 
 
 def backward_workspace(q, k, v, **arrays):
-    lse = _calls.empty_lse(TORCH, q)
+    lse = q.new_empty(q.shape[:-1], dtype=torch.float32).mT.contiguous()
     arrays.update(q=q, k=k, v=v, out=q, lse=lse, dout=q, dq=q.clone(), dk=k.clone(), dv=v.clone())
     return _calls.plan(TORCH, make_options(), arrays, _abi.BACKWARD)[1]
 

@@ -9,13 +9,14 @@ import os
 import re
 import shutil
 import sys
+from struct import calcsize
 
 import pytest
 from programs import ROOT, run
 
 import oneflash
 from flash_attention import FlashAttention
-from oneflash import _abi, _cli
+from oneflash import _abi, _cli, _fields
 
 FROZEN, CURRENT = ROOT / "tests" / "abi", ROOT / "include"
 needs_c = pytest.mark.skipif(
@@ -89,13 +90,13 @@ def test_c_structs_only_grow_at_their_ends(tmp_path):
 def test_the_binding_agrees_with_the_header(tmp_path):
     facts = c_facts(CURRENT, CURRENT, tmp_path)
     for struct, layout in dict(
-        attention=_abi.ATTENTION, merge_args=_abi.MERGE, dropout_args=_abi.DROPOUT
+        attention=_fields.ATTENTION, merge_args=_fields.MERGE, dropout_args=_fields.DROPOUT
     ).items():
         assert layout.size == facts[f"oneflash_{struct}"]
-        assert layout.offsets == {
-            name: facts[f"oneflash_{struct}.{name}"] for name in layout.offsets
-        }
-    assert facts["oneflash_attention.workspace"] == _abi.WORKSPACE_OFFSET
+        members = {name for name in facts if name.startswith(f"oneflash_{struct}.")}
+        assert layout.offsets == {name.partition(".")[2]: facts[name] for name in members}
+        for name, field in layout.fields.items():
+            assert calcsize("=" + field.code) == facts[f"size of oneflash_{struct}.{name}"]
     assert facts["oneflash_plan"] == _abi.PLAN.size
     shared = [name for name in vars(_abi) if f"ONEFLASH_{name}" in facts]
     assert len(shared) >= 14

@@ -19,7 +19,7 @@ from flash_attn_interface import flash_attn_func as fa3_func
 from flash_attn_interface import flash_attn_varlen_func as fa3_varlen_func
 from oneflash import distributed
 from oneflash._options import make_options
-from oneflash._torch import operators
+from oneflash._torch.schemas import FORWARD
 
 pytestmark = [
     pytest.mark.per_device,
@@ -188,7 +188,7 @@ def test_opcheck(target):
     options = make_options(causal=True, deterministic=target.device == "cpu")
     arrays = dict(q=q, k=k, v=v)
     ours, theirs = torch.ops.oneflash, torch.ops.flash_attn
-    torch.library.opcheck(ours.forward, operators.flatten(options, arrays))
+    torch.library.opcheck(ours.forward, FORWARD.flatten(options, arrays))
     settings = (0.0, 0.1, True, -1, -1, 0.0, None)
     torch.library.opcheck(theirs._flash_attn_forward, (q, k, v, *settings, False))
     offsets = target.ints([0, 15, 40])
@@ -207,7 +207,7 @@ def test_opcheck(target):
     torch.library.opcheck(torch.ops.flash_attn_3._flash_attn_backward, arguments[:6], buffers)
     new = dict(k_new=k[:, :1].clone(), v_new=v[:, :1].clone(), seqused_k=target.ints([3, 9]))
     torch.library.opcheck(
-        ours.append_and_forward, operators.flatten(options, dict(new, q=q, k=k, v=v))
+        ours.append_and_forward, FORWARD.flatten(options, dict(new, q=q, k=k, v=v))
     )
     stacked = [torch.stack([x[0], x[1]]).float().requires_grad_() for x in (out, lse.mT)]
     torch.library.opcheck(ours.merge, (*stacked, FP32))

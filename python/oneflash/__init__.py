@@ -1,6 +1,6 @@
 """Exact attention on NVIDIA GPUs and CPUs, for torch, NumPy and CuPy."""
 
-import sys as _sys
+import importlib as _importlib
 
 from oneflash import distributed
 from oneflash._abi import UnsupportedError
@@ -8,6 +8,7 @@ from oneflash._abi import version as _version
 from oneflash._activate import activate, deactivate
 from oneflash._attention import attention, cache_attention, dropout_mask, varlen_attention
 from oneflash._block_mask import BlockMask
+from oneflash._imports import when_imported as _when_imported
 from oneflash._merge import merge
 from oneflash._plans import record_plans
 from oneflash._sdpa import scaled_dot_product_attention
@@ -28,6 +29,5 @@ __all__ = [
     "varlen_attention",
 ]
 
-if _sys.modules.get("torch") is not None:
-    # An exported program names our operators, so they must exist before any call is made.
-    from oneflash._torch import operators as _operators  # noqa: F401
+# A saved program names our operators, so they must exist before any call is made.
+_when_imported("torch", lambda _: _importlib.import_module("oneflash._torch.operators"))

@@ -1,4 +1,4 @@
-"""The shared library, and the layout of the structs in include/oneflash.h."""
+"""The shared library, and the constants of include/oneflash.h."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ class UnsupportedError(NotImplementedError):
 
 CPU, CUDA = 0, 1
 FORWARD, BACKWARD = 0, 1
+PASSES = ("forward", "backward")
 BACKENDS = ("auto", "cpu", "simt", "mma", "sm90")
 MASK_TILE = 128
 WORKSPACE_ALIGNMENT = 256
@@ -45,36 +46,6 @@ DTYPES = {
     "bool": 7,
 }
 
-MAX_RANK = 4
-# An oneflash_tensor for each rank, with the unused extents as padding.
-TENSOR_BY_RANK = tuple(
-    struct.Struct("=Qii" + f"{rank}q{8 * (MAX_RANK - rank)}x" * 2) for rank in range(MAX_RANK + 1)
-)
-
-
-class Layout:
-    """An argument struct: its size, flags and device, further scalars, then tensors."""
-
-    def __init__(self, scalars: str, tensors: str) -> None:
-        self.head = struct.Struct("=IIiiQ" + scalars)
-        tensor_bytes = TENSOR_BY_RANK[0].size
-        names = tensors.split()
-        self.offsets = {name: self.head.size + i * tensor_bytes for i, name in enumerate(names)}
-        self.size = self.head.size + len(names) * tensor_bytes
-
-
-# The workspace and the back end are padding here, and so start as zero.
-ATTENTION = Layout(
-    "20x idqqqdd",
-    """q k v out lse dout dq dk dv dlse delta dsinks dbias cu_seqlens_q cu_seqlens_k seqused_q
-    seqused_k alibi_slopes sinks rng_state bias mask mask_tiles mask_bits block_table
-    cache_batch_idx cache_leftpad k_new v_new cu_seqlens_k_new rotary_cos rotary_sin rotary_seqlens
-    qv q_descale k_descale v_descale""",
-)
-MERGE = Layout("", "outs lses out lse")
-DROPOUT = Layout("d", "rng_state keep")
-WORKSPACE = struct.Struct("=QQ")
-WORKSPACE_OFFSET = 24
 PLAN = struct.Struct("=IiQ")
 
 _EXCEPTIONS: dict[int, type[Exception]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -10,8 +11,19 @@ from typing import Any, NoReturn
 from oneflash import _abi
 
 Array = Any  # a torch tensor, a NumPy array or a CuPy array
+Arrays = dict[str, Array]
 Device = tuple[int, int, int]  # the fields of oneflash_device
 View = tuple[int, int, Sequence[int], Sequence[int]]  # address, dtype, shape, strides in elements
+# A signature, which is equal for calls that differ only in their addresses; and those.
+Survey = tuple[tuple[Any, ...], Sequence[int]]
+
+
+@functools.lru_cache(1024)
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for extent in shape[:0:-1]:
+        strides.append(strides[-1] * (extent or 1))
+    return tuple(reversed(strides)) if shape else ()
 
 
 class ArrayKind(abc.ABC):
@@ -35,7 +47,15 @@ class ArrayKind(abc.ABC):
     def dtype(self, name: str) -> Any: ...
 
     @abc.abstractmethod
-    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array: ...
+    def code(self, name: str, dtype: Any) -> int:
+        """The oneflash_dtype of the argument `name`."""
+
+    @abc.abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abc.abstractmethod
+    def empty(self, like: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+        """A contiguous array. A kind whose routes ask for other strides also takes those."""
 
     @abc.abstractmethod
     def full(self, like: Array, count: int, value: int) -> Array:
@@ -50,6 +70,11 @@ class ArrayKind(abc.ABC):
 
     @abc.abstractmethod
     def contiguous(self, array: Array) -> Array: ...
+
+    def survey(self, arrays: Arrays) -> Survey:
+        place = self.place(arrays["q"])
+        views = [self.view(name, array, place) for name, array in arrays.items()]
+        return (self.description, *arrays, *(x[1:] for x in views)), [x[0] for x in views]
 
     def refuse_kind(self, name: str, value: object) -> NoReturn:
         raise TypeError(
@@ -72,6 +97,11 @@ def refuse_device(name: str, found: object, expected: object) -> NoReturn:
     raise ValueError(f"{name} is on device {found}, but must be on {expected} with the others")
 
 
+@functools.cache  # NumPy takes microseconds to name a dtype
+def _numpy_code(dtype: Any) -> int | None:
+    return _abi.DTYPES.get(dtype.name)
+
+
 class NumpyArrays(ArrayKind):
     description = "a NumPy array"
 
@@ -92,9 +122,12 @@ class NumpyArrays(ArrayKind):
             self.refuse_kind(name, array)
         if self.place(array) != device:
             refuse_device(name, self.place(array), device)
-        code = _abi.DTYPES.get(array.dtype.name) or refuse_dtype(name, array.dtype)
-        strides = [stride // array.itemsize for stride in array.strides]
+        code = self.code(name, array.dtype)
+        strides = tuple([stride // array.itemsize for stride in array.strides])
         return self.address(array), code, array.shape, strides
+
+    def code(self, name: str, dtype: Any) -> int:
+        return _numpy_code(dtype) or refuse_dtype(name, dtype)
 
     def addressable(self, name: str, array: Array, written: bool = False) -> Array:
         """`array`, or a copy if its elements are byte-swapped or off their natural alignment."""
@@ -113,7 +146,7 @@ class NumpyArrays(ArrayKind):
         # NumPy knows the names of ml_dtypes' types once that is imported, as it is if q has one.
         return self.module.dtype(name)
 
-    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+    def empty(self, like: Array, shape: tuple[int, ...], dtype: Any) -> Array:
         return self.module.empty(shape, dtype)
 
     def full(self, like: Array, count: int, value: int) -> Array:
@@ -144,7 +177,7 @@ class CupyArrays(NumpyArrays):
     def address(self, array: Array) -> int:
         return int(array.data.ptr)
 
-    def empty(self, like: Array, shape: Sequence[int], dtype: Any) -> Array:
+    def empty(self, like: Array, shape: tuple[int, ...], dtype: Any) -> Array:
         with like.device:
             return super().empty(like, shape, dtype)
 
@@ -172,22 +205,3 @@ def rank_of(value: Any) -> int:
     """The number of axes, and 0 for what is no array."""
     # torch 2.4 cannot compile getattr with a default on a tensor.
     return int(value.ndim if is_torch(value) else getattr(value, "ndim", 0))
-
-
-def plain_kind_of(name: str, array: object) -> NumpyArrays:
-    """The kind of an array that is not torch's. Its library is loaded already, so none is."""
-    for module_name, kind in (("numpy", NumpyArrays), ("cupy", CupyArrays)):
-        module = sys.modules.get(module_name)
-        if module is not None and isinstance(array, module.ndarray):
-            return kind(module)
-    raise TypeError(
-        f"{name} is {type_name(array)}, but must be a torch tensor, a NumPy array or a CuPy array"
-    )
-
-
-def kind_of(name: str, array: object) -> ArrayKind:
-    if is_torch(array):
-        from oneflash._torch.arrays import TORCH
-
-        return TORCH
-    return plain_kind_of(name, array)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from oneflash import _abi, _calls
-from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of, rank_of
+from oneflash._arrays import Array, Arrays, is_torch, rank_of
 from oneflash._block_mask import BlockMask
-from oneflash._calls import Arrays
-from oneflash._errors import ARGUMENT_ERRORS, refuse_nested, reword
+from oneflash._errors import ARGUMENT_ERRORS, reword
+from oneflash._kinds import kind_of, plain_kind_of
 from oneflash._options import LARGEST_INT64, LONGEST, Options, Window, integer, make_options
 
 # The callers' names for the library's arguments.
@@ -25,7 +25,7 @@ _CACHE_NAMES = {
 
 
 def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
-    """The arrays that were given, with a mask and a bias in the forms that the library takes."""
+    """The arrays that were given, with a BlockMask as the two that it holds."""
     arrays = {"q": q, "k": k, "v": v}
     for name, array in optional.items():
         if array is None:
@@ -37,8 +37,6 @@ def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
                     "make it with like=q, or pass mask.to(q.device)"
                 )
             arrays["mask_tiles"], arrays["mask_bits"] = array.tiles, array.bits
-        elif name in ("mask", "bias") and (is_torch(array) or hasattr(array, "ndim")):
-            arrays[name] = array if array.ndim >= 4 else array[(None,) * (4 - array.ndim)]
         else:
             arrays[name] = array
     return arrays
@@ -66,13 +64,13 @@ def _check_mask_lengths(mask: BlockMask, q: Array, k: Array | None, heads_first:
         )
 
 
-def _attend_without_torch(options: Options, arrays: Arrays, want_lse: bool) -> tuple[Array, Array]:
+def _attend_without_torch(options: Options, arrays: Arrays, want_lse: bool) -> Sequence[Array]:
     kind = plain_kind_of("q", arrays["q"])
     written = ("k", "v") if "k_new" in arrays else ()
     arrays = {name: kind.addressable(name, x, name in written) for name, x in arrays.items()}
     if options.dropout and "rng_state" not in arrays:
         arrays["rng_state"] = kind.draw_rng_state(arrays["q"])
-    return _calls.forward(kind, options, arrays, want_lse)
+    return _calls.run(kind, "forward", options, arrays, ("out", "lse") if want_lse else ("out",))
 
 
 def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = False) -> Any:
@@ -81,16 +79,13 @@ def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = 
         if is_torch(q):
             import oneflash._torch.dispatch as dispatch
 
-            if (out := dispatch.attend_plainly(options, arrays, return_lse)) is not None:
-                return out
             result = dispatch.attend(options, dispatch.autocast(arrays, is_cache), return_lse)
         else:
             result = _attend_without_torch(options, arrays, return_lse)
     except ARGUMENT_ERRORS as error:
-        refuse_nested(arrays)
         reword(error, _CACHE_NAMES if is_cache else _NAMES, options.heads_first)
         raise
-    return result if return_lse else result[0]
+    return tuple(result) if return_lse else result[0]
 
 
 def attention(

@@ -8,7 +8,8 @@ from typing import Any
 
 from oneflash import _mask_pictures
 from oneflash._abi import MASK_TILE
-from oneflash._arrays import Array, is_torch, kind_of, type_name
+from oneflash._arrays import Array, is_torch, type_name
+from oneflash._kinds import kind_of
 from oneflash._options import LONGEST, integer
 
 HIDDEN, VISIBLE, FIRST_PARTIAL = 0, 1, 2

@@ -14,15 +14,6 @@ _FOUR_AXES = re.compile(r"\(([^(),]+), ([^(),]+), ([^(),]+), ([^(),]+)\)")
 _NAME = re.compile(r"(?<![\w'.])\w+")  # not a quoted value
 
 
-def refuse_nested(arrays: Mapping[str, object]) -> None:
-    """For a call that has failed: torch's own errors about these name nothing."""
-    for name, array in arrays.items():
-        if getattr(array, "is_nested", False):
-            raise TypeError(
-                f"{name} is a nested tensor: pass its values to varlen_attention"
-            ) from None
-
-
 def reword(error: Exception, names: Mapping[str, str], heads_first: bool = False) -> None:
     """`names` gives the caller's name for each argument that it calls something else."""
     if isinstance(error, UnsupportedError):  # it speaks of features, and not of arguments

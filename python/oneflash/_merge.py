@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from oneflash import _calls
-from oneflash._arrays import Array, is_torch, kind_of, plain_kind_of, refuse_device
+from oneflash._arrays import Array, is_torch, refuse_device
+from oneflash._kinds import kind_of, plain_kind_of
 from oneflash._options import is_heads_first
 
 

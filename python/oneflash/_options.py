@@ -4,9 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Optional
+from typing import Any, Optional
 
 from oneflash import _abi
+from oneflash._fields import ATTENTION, Options
+
+__all__ = [
+    "LARGEST_INT64",
+    "LONGEST",
+    "Options",
+    "Window",
+    "integer",
+    "is_heads_first",
+    "key_heads_beside",
+    "make_options",
+]
 
 Window = Optional[Sequence[Optional[int]]]
 
@@ -14,20 +26,6 @@ LONGEST = 2**30  # sequence
 LARGEST_INT64 = 2**63 - 1
 _LARGEST_COUNT = 2**31 - 1  # beyond every limit, so larger values mean the same
 _LEAST_DROPOUT = 2.0**-16  # the kernels compare 15 random bits, so less than this drops nothing
-
-
-class Options(NamedTuple):
-    """After the first two, these are oneflash_attention's scalars, in order."""
-
-    heads_first: bool
-    flags: int
-    num_splits: int
-    scale: float
-    window_left: int
-    window_right: int
-    chunk: int
-    softcap: float
-    dropout: float
 
 
 def _real(name: str, value: Any) -> float:
@@ -77,44 +75,56 @@ def is_heads_first(layout: str) -> bool:
     return layout == "bhsd"
 
 
+# Each scalar's place among the options, and what checks its type.
+_SCALARS = {
+    field.name: (Options._fields.index(field.name), _real if field.code == "d" else integer)
+    for field in ATTENTION.scalars()
+}
+_UNUSED = (False, *(0.0 if field.code == "d" else 0 for field in ATTENTION.scalars()))
+_FLAGS, _SCALE, _LEFT, _RIGHT, _DROPOUT = (
+    _SCALARS[name][0] for name in ("flags", "scale", "window_left", "window_right", "dropout")
+)
+
+
 def make_options(
     *,
     causal: bool = False,
     window: Window = None,
     scale: float | None = None,
     layout: str = "bshd",
-    softcap: float | None = None,
     dropout: float = 0.0,
-    chunk: int | None = None,
     top_left: bool = False,
     deterministic: bool = False,
     center_keys: bool = False,
-    num_splits: int = 0,
     flags: int = 0,
+    **scalars: Any,
 ) -> Options:
-    left = right = -1
+    """`scalars` go by their names in oneflash_attention. None and zero mean "not used"."""
+    values: list[Any] = list(_UNUSED)
+    for name, value in scalars.items():
+        if value:
+            index, convert = _SCALARS[name]
+            values[index] = convert(name, value)
+    if layout != "bshd":
+        values[0] = is_heads_first(layout)
     if causal:
         flags |= _abi.CAUSAL
-    if window is not None:
+    if window is None:
+        values[_LEFT] = values[_RIGHT] = -1
+    else:
         flags |= _abi.WINDOW
-        left, right = _window_bounds(window)
+        values[_LEFT], values[_RIGHT] = _window_bounds(window)
     if scale is not None:
         flags |= _abi.SCALE
+        values[_SCALE] = _real("scale", scale)
+    if dropout:
+        share = _real("dropout", dropout)
+        values[_DROPOUT] = 0.0 if 0.0 < share < _LEAST_DROPOUT else share
     if top_left:
         flags |= _abi.TOP_LEFT
     if deterministic:
         flags |= _abi.DETERMINISTIC
     if center_keys:
         flags |= _abi.CENTER_KEYS
-    dropout = _real("dropout", dropout) if dropout else 0.0
-    return Options(
-        layout != "bshd" and is_heads_first(layout),
-        flags,
-        integer("num_splits", num_splits) if num_splits else 0,
-        0.0 if scale is None else _real("scale", scale),
-        left,
-        right,
-        integer("chunk", chunk) if chunk else 0,
-        _real("softcap", softcap) if softcap else 0.0,
-        0.0 if 0.0 < dropout < _LEAST_DROPOUT else dropout,
-    )
+    values[_FLAGS] = flags
+    return Options(*values)

@@ -142,7 +142,7 @@ def test_a_call_from_an_exit_handler():
         kind.device = lambda array: (_abi.CUDA, 4, 0)
         q, out = numpy.ones((2, 1, 1, 1, 64), "float16")
         arrays = dict(q=q, k=q, v=q, out=out)
-        call = bytes(_calls._pack_attention(kind, _options.make_options(), arrays))
+        call = _calls.pack(kind, _options.make_options(), arrays)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((arrays, call)))  # outlive the interpreter
 
         libc, library = ctypes.CDLL(None), _abi.library

@@ -1,1 +1,3 @@
-"""All that needs torch. It is imported only once the user has imported torch."""
+"""What needs torch. Importing torch imports `operators`: see oneflash/__init__.py."""
+
+import torch  # noqa: F401  # so that no module of this package is half imported by then

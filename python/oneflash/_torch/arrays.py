@@ -7,11 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from oneflash import _abi
-from oneflash._arrays import ArrayKind, Device, View, refuse_device, refuse_dtype
+from oneflash._arrays import (
+    ArrayKind,
+    Arrays,
+    Device,
+    Survey,
+    View,
+    contiguous_strides,
+    refuse_device,
+    refuse_dtype,
+)
 
 _DTYPES_BY_NAME = {name: getattr(torch, name) for name in _abi.DTYPES}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _IS_ROCM = bool(torch.version.hip)
 _DTYPE_CODES = {dtype: _abi.DTYPES[name] for name, dtype in _DTYPES_BY_NAME.items()}
 
@@ -22,6 +33,9 @@ def _public_current_stream(index: int) -> int:
 
 # The private getter builds no Stream object, which saves a few microseconds a call.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_current_stream)
+# Inductor's allocators pass the dispatcher by, which halves the time of an allocation.
+_empty_cpu = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
+_empty_cuda = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 class TorchArrays(ArrayKind):
@@ -45,7 +59,7 @@ class TorchArrays(ArrayKind):
             self.refuse_kind(name, array)
         if array.device != device:
             refuse_device(name, array.device, device)
-        code = _DTYPE_CODES.get(array.dtype) or refuse_dtype(name, array.dtype)
+        code = self.code(name, array.dtype)
         try:
             return array.data_ptr(), code, array.shape, array.stride()
         except RuntimeError as error:
@@ -54,10 +68,27 @@ class TorchArrays(ArrayKind):
     def dtype(self, name: str) -> Any:
         return _DTYPES_BY_NAME[name]
 
-    def empty(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        if dtype is like.dtype and shape:
-            return like.new_empty(*shape)  # torch parses this form faster
-        return like.new_empty(shape, dtype=dtype)
+    def code(self, name: str, dtype: torch.dtype) -> int:
+        return _DTYPE_CODES.get(dtype) or refuse_dtype(name, dtype)
+
+    def address(self, array: Tensor) -> int:
+        return array.data_ptr()
+
+    def empty(
+        self,
+        like: Tensor,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        strides: tuple[int, ...] = (),
+    ) -> Any:
+        """For real tensors only: no tracer sees it."""
+        strides = strides or contiguous_strides(shape)
+        if like.is_cuda:
+            if _empty_cuda and like.get_device() == torch._C._cuda_getDevice():
+                return _empty_cuda(shape, strides, dtype)
+        elif _empty_cpu:
+            return _empty_cpu(shape, strides, dtype)
+        return like.new_empty_strided(shape, strides, dtype=dtype)
 
     def full(self, like: Tensor, count: int, value: int) -> Tensor:
         return like.new_full((count,), value, dtype=torch.int64)
@@ -74,3 +105,48 @@ class TorchArrays(ArrayKind):
 
 
 TORCH = TorchArrays()
+
+
+def survey_plain(arrays: Arrays) -> Survey | None:
+    """None unless all are ordinary tensors whose values lie in memory as they are.
+
+    Others are subclasses, meta tensors, vmap's batches, autograd's zeros, and lazily negated views
+    such as z.conj().imag. torch's dispatcher turns those into ordinary ones.
+    """
+    signature: list[Any] = [*arrays]
+    addresses = []
+    try:
+        for tensor in arrays.values():
+            if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
+                return None
+            address = tensor.data_ptr()
+            if not address and (tensor.numel() or tensor.is_meta):
+                return None
+            addresses.append(address)
+            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    except RuntimeError:  # it has no storage, or no strides
+        return None
+    return tuple(signature), addresses
+
+
+def require_strided(arrays: Arrays) -> None:
+    """For a call that becomes an operator, since the dispatcher's errors name no argument."""
+    device = None
+    for name, tensor in arrays.items():
+        if not isinstance(tensor, Tensor):
+            TORCH.refuse_kind(name, tensor)
+        if tensor.is_nested:
+            raise TypeError(f"{name} is a nested tensor: pass its values to varlen_attention")
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{name} must be an ordinary strided tensor, but is {tensor.layout}")
+        if device is None:
+            device = tensor.device
+        elif tensor.device != device:
+            refuse_device(name, tensor.device, device)
+
+
+def mark_written(*tensors: Tensor) -> None:
+    """Lets autograd notice that what it saved of them is gone."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)

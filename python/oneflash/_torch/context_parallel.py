@@ -11,7 +11,7 @@ from torch import Tensor
 
 from oneflash import _abi, _calls
 from oneflash._options import Options, make_options
-from oneflash._torch import dispatch, operators
+from oneflash._torch import dispatch
 from oneflash._torch.arrays import TORCH
 from oneflash._torch.derivatives import Gradients, first_order
 from oneflash._torch.transport import Transport
@@ -124,7 +124,7 @@ def _ring_gradients(
             arrays = {"q": q[:, rows], "k": keys, "v": values, "lse": lse[..., rows]}
             arrays.update(out=out[:, rows], dout=dout[:, rows])
             options = settings.options(block.causal)
-            parts = operators.backward(options, arrays, dict.fromkeys(("dq", "dk", "dv")))
+            parts = dispatch.backward(options, arrays, dict.fromkeys(("dq", "dk", "dv")))
             dq[:, rows] += parts["dq"]
         if arrival:
             dkv = arrival()
@@ -143,7 +143,7 @@ class RingAttention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, transport: Transport, settings: Settings
     ) -> Tensor:
         total = q.new_zeros((*q.shape[:-1], v.shape[-1]), dtype=torch.float32)
-        lse = _calls.empty_lse(TORCH, q).fill_(-math.inf)
+        lse = total.new_full((len(q), q.shape[2], q.shape[1]), -math.inf)
         for block, keys, values in _circulate(transport, settings, k, v):
             if block and k.shape[1]:
                 arrays = {"q": q[:, block.queries], "k": keys, "v": values}
@@ -194,7 +194,7 @@ def _attend_by_heads(
         return _whole_of(shares.unbind(), order, 1)
 
     arrays = {"q": all_rows(q), "k": all_rows(k), "v": all_rows(v)}
-    out, _ = dispatch.attend(settings.options(settings.causal), arrays, False)
+    out = dispatch.attend(settings.options(settings.causal), arrays, False)[0]
     shares = torch.stack([_share_of(out, rank, size, order, 1) for rank in range(size)])
     result: Tensor = AllToAll.apply(shares, transport).movedim(0, 2).flatten(2, 3)
     return result

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from oneflash._abi import UnsupportedError
-from oneflash._calls import Arrays
+from oneflash._arrays import Arrays
 
 Gradients = tuple[Tensor, ...]
 

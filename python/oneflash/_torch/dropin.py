@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oneflash import _abi, _attention, _calls
-from oneflash._arrays import rank_of, require_torch
-from oneflash._calls import Arrays
+from oneflash import _abi, _attention
+from oneflash._arrays import Arrays, rank_of, require_torch
 from oneflash._options import Options, integer, make_options
 from oneflash._torch import dispatch, operators
 from oneflash._torch.arrays import TORCH
@@ -79,15 +78,9 @@ def maybe_contiguous(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
 
-def forward(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def forward(call: Call, out: Tensor | None = None) -> Sequence[Tensor]:
     """The private and raw forward calls, which know nothing of autocast and may fill `out`."""
-    options, arrays = call
-    if out is None:
-        return dispatch.attend(options, arrays)
-    if operators.is_intercepted(arrays.values()):
-        result, lse = dispatch.attend(options, arrays)
-        return out.copy_(result), lse
-    return _calls.forward(TORCH, options, {**arrays, "out": out})
+    return dispatch.attend(*call) if out is None else dispatch.attend_into(out, *call)
 
 
 def fa2_forward(
@@ -116,7 +109,7 @@ def backward(
         lse = lse.squeeze(0)
     wanted = {**dict(zip(("dq", "dk", "dv"), given)), "delta": None}
     arrays = {**arrays, "out": out, "lse": lse, "dout": dout}
-    return tuple(operators.backward(options, arrays, wanted).values())
+    return tuple(dispatch.backward(options, arrays, wanted).values())
 
 
 def split(name: str, packed: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:

@@ -3,114 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oneflash import _abi, _calls
-from oneflash._calls import Arrays
-from oneflash._options import Options
-from oneflash._torch.arrays import TORCH
-from oneflash._torch.derivatives import first_order
+from oneflash import _calls
+from oneflash._arrays import Arrays
+from oneflash._fields import ATTENTION, describe_result
+from oneflash._torch import dispatch, flops
+from oneflash._torch.arrays import TORCH, survey_plain
+from oneflash._torch.schemas import BACKWARD, FORWARD
 
-_RESULTS = ("out", "lse", "dout", "dlse", "dq", "dk", "dv", "delta", "dsinks", "dbias")
-INPUTS = tuple(name for name in _abi.ATTENTION.offsets if name not in _RESULTS)
-_BACKWARD_INPUTS = (*INPUTS, "out", "lse", "dout", "dlse")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_OUT_AND_LSE = ("out", "lse")
+_MOST_GRADIENTS = sum(bool(field.rule) for field in ATTENTION.fields.values()) - len(_OUT_AND_LSE)
 
-
-def is_traced() -> bool:
-    """Whether a compiler, a tracer or a mode is at work."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or (
-            torch._C._is_torch_function_mode_enabled()  # cheaper, and implied by the next
-            and torch._ops._len_torch_dispatch_stack_pre_dispatch()
-        )
-    )
-
-
-def is_intercepted(tensors: Iterable[Any]) -> bool:
-    """Whether something must see this call as an operator: a tracer, a mode or a subclass.
-
-    So must a lazily negated view, such as z.conj().imag, whose memory holds the other sign.
-    Otherwise the library is called directly, which spares the dispatcher's host time.
-    """
-    if is_traced():
-        return True
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
-            return isinstance(tensor, Tensor)
-    return bool(tensor.is_meta)
-
-
-def flatten(options: Options, arrays: Arrays, names: Sequence[str] = INPUTS) -> list[Any]:
-    return [arrays.get(name) for name in names] + list(options)
-
-
-def unflatten(values: Sequence[Any], names: Sequence[str] = INPUTS) -> tuple[Options, Arrays]:
-    arrays = {name: value for name, value in zip(names, values) if value is not None}
-    return Options(*values[len(names) :]), arrays
-
-
-def _empty_gradient(name: str, arrays: Arrays) -> Tensor:
-    like = arrays["lse" if name == "delta" else name[1:]]
-    return TORCH.empty(like, like.shape, torch.float32 if name == "dsinks" else like.dtype)
-
-
-def _run_backward(options: Options, arrays: Arrays, wanted: Arrays) -> Arrays:
-    if torch.are_deterministic_algorithms_enabled():
-        options = options._replace(flags=options.flags | _abi.DETERMINISTIC)
-    results = {
-        name: _empty_gradient(name, arrays) if x is None else x for name, x in wanted.items()
-    }
-    _calls.backward(TORCH, options, {**arrays, **results})
-    return results
-
-
-def backward(options: Options, arrays: Arrays, wanted: Arrays) -> Arrays:
-    """`wanted` maps the name of each result ("dq", ...) to the tensor to fill, or to None."""
-    if not is_intercepted(arrays.values()):
-        return _run_backward(options, arrays, wanted)
-    flat = flatten(options, arrays, _BACKWARD_INPUTS)
-    found = torch.ops.oneflash.backward(" ".join(wanted), *flat)
-    return {
-        name: result if given is None else given.copy_(result)
-        for (name, given), result in zip(wanted.items(), found)
-    }
-
-
-def save_call(ctx: Any, options: Options, arrays: Arrays, out: Tensor, lse: Tensor) -> None:
-    ctx.options = options
-    ctx.names = (*arrays, "out", "lse")
-    ctx.save_for_backward(*arrays.values(), out, lse)
-    ctx.set_materialize_grads(False)
-
-
-def differentiate_call(
-    ctx: Any,
-    dout: Tensor | None,
-    dlse: Tensor | None,
-    inputs: Sequence[str],
-    needed: Sequence[bool],
-) -> list[Tensor | None]:
-    """The gradient of each of `inputs`, after `save_call`."""
-    arrays = dict(zip(ctx.names, ctx.saved_tensors))
-    arrays["dout"] = torch.zeros_like(arrays["out"]) if dout is None else dout
-    if dlse is not None:
-        arrays["dlse"] = dlse
-    extra = ["d" + name for name, need in zip(inputs, needed) if need and name in ("sinks", "bias")]
-    wanted = dict.fromkeys(["dq", "dk", "dv", *extra])
-    gradients = first_order(
-        lambda: tuple(backward(ctx.options, arrays, wanted).values()), arrays.values()
-    )
-    results = dict(zip(wanted, gradients))
-    return [results.get("d" + name) if need else None for name, need in zip(inputs, needed)]
+_library = torch.library.Library("oneflash", "FRAGMENT")
 
 
 def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -118,47 +27,66 @@ def define(name: str, schema: str, real: Callable[..., Any], fake: Callable[...,
     torch.library.define(name, schema, tags=(torch.Tag.pt2_compliant_tag,))
     torch.library.impl(name, ("cpu", "cuda"), real)
     torch.library.register_fake(name, fake)
+    namespace, _, short_name = name.partition("::")
+    flops.count_if_attention(getattr(getattr(torch.ops, namespace), short_name))
 
 
-def _parameters(names: Sequence[str], written: Sequence[str] = ()) -> str:
-    tensors = [
-        f"Tensor({name}!) {name}" if name in written else f"Tensor? {name}" for name in names
+def _fake_results(names: Sequence[str], arrays: Arrays, heads_first: bool) -> list[Tensor]:
+    described = (describe_result(name, arrays, heads_first) for name in names)
+    return [
+        arrays["q"].new_empty(shape, dtype=TORCH.dtype(dtype) if isinstance(dtype, str) else dtype)
+        for shape, dtype in described
     ]
-    scalars = (
-        "bool heads_first, int flags, int num_splits, float scale, SymInt window_left, "
-        "SymInt window_right, SymInt chunk, float softcap, float dropout"
-    )
-    return ", ".join([*tensors, scalars])
 
 
-def _forward(*values: Any) -> tuple[Tensor, Tensor]:
-    return _calls.forward(TORCH, *unflatten(values))
+def _forward(*values: Any) -> tuple[Tensor, ...]:
+    options, arrays = FORWARD.unflatten(values)
+    survey = survey_plain(arrays)
+    return tuple(dispatch.run_pass("forward", options, arrays, _OUT_AND_LSE, (), survey))
 
 
-def _fake_forward(*values: Any) -> tuple[Tensor, Tensor]:
-    options, arrays = unflatten(values)
-    q = arrays["q"]
-    return _calls.empty_out(TORCH, q, arrays["v"]), _calls.empty_lse(TORCH, q, options.heads_first)
+def _fake_forward(*values: Any) -> tuple[Tensor, ...]:
+    options, arrays = FORWARD.unflatten(values)
+    return tuple(_fake_results(_OUT_AND_LSE, arrays, options.heads_first))
 
 
-def _setup_forward(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    save_call(ctx, *unflatten(inputs), *output)
+def _define_forward(name: str, written: Sequence[str] = ()) -> None:
+    schema = f"({FORWARD.parameters(written)}) -> (Tensor, Tensor)"
+    define(f"oneflash::{name}", schema, _forward, _fake_forward)
+    operator = getattr(torch.ops.oneflash, name).default
 
+    def autograd_kernel(keyset: Any, *values: Any) -> tuple[Tensor, ...]:
+        def redispatch() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator.redispatch(keyset & torch._C._after_autograd_keyset, *values)
 
-def _differentiate_forward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    return tuple(
-        differentiate_call(ctx, dout, dlse, INPUTS + Options._fields, ctx.needs_input_grad)
-    )
+        options, arrays = FORWARD.unflatten(values)
+        # Compiled code comes this way, and need not pass through the dispatcher twice.
+        results = dispatch.attend_directly(options, arrays, True)
+        return tuple(results or dispatch.attend_below_autograd(redispatch, options, arrays))
 
-
-def _fake_backward(wanted: str, *values: Any) -> list[Tensor]:
-    _, arrays = unflatten(values, _BACKWARD_INPUTS)
-    return [_empty_gradient(name, arrays) for name in wanted.split()]
+    _library.impl(name, autograd_kernel, "Autograd", with_keyset=True)
 
 
 def _backward(wanted: str, *values: Any) -> list[Tensor]:
-    options, arrays = unflatten(values, _BACKWARD_INPUTS)
-    return list(_run_backward(options, arrays, dict.fromkeys(wanted.split())).values())
+    options, arrays = BACKWARD.unflatten(values)
+    names = tuple(wanted.split())
+    return dispatch.run_pass("backward", options, arrays, names, (), survey_plain(arrays))
+
+
+def _fake_backward(wanted: str, *values: Any) -> list[Tensor]:
+    options, arrays = BACKWARD.unflatten(values)
+    return _fake_results(wanted.split(), arrays, options.heads_first)
+
+
+def _backward_as_tuple(wanted: str, *values: Any) -> tuple[Tensor, ...]:
+    results = torch.ops.oneflash.backward(wanted, *values)
+    return (*results, *(results[0].new_empty(0) for _ in range(_MOST_GRADIENTS - len(results))))
+
+
+def _batched_backward(wanted: str, *values: Any) -> list[Tensor]:
+    """vmap loops over an operator that has no rule, unless it returns a list."""
+    return list(torch.ops.oneflash._backward_as_tuple(wanted, *values)[: len(wanted.split())])
 
 
 def _merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -182,19 +110,16 @@ def _differentiate_merge(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor, 
     return (weights.unsqueeze(-1) * dout).to(outs.dtype), dlses, None
 
 
-define("oneflash::forward", f"({_parameters(INPUTS)}) -> (Tensor, Tensor)", _forward, _fake_forward)
-define(
-    "oneflash::append_and_forward",
-    f"({_parameters(INPUTS, written=('k', 'v'))}) -> (Tensor, Tensor)",
-    _forward,
-    _fake_forward,
+_define_forward("forward")
+_define_forward("append_and_forward", written=("k", "v"))
+_BACKWARD_PARAMETERS = f"(str wanted, {BACKWARD.parameters()})"
+define("oneflash::backward", f"{_BACKWARD_PARAMETERS} -> Tensor[]", _backward, _fake_backward)
+_library.define(
+    f"_backward_as_tuple{_BACKWARD_PARAMETERS} -> ({', '.join(['Tensor'] * _MOST_GRADIENTS)})"
 )
-define(
-    "oneflash::backward",
-    f"(str wanted, {_parameters(_BACKWARD_INPUTS)}) -> Tensor[]",
-    _backward,
-    _fake_backward,
-)
+_library.impl("_backward_as_tuple", _backward_as_tuple, "CompositeImplicitAutograd")
+for _key in ("Batched", "FuncTorchBatched"):  # autograd's own vmap, and torch.func's
+    _library.impl("backward", _batched_backward, _key)
 define(
     "oneflash::merge",
     "(Tensor outs, Tensor lses, ScalarType dtype) -> (Tensor, Tensor)",
@@ -206,8 +131,5 @@ define(
     "(Tensor rng_state, SymInt[] shape, float dropout) -> Tensor",
     functools.partial(_calls.dropout_mask, TORCH),
     lambda rng_state, shape, _: rng_state.new_empty(shape, dtype=torch.bool),
-)
-torch.library.register_autograd(
-    "oneflash::forward", _differentiate_forward, setup_context=_setup_forward
 )
 torch.library.register_autograd("oneflash::merge", _differentiate_merge, setup_context=_setup_merge)

@@ -18,7 +18,7 @@ from oneflash import _abi, _attention
 from oneflash._arrays import require_torch
 from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._options import integer
-from oneflash._torch import dispatch, dropin, operators
+from oneflash._torch import dispatch, dropin
 from oneflash._torch.dropin import maybe_contiguous  # noqa: F401
 
 _NAMES = {
@@ -181,17 +181,15 @@ def _flash_attn_varlen_backward(
 def _define_forward(function: Callable[..., Any]) -> None:
     name = f"flash_attn::{function.__name__}"
     parameters = list(inspect.signature(function).parameters)
-    inputs_as_ours = ["sinks" if each == "s_aux" else each for each in parameters]
+    inputs_as_ours = tuple("sinks" if each == "s_aux" else each for each in parameters)
 
     def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         out, lse, _, rng_state = output
         call = _describe(**dict(zip(parameters, inputs)), rng_state=rng_state)
-        operators.save_call(ctx, *call, out, lse)
+        dispatch.save_call(ctx, *call, out, lse)
 
     def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> Any:
-        return tuple(
-            operators.differentiate_call(ctx, dout, dlse, inputs_as_ours, ctx.needs_input_grad)
-        )
+        return dispatch.differentiate_call(ctx, dout, dlse, inputs_as_ours)
 
     if dropin.define_operator(name, function, "(Tensor, Tensor, Tensor, Tensor)"):
         torch.library.register_autograd(name, differentiate, setup_context=save)
@@ -219,12 +217,10 @@ def _mask_length(side: str, longest: Any) -> int:
 
 def _attend(call: dropin.Call, return_attn_probs: bool, longest: Sequence[Any] = (0, 0)) -> Any:
     options, arrays = call
-    if (out := dispatch.attend_plainly(options, arrays, return_attn_probs)) is not None:
-        return out
     arrays = dispatch.autocast(arrays)
+    if not return_attn_probs and (direct := dispatch.attend_directly(options, arrays, False)):
+        return direct[0]
     want_mask = bool(return_attn_probs and options.dropout)
-    if not (return_attn_probs or operators.is_intercepted(arrays.values())):
-        return dispatch.attend(options, arrays, False)[0]
     require_torch(**arrays)
     # Selective checkpointing knows attention by the names of these operators.
     tensors = arrays["q"], arrays["k"], arrays["v"]

@@ -1,0 +1,140 @@
+"""The fields of the structs in include/oneflash.h, in order.
+
+Packing, the scalar options, the operators' schemas, the shapes of results and which inputs have a
+gradient all follow from these tables. A field that the header appends is one more row of APPENDED.
+"""
+
+from __future__ import annotations
+
+import collections
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+Shape = tuple[int, ...]
+# From the call's arrays and whether heads come before rows: a shape, and a dtype or its name.
+Rule = Callable[[Mapping[str, Any], bool], tuple[Shape, Any]]
+
+MAX_RANK = 4
+TENSOR = f"Qii{2 * MAX_RANK}q"  # oneflash_tensor: data, dtype, rank, shape, stride
+
+
+class Field(NamedTuple):
+    name: str
+    code: str  # its C type, as the struct module writes it
+    schema: str = ""  # its type among the operators' arguments, if it is one
+    rule: Rule | None = None  # describes it, if the binding may allocate it
+    backward_only: bool = False  # as an argument
+    follows_layout: bool = False  # layout="bhsd" swaps its middle axes
+    broadcasts: bool = False  # leading axes of extent 1 may be left out
+
+
+def _tensors(names: str, **traits: Any) -> list[Field]:
+    return [Field(name, TENSOR, "Tensor?", **traits) for name in names.split()]
+
+
+def _result(name: str, rule: Rule, **traits: Any) -> Field:
+    return Field(name, TENSOR, rule=rule, **traits)
+
+
+def _like(name: str, dtype: str | None = None) -> Rule:
+    return lambda arrays, _: (tuple(arrays[name].shape), dtype or arrays[name].dtype)
+
+
+def _out(arrays: Mapping[str, Any], heads_first: bool) -> tuple[Shape, Any]:
+    q, v = arrays["q"], arrays["v"]
+    if not v.shape:
+        raise ValueError("v has shape (), but must have 3 or 4 axes")
+    is_fp8 = q.dtype.itemsize == 1 and "float8" in str(q.dtype)
+    return (*tuple(q.shape)[:-1], v.shape[-1]), "bfloat16" if is_fp8 else q.dtype
+
+
+def _lse(arrays: Mapping[str, Any], heads_first: bool) -> tuple[Shape, Any]:
+    shape = tuple(arrays["q"].shape)[:-1]
+    if len(shape) >= 2 and not heads_first:
+        shape = (*shape[:-2], shape[-1], shape[-2])
+    return shape, "float32"
+
+
+_HEAD = [Field("struct_size", "I"), Field("flags", "I", "int"), Field("device", "Qq")]
+
+# Saved torch.export programs rely on the order that these give the operators' arguments.
+FIRST_RELEASE = [
+    *_HEAD,
+    Field("workspace", "Q"),
+    Field("workspace_bytes", "Q"),
+    Field("backend", "i"),
+    Field("num_splits", "i", "int"),
+    Field("scale", "d", "float"),
+    Field("window_left", "q", "SymInt"),
+    Field("window_right", "q", "SymInt"),
+    Field("chunk", "q", "SymInt"),
+    Field("softcap", "d", "float"),
+    Field("dropout", "d", "float"),
+    *_tensors("q k v", follows_layout=True),
+    *_tensors("out", rule=_out, backward_only=True, follows_layout=True),
+    *_tensors("lse", rule=_lse, backward_only=True),
+    *_tensors("dout", backward_only=True, follows_layout=True),
+    _result("dq", _like("q"), follows_layout=True),
+    _result("dk", _like("k"), follows_layout=True),
+    _result("dv", _like("v"), follows_layout=True),
+    *_tensors("dlse", backward_only=True),
+    _result("delta", _like("lse")),
+    _result("dsinks", _like("sinks", "float32")),
+    _result("dbias", _like("bias"), broadcasts=True),
+    *_tensors("cu_seqlens_q cu_seqlens_k seqused_q seqused_k alibi_slopes sinks rng_state"),
+    *_tensors("bias mask", broadcasts=True),
+    *_tensors("mask_tiles mask_bits block_table cache_batch_idx cache_leftpad"),
+    *_tensors("k_new v_new", follows_layout=True),
+    *_tensors("cu_seqlens_k_new rotary_cos rotary_sin rotary_seqlens"),
+    *_tensors("qv", follows_layout=True),
+    *_tensors("q_descale k_descale v_descale"),
+]
+# Scalars and tensors in any order. As arguments they come last, and default to zero or None.
+APPENDED: list[Field] = []
+
+
+class Layout:
+    """Where a struct's fields lie."""
+
+    def __init__(self, fields: Iterable[Field]) -> None:
+        self.fields = {field.name: field for field in fields}
+        self.offsets: dict[str, int] = {}
+        end = 0
+        for name, field in self.fields.items():
+            alignment = struct.calcsize("=" + field.code[0])
+            self.offsets[name] = end + -end % alignment
+            end = self.offsets[name] + struct.calcsize("=" + field.code)
+        self.size = end + -end % 8
+
+    def scalars(self) -> list[Field]:
+        """Those that a caller chooses."""
+        return [each for each in self.fields.values() if each.schema and each.code != TENSOR]
+
+
+ATTENTION = Layout(FIRST_RELEASE + APPENDED)
+MERGE = Layout([*_HEAD, *_tensors("outs lses out lse")])
+DROPOUT = Layout([*_HEAD, Field("dropout", "d", "float"), *_tensors("rng_state keep")])
+
+if TYPE_CHECKING:
+    Options = Any
+else:
+    # The layout, then the scalars of oneflash_attention.
+    Options = collections.namedtuple(
+        "Options", ["heads_first", *(field.name for field in ATTENTION.scalars())]
+    )
+
+
+def describe_result(name: str, arrays: Mapping[str, Any], heads_first: bool) -> tuple[Shape, Any]:
+    rule = ATTENTION.fields[name].rule
+    assert rule is not None, f"{name} is no result"
+    return rule(arrays, heads_first)
+
+
+def gradients_for(inputs: Iterable[str]) -> tuple[str, ...]:
+    """The results that differentiate those of `inputs` that have a gradient.
+
+    A backward always makes the first three.
+    """
+    named = ["d" + name for name in ("q", "k", "v", *inputs)]
+    return tuple(dict.fromkeys(name for name in named if name in ATTENTION.fields))
