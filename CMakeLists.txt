@@ -37,6 +37,7 @@ endif()
 
 add_subdirectory(src/api)
 add_subdirectory(src/cpu)
+add_subdirectory(src/plan)
 add_subdirectory(src/cuda)
 include(cmake/install.cmake)
 

@@ -22,10 +22,9 @@ ROOT = Path(__file__).resolve().parents[1]
 # These define a name that another source of their folder defines too.
 ALONE = {
     "src/cpu/backward.cpp",
-    "src/cuda/backend.cpp",
-    "src/cuda/decode.cpp",
-    "src/cuda/mma.cpp",
-    "src/cuda/simt.cpp",
+    "src/plan/decode.cpp",
+    "src/plan/mma.cpp",
+    "src/plan/simt.cpp",
     "tests/emulator/abi.cpp",
 }
 # A record of the first release, which may not be edited.

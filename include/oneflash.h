@@ -1,8 +1,8 @@
 /* oneflash: exact attention on NVIDIA GPUs and CPUs. SPDX-License-Identifier: BSD-3-Clause
  *
- * The caller owns all memory and the stream. The library allocates no device memory, does not
- * synchronise (unless ONEFLASH_CHECK=1 asks it to) and never ends the process. Every function may
- * be called from any thread.
+ * The caller owns all memory and the stream. The library allocates no device memory and never ends
+ * the process. It waits for the GPU only with ONEFLASH_CHECK=1, and while the driver loads a kernel
+ * at its first use. Every function may be called from any thread.
  *
  * Zero a struct, set `struct_size` to its sizeof, then fill in what you need: zero always means
  * "not used". Later releases only append fields.
@@ -33,7 +33,8 @@ typedef enum oneflash_status {
   ONEFLASH_WORKSPACE_TOO_SMALL = 5, /* nothing was done; see oneflash_get_plan */
   ONEFLASH_DRIVER_ERROR = 6,        /* the CUDA driver is missing, too old or reported an error */
   ONEFLASH_OUT_OF_MEMORY = 7,
-  ONEFLASH_INTERNAL_ERROR = 8
+  ONEFLASH_INTERNAL_ERROR = 8,
+  ONEFLASH_INTERRUPTED = 9 /* by the callback; the results are incomplete */
 } oneflash_status;
 
 typedef enum oneflash_dtype {
@@ -89,7 +90,7 @@ typedef struct oneflash_tensor {
 typedef struct oneflash_device {
   int32_t type;  /* oneflash_device_type */
   int32_t index; /* CUDA: the device ordinal. CPU: the most threads to use, 0 for the default */
-  void* stream;  /* CUDA: a CUstream of the device's primary context */
+  void* stream;  /* CUDA: a CUstream of any context of the device */
 } oneflash_device;
 
 enum { ONEFLASH_MASK_TILE = 128 }; /* the side of a block mask's tiles */
@@ -169,6 +170,17 @@ typedef struct oneflash_attention {
   oneflash_tensor q_descale;      /* float32 (batch, key heads): multiplies the stored values */
   oneflash_tensor k_descale;
   oneflash_tensor v_descale;
+
+  /* Optional callbacks. They run on the calling thread, before the call returns, and get `user`. */
+  void* user;
+  /* Called at most once, if a GPU call needs more than workspace_bytes. Returns that much device
+   * memory, as for `workspace`, or null to fail the call with ONEFLASH_OUT_OF_MEMORY. */
+  void* (*allocate_workspace)(void* user, uint64_t bytes);
+  /* Gets the call's plan as JSON, which lasts until it returns, before any work is done.
+   * oneflash_get_plan calls it too. */
+  void (*report_plan)(void* user, const char* json);
+  /* A CPU call asks about every 50 ms, and on a non-zero answer ends with ONEFLASH_INTERRUPTED. */
+  int32_t (*is_interrupted)(void* user);
 } oneflash_attention;
 
 /* Joins attention over disjoint sets of keys. A part whose lse is infinite, of either sign, is
@@ -210,6 +222,10 @@ ONEFLASH_API oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* 
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
 ONEFLASH_API const char* oneflash_last_error(void);
+/* The same message as a JSON array of parts, for a binding to put into its own terms. Each has a
+ * "text". One that names a field also has "argument". One that lists a tensor's extents, strides or
+ * axes also has "axes", an array of strings, and "axes_of", the field. */
+ONEFLASH_API const char* oneflash_last_error_parts(void);
 ONEFLASH_API const char* oneflash_version(void);
 /* JSON that describes the build and the CPU, and with `probe_gpus` the driver and its devices.
  * Valid until the thread's next call. */

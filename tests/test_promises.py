@@ -66,7 +66,7 @@ def c_facts(names_from, compiled_against, folder):
     facts = {name: name for name in re.findall(r"(ONEFLASH_\w+) =", header)}
     for struct, body in re.findall(r"typedef struct (\w+) {(.*?)}", header, flags=re.S):
         facts[struct] = f"sizeof({struct})"
-        for member in re.findall(r"(\w+)(?:\[\d+\])?;", body):
+        for member in re.findall(r"(\w+)(?:\[\d+\]|\)\(.*\))?;", body):
             facts[f"{struct}.{member}"] = f"offsetof({struct}, {member})"
             facts[f"size of {struct}.{member}"] = f"sizeof((({struct}*)0)->{member})"
     prints = "".join(f'printf("%d\\n", (int)({code}));' for code in facts.values())

@@ -91,7 +91,12 @@ FIRST_RELEASE = [
     *_tensors("q_descale k_descale v_descale"),
 ]
 # Scalars and tensors in any order. As arguments they come last, and default to zero or None.
-APPENDED: list[Field] = []
+APPENDED = [
+    Field("user", "Q"),
+    Field("allocate_workspace", "Q"),
+    Field("report_plan", "Q"),
+    Field("is_interrupted", "Q"),
+]
 
 
 class Layout:

@@ -12,17 +12,25 @@
 #include "api/sized_structs.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "cuda/execute.h"
+#include "plan/planner.h"
 
 namespace oneflash::api {
 namespace {
 
-constexpr std::array kBackendNames{"auto", "cpu", "simt", "mma", "sm90"};
-constexpr uintptr_t kWorkspaceAlignment = 256;
+using plan::kBackendNames;
+using plan::Plan;
 
 // Of a fixed size, so that reporting a failure cannot fail.
 thread_local std::array<char, 1024> last_error{};
+thread_local std::array<char, 4096>
+    last_error_parts{};  // empty if it has none, or they are too long
 
-oneflash_status report(oneflash_status status, const char* message) noexcept {
+oneflash_status report(oneflash_status status, const char* message,
+                       std::string_view parts = {}) noexcept {
+  last_error_parts[parts.size() < last_error_parts.size()
+                       ? parts.copy(last_error_parts.data(), parts.size())
+                       : 0] = '\0';
   std::snprintf(last_error.data(), last_error.size(), "%s", message);
   return status;
 }
@@ -33,7 +41,7 @@ oneflash_status guarded(const Body& body) noexcept {
     body();
     return ONEFLASH_OK;
   } catch (const Error& error) {
-    return report(error.status(), error.what());
+    return report(error.status(), error.what(), error.parts());
   } catch (const std::bad_alloc&) {
     return report(ONEFLASH_OUT_OF_MEMORY, "out of host memory");
   } catch (const std::exception& error) {
@@ -52,13 +60,13 @@ oneflash_backend choose_backend(const oneflash_attention& call) {
   int64_t backend = call.backend;
   const char* source = "backend";
   if (backend < 0 || backend >= std::ssize(kBackendNames)) {
-    refuse("backend is ", backend, "; it must be from 0 to ", kBackendNames.size() - 1);
+    refuse("backend is ", backend, "; it must be from 0 to ", std::size(kBackendNames) - 1);
   }
   if (backend == ONEFLASH_BACKEND_AUTO) {
     source = "ONEFLASH_BACKEND";
     const std::string_view name = environment(source);
     if (name.empty()) return ONEFLASH_BACKEND_AUTO;
-    backend = std::find(kBackendNames.begin(), kBackendNames.end(), name) - kBackendNames.begin();
+    backend = std::ranges::find(kBackendNames, name) - kBackendNames;
     if (backend == std::ssize(kBackendNames)) {
       refuse(source, " is '", name, "'; it must be auto, cpu, simt, mma or sm90");
     }
@@ -72,37 +80,69 @@ oneflash_backend choose_backend(const oneflash_attention& call) {
   return static_cast<oneflash_backend>(backend);
 }
 
-void run_on_gpu(const oneflash_attention& call, const Problem& problem, oneflash_pass pass,
-                oneflash_backend backend) {
+Plan plan_call(const oneflash_attention& call, const Problem& problem) {
+  const oneflash_backend backend = choose_backend(call);
+  Plan planned;
+  if (call.device.type == ONEFLASH_CUDA) {
+    planned = plan::make_plan(cuda::usable_device(call.device).chip(), problem, backend);
+  }
+  if (call.report_plan != nullptr)
+    call.report_plan(call.user, plan::describe(planned, problem).c_str());
+  return planned;
+}
+
+void check_workspace_alignment(const char* name, const void* workspace) {
+  if (const uintptr_t excess = reinterpret_cast<uintptr_t>(workspace) % Plan::kWorkspaceAlignment) {
+    refuse(name, " starts ", excess, " bytes past a multiple of ", Plan::kWorkspaceAlignment,
+           "; it must be aligned to that");
+  }
+}
+
+void* workspace_of(const oneflash_attention& call, uint64_t bytes) {
+  if (bytes <= call.workspace_bytes) return call.workspace;
+  if (call.allocate_workspace == nullptr) {
+    fail(ONEFLASH_WORKSPACE_TOO_SMALL, "workspace_bytes is ", call.workspace_bytes,
+         "; this call needs ", bytes);
+  }
+  void* workspace = call.allocate_workspace(call.user, bytes);
+  if (workspace == nullptr) {
+    fail(ONEFLASH_OUT_OF_MEMORY, "allocate_workspace returned null for ", bytes, " bytes");
+  }
+  check_workspace_alignment("the result of allocate_workspace", workspace);
+  return workspace;
+}
+
+void attend_on_gpu(const oneflash_attention& call, const Problem& problem) {
   if (call.workspace == nullptr && call.workspace_bytes != 0) {
     refuse("workspace is null, so workspace_bytes must be 0, not ", call.workspace_bytes);
   }
-  if (const uintptr_t excess = reinterpret_cast<uintptr_t>(call.workspace) % kWorkspaceAlignment) {
-    refuse("workspace starts ", excess, " bytes past a multiple of ", kWorkspaceAlignment,
-           "; it must be aligned to that");
-  }
+  check_workspace_alignment("workspace", call.workspace);
+  Plan planned = plan_call(call, problem);
   const std::string_view check = environment("ONEFLASH_CHECK");
   if (!check.empty() && check != "0" && !cuda::is_capturing(call.device)) {
     check_device_indices(problem, call.device);
   }
-  const cuda::Plan plan =
-      cuda::run(problem, pass, backend, call.device, call.workspace, call.workspace_bytes);
-  if (plan.workspace_bytes > call.workspace_bytes) {
-    fail(ONEFLASH_WORKSPACE_TOO_SMALL, "workspace_bytes is ", call.workspace_bytes,
-         "; this call needs ", plan.workspace_bytes);
-  }
+  void* workspace = workspace_of(call, planned.workspace_bytes);
+  cuda::execute(std::move(planned), cuda::Device::get(call.device.index), call.device.stream,
+                workspace);
 }
 
 void attend(const oneflash_attention* theirs, oneflash_pass pass) {
   const oneflash_attention call = read_call(theirs);
   const Problem problem = normalise(call, pass);
-  const oneflash_backend backend = choose_backend(call);
-  if (call.device.type == ONEFLASH_CUDA) {
-    run_on_gpu(call, problem, pass, backend);
-    return;
-  }
+  if (call.device.type == ONEFLASH_CUDA) return attend_on_gpu(call, problem);
   check_indices(problem);
-  (pass == ONEFLASH_FORWARD ? cpu::forward : cpu::backward)(problem, call.device.index);
+  plan_call(call, problem);
+  cpu::Interrupt interrupt(call.is_interrupted, call.user);
+  (pass == ONEFLASH_FORWARD ? cpu::forward : cpu::backward)(problem, call.device.index, interrupt);
+  if (interrupt.happened()) fail(ONEFLASH_INTERRUPTED, "the call was interrupted");
+}
+
+// For the calls that need no workspace.
+template <typename SmallProblem>
+void run_on_gpu(const SmallProblem& problem, const oneflash_device& device) {
+  cuda::Device& gpu = cuda::usable_device(device);
+  cuda::execute(plan::make_plan(gpu.chip(), problem), gpu, device.stream, nullptr);
 }
 
 void get_plan(const oneflash_attention* theirs, int32_t pass_number, oneflash_plan* result) {
@@ -112,11 +152,7 @@ void get_plan(const oneflash_attention* theirs, int32_t pass_number, oneflash_pl
   const auto pass = static_cast<oneflash_pass>(pass_number);
   const uint32_t size = common_size("plan", result, sizeof(oneflash_plan));
   const oneflash_attention call = read_call(theirs);
-  const Problem problem = normalise(call, pass);
-  const oneflash_backend backend = choose_backend(call);
-  const cuda::Plan chosen = call.device.type == ONEFLASH_CUDA
-                                ? cuda::plan(problem, pass, backend, call.device)
-                                : cuda::Plan{ONEFLASH_BACKEND_CPU, 0};
+  const Plan chosen = plan_call(call, normalise(call, pass));
   const oneflash_plan plan{result->struct_size, chosen.backend, chosen.workspace_bytes};
   std::memcpy(result, &plan, size);
 }
@@ -143,7 +179,7 @@ oneflash_status oneflash_merge(const oneflash_merge_args* call) {
   return api::guarded([=] {
     const oneflash_merge_args args = api::read_call(call);
     if (args.device.type == ONEFLASH_CUDA) {
-      oneflash::cuda::merge(api::normalise(args), args.device);
+      api::run_on_gpu(api::normalise(args), args.device);
     } else {
       oneflash::cpu::merge(api::normalise(args), args.device.index);
     }
@@ -154,7 +190,7 @@ oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* call) {
   return api::guarded([=] {
     const oneflash_dropout_args args = api::read_call(call);
     if (args.device.type == ONEFLASH_CUDA) {
-      oneflash::cuda::dropout_mask(api::normalise(args), args.device);
+      api::run_on_gpu(api::normalise(args), args.device);
     } else {
       oneflash::cpu::dropout_mask(api::normalise(args), args.device.index);
     }
@@ -162,6 +198,17 @@ oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* call) {
 }
 
 const char* oneflash_last_error() { return api::last_error.data(); }
+
+const char* oneflash_last_error_parts() {
+  if (api::last_error_parts[0] != '\0') return api::last_error_parts.data();
+  thread_local std::string whole;
+  try {
+    whole = oneflash::Message(api::last_error.data()).json();
+    return whole.c_str();
+  } catch (const std::bad_alloc&) {
+    return R"([{"text": "out of host memory"}])";
+  }
+}
 
 const char* oneflash_version() { return ONEFLASH_VERSION; }
 

@@ -11,13 +11,14 @@ template <typename... Parts>
   fail(ONEFLASH_INVALID_INDEX, parts...);
 }
 
+template <typename... Reason>
 void check_entry(const char* name, const IndexArray& array, int32_t index, int64_t least,
-                 int64_t most, const char* reason) {
+                 int64_t most, const Reason&... reason) {
   if (!array.present()) return;
   const int64_t value = array(index);
   if (value < least || value > most) {
-    refuse_index(name, "[", index, "] is ", value, "; it must be from ", least, " to ", most, ", ",
-                 reason);
+    refuse_index(Argument{name}, "[", index, "] is ", value, "; it must be from ", least, " to ",
+                 most, ", ", reason...);
   }
 }
 
@@ -31,9 +32,11 @@ void check_offsets(const char* name, const IndexArray& offsets, int32_t batch, i
 
 void check_length(const char* rows, int32_t index, int64_t length, int32_t longest) {
   if (length <= longest) return;
-  refuse_index(
-      "sequence ", index, " has ", length, " ", rows, "; the most is ", longest,
-      longest == kMaxSequence ? "" : ", which is as far as bias, mask or mask_tiles reaches");
+  refuse_index("sequence ", index, " has ", length, " ", rows, "; the most is ", longest,
+               longest == kMaxSequence
+                   ? Message()
+                   : Message(", which is as far as ", Argument{"bias"}, ", ", Argument{"mask"},
+                             " or ", Argument{"mask_tiles"}, " reaches"));
 }
 
 // The rows that a sequence owns, given offsets that have passed their check.
@@ -43,7 +46,8 @@ int64_t room_of(const RowLayout& layout, int32_t index) {
 
 void check_queries(const RowLayout& queries, int32_t index) {
   const int64_t room = room_of(queries, index);
-  check_entry("seqused_q", queries.used, index, 0, room, "the rows that q has for it");
+  check_entry("seqused_q", queries.used, index, 0, room, "the rows that ", Argument{"q"},
+              " has for it");
   check_length("queries", index, queries.used.present() ? queries.used(index) : room,
                queries.longest);
 }
@@ -62,11 +66,12 @@ void check_keys(const Problem& problem, int32_t index) {
   const int64_t added = problem.append.present() ? room_of(problem.append.layout, index) : 0;
   check_length("new keys", index, added, kMaxSequence);
   if (filled < least_cache_length(problem.append) || filled > room - added) {
-    refuse_index(keys.used.present() ? "seqused_k (cache_seqlens)" : "cu_seqlens_k",
-                 " gives sequence ", index, " a length of ", filled,
-                 added > 0 ? concat(", and k_new adds ", added) : "", "; it must be from 0 to ",
-                 room, ", the rows that ",
-                 cache.paged() ? "block_table" : "k (without a block_table)", " has for it");
+    refuse_index(Argument{keys.used.present() ? "seqused_k" : "cu_seqlens_k"}, " gives sequence ",
+                 index, " a length of ", filled,
+                 added > 0 ? Message(", and ", Argument{"k_new"}, " adds ", added) : Message(),
+                 "; it must be from 0 to ", room, ", the rows that ",
+                 Argument{cache.paged() ? "block_table" : "k"},
+                 cache.paged() ? "" : " (without a block_table)", " has for it");
   }
   check_entry("cache_leftpad", cache.leftpad, index, 0, max_of<int64_t>(filled, 0),
               "the sequence's length");
@@ -80,7 +85,7 @@ void check_pages(const Problem& problem, const SequenceSpan& keys) {
   for (int32_t column = keys.start / problem.keys.rows; column <= last; ++column) {
     const int64_t page = problem.cache.block_table(keys.entry, column);
     if (page < 0 || page >= problem.keys.entries) {
-      refuse_index("block_table[", keys.entry, ", ", column, "] is ", page,
+      refuse_index(Argument{"block_table"}, "[", keys.entry, ", ", column, "] is ", page,
                    "; it is in use, so it must be one of the cache's ", problem.keys.entries,
                    " pages");
     }
@@ -100,9 +105,9 @@ void check_indices(const Problem& problem) {
     check_keys(problem, index);
     const Sequence sequence = locate(problem, index);
     if (!sequence.valid()) {  // all that is left to be wrong is a rotary position
-      refuse_index("rotary_cos and rotary_sin have ", append.rotary_rows,
-                   " positions; they must cover the new rows of sequence ", index,
-                   ", which start at position ", rotary_position(problem, index));
+      refuse_index(Argument{"rotary_cos"}, " and ", Argument{"rotary_sin"}, " have ",
+                   append.rotary_rows, " positions; they must cover the new rows of sequence ",
+                   index, ", which start at position ", rotary_position(problem, index));
     }
     check_pages(problem, sequence.keys);
   }

@@ -37,7 +37,7 @@ void check_flags(uint32_t flags, uint32_t known) {
 void require(const char* name, const oneflash_tensor& argument, const char* needed_name,
              const oneflash_tensor& needed) {
   if (given(argument) && !given(needed)) {
-    refuse(name, " is given, so ", needed_name, " must be too");
+    refuse(Argument{name}, " is given, so ", Argument{needed_name}, " must be too");
   }
 }
 
@@ -47,7 +47,7 @@ float empty_lse(uint32_t flags) {
 
 Dropout take_dropout(double share, const oneflash_tensor& rng_state) {
   if (std::isnan(share) || share < 0 || share >= 1) {
-    refuse("dropout is ", share, "; it must be at least 0 and below 1");
+    refuse(Argument{"dropout"}, " is ", share, "; it must be at least 0 and below 1");
   }
   const uint32_t threshold = dropout_threshold(share);
   if (threshold == 0 && !given(rng_state)) return {};
@@ -123,7 +123,7 @@ class AttentionReader {
 
   void refuse_forward_fields() const {
     const auto refuse_if_given = [](const char* name, const oneflash_tensor& argument) {
-      if (given(argument)) refuse(name, " is given, but only the forward pass takes it");
+      if (given(argument)) refuse(Argument{name}, " is given, but only the forward pass takes it");
     };
     refuse_if_given("block_table", call_.block_table);
     refuse_if_given("cache_batch_idx", call_.cache_batch_idx);
@@ -175,7 +175,8 @@ class AttentionReader {
       key_axes_ = {false, kPages, kPageRows};
     } else if (given(call_.cu_seqlens_k)) {
       if (cache.batch_index.present()) {
-        refuse("cache_batch_idx is given with packed keys; it needs dense or paged ones");
+        refuse(Argument{"cache_batch_idx"},
+               " is given with packed keys; it needs dense or paged ones");
       }
       key_axes_ = {true, kBatch, kTokens};
     } else {
@@ -190,8 +191,8 @@ class AttentionReader {
     problem_.k = key_axes_.take("k", call_.k, dtypes, kKeyHeads, head_dim_, access);
     problem_.kv_heads = last_extent(call_.k, 1);
     if (problem_.heads % problem_.kv_heads != 0) {
-      refuse("k has ", problem_.kv_heads, " heads; that must divide the ", problem_.heads,
-             " heads of q");
+      refuse(Argument{"k"}, " has ", problem_.kv_heads, " heads; that must divide the ",
+             problem_.heads, " heads of ", Argument{"q"});
     }
     problem_.group = problem_.heads / problem_.kv_heads;
     key_heads_ = kKeyHeads.exactly(problem_.kv_heads);
@@ -230,7 +231,9 @@ class AttentionReader {
       window.right = bound(call_.window_right);
     }
     if (has(ONEFLASH_CAUSAL)) window.right = 0;
-    if (call_.chunk < 0) refuse("chunk is ", call_.chunk, "; it must be positive, or 0 for none");
+    if (call_.chunk < 0) {
+      refuse(Argument{"chunk"}, " is ", call_.chunk, "; it must be positive, or 0 for none");
+    }
     window.chunk = static_cast<int32_t>(min_of<int64_t>(call_.chunk, kMaxSequence));
     window.top_left = has(ONEFLASH_TOP_LEFT);
   }
@@ -239,16 +242,18 @@ class AttentionReader {
     const int32_t features = problem_.head_dim + (problem_.qv.present() ? problem_.value_dim : 0);
     const double scale = has(ONEFLASH_SCALE) ? call_.scale : 1 / std::sqrt(features);
     if (std::isnan(scale) || std::fabs(scale) > FLT_MAX) {
-      refuse("scale is ", scale, "; it must be a finite float32");
+      refuse(Argument{"scale"}, " is ", scale, "; it must be a finite float32");
     }
     problem_.scale = static_cast<float>(scale);
     const bool caps = FLT_MIN <= call_.softcap && call_.softcap <= FLT_MAX;
     if (!caps && call_.softcap != 0) {
-      refuse("softcap is ", call_.softcap, "; it must be a positive finite float32, or 0 for none");
+      refuse(Argument{"softcap"}, " is ", call_.softcap,
+             "; it must be a positive finite float32, or 0 for none");
     }
     problem_.softcap = static_cast<float>(call_.softcap);
     if (call_.num_splits < 0) {
-      refuse("num_splits is ", call_.num_splits, "; it must be positive, or 0 for automatic");
+      refuse(Argument{"num_splits"}, " is ", call_.num_splits,
+             "; it must be positive, or 0 for automatic");
     }
     problem_.num_splits = call_.num_splits;
     problem_.empty_lse = empty_lse(call_.flags);
@@ -309,7 +314,10 @@ class AttentionReader {
     if (given(call_.mask)) problem_.mask = take_over_scores("mask", call_.mask, {DType::kBool}, 1);
     require("mask_bits", call_.mask_bits, "mask_tiles", call_.mask_tiles);
     if (!given(call_.mask_tiles)) return;
-    if (given(call_.mask)) refuse("mask and mask_tiles are both given; a call takes one of them");
+    if (given(call_.mask)) {
+      refuse(Argument{"mask"}, " and ", Argument{"mask_tiles"},
+             " are both given; a call takes one of them");
+    }
     TileMask& mask = problem_.tile_mask;
     mask.tiles = take_over_scores("mask_tiles", call_.mask_tiles, {DType::kI32}, kMaskTile);
     if (!given(call_.mask_bits)) return;
@@ -322,8 +330,8 @@ class AttentionReader {
     mask.count = last_extent(call_.mask_bits, 2);
     if ((mask.count > 0 && (bits.row_stride != kWords || bits.column_stride != 1)) ||
         (mask.count > 1 && bits.batch_stride != kMaskTile * kWords)) {
-      refuse("mask_bits has strides (", bits.batch_stride, ", ", bits.row_stride, ", ",
-             bits.column_stride, "); it must be contiguous");
+      refuse(Argument{"mask_bits"}, " has strides (", bits.batch_stride, ", ", bits.row_stride,
+             ", ", bits.column_stride, "); it must be contiguous");
     }
   }
 

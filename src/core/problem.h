@@ -9,6 +9,10 @@ namespace oneflash {
 // The values are those of oneflash_dtype.
 enum class DType : int32_t { kAbsent, kF32, kF16, kBF16, kE4M3, kI32, kI64, kBool };
 
+inline constexpr const char* kDTypeNames[] = {"absent",      "float32", "float16", "bfloat16",
+                                              "float8_e4m3", "int32",   "int64",   "bool"};
+constexpr const char* name_of(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
+
 OF_PORTABLE constexpr int32_t bytes_of(DType dtype) {
   if (dtype == DType::kI64) return 8;
   if (dtype == DType::kF32 || dtype == DType::kI32) return 4;
@@ -80,9 +84,8 @@ struct Window {
   int32_t chunk = 0;      // 0 for none
   bool top_left = false;  // a query's position is its index, whatever the lengths
 
-  OF_PORTABLE constexpr bool bounded() const {
-    return left != kUnbounded || right != kUnbounded || chunk != 0;
-  }
+  OF_PORTABLE constexpr bool has_sides() const { return left != kUnbounded || right != kUnbounded; }
+  OF_PORTABLE constexpr bool bounded() const { return has_sides() || chunk != 0; }
 };
 
 // A mask in tiles of kMaskTile x kMaskTile.
@@ -181,10 +184,13 @@ struct Problem {
   Tensor k_descale;
   Tensor v_descale;
 
-  // Whether anything but the scale and the window acts between q.k and the weighted sum.
-  OF_PORTABLE constexpr bool has_score_options() const {
-    return softcap != 0.0F || alibi_slopes.present() || dropout.active() || bias.present() ||
-           mask.present() || tile_mask.tiles.present();
+  OF_PORTABLE constexpr bool is_backward() const { return grad.dout.present(); }
+
+  // Whether the bias is broadcast, so that several scores add into one element of dbias.
+  OF_PORTABLE constexpr bool dbias_is_shared() const {
+    const int32_t* shape = grad.dbias_shape;
+    return grad.dbias.present() && (shape[0] < batch || shape[1] < heads ||
+                                    shape[2] < queries.longest || shape[3] < keys.longest);
   }
 };
 

@@ -5,11 +5,12 @@
 #include <string>
 
 #include "core/problem.h"
+#include "cpu/interrupt.h"
 
 namespace oneflash::cpu {
 
-void forward(const Problem& problem, int32_t most_threads);
-void backward(const Problem& problem, int32_t most_threads);
+void forward(const Problem& problem, int32_t most_threads, Interrupt& interrupt);
+void backward(const Problem& problem, int32_t most_threads, Interrupt& interrupt);
 void merge(const MergeProblem& problem, int32_t most_threads);
 void dropout_mask(const DropoutMaskProblem& problem, int32_t most_threads);
 

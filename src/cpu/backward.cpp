@@ -326,7 +326,7 @@ void clear_unused_rows(const Problem& problem, const Kernels& kernels) {
   fill_unused_rows(kernels, batch, problem.keys, grad.dv, problem.kv_heads, problem.value_dim, 0);
 }
 
-void run_backward(const Problem& problem, int32_t most_threads) {
+void run_backward(const Problem& problem, int32_t most_threads, Interrupt& interrupt) {
   constexpr double kWorkBesideForward = 2.5;
   const Kernels& kernels = choose_kernels();
   int32_t threads = threads_for(estimate_work(problem) * kWorkBesideForward, most_threads);
@@ -342,9 +342,10 @@ void run_backward(const Problem& problem, int32_t most_threads) {
   Schedule<BackwardUnit> schedule(problem, block_lanes);
   run_on_threads(threads, [&] {
     BackwardWorker worker(problem, kernels, block_lanes, bias_gradient);
-    schedule.drain([&](BackwardUnit& unit, int64_t task) { worker.run(unit, task); });
+    schedule.drain(interrupt, [&](BackwardUnit& unit, int64_t task) { worker.run(unit, task); });
   });
 
+  if (interrupt.happened()) return;
   bias_gradient.finish();
   if (!problem.grad.dsinks.present()) return;
   parallel_for(problem.heads, threads, [&](int64_t head) {
@@ -354,7 +355,7 @@ void run_backward(const Problem& problem, int32_t most_threads) {
 
 }  // namespace
 
-void backward(const Problem& problem, int32_t most_threads) {
+void backward(const Problem& problem, int32_t most_threads, Interrupt& interrupt) {
   if (problem.grad.dsinks.present() &&
       !problem.grad.delta.present()) {  // dsinks is made from delta
     const int64_t rows = int64_t{problem.queries.entries} * problem.queries.rows;
@@ -362,9 +363,9 @@ void backward(const Problem& problem, int32_t most_threads) {
     const Buffer deltas(sizeof(float) * rows * problem.heads);
     Problem with_delta = problem;
     with_delta.grad.delta = {deltas.as<float>(), batch_stride, 1, rows, 0, DType::kF32};
-    run_backward(with_delta, most_threads);
+    run_backward(with_delta, most_threads, interrupt);
   } else {
-    run_backward(problem, most_threads);
+    run_backward(problem, most_threads, interrupt);
   }
 }
 

@@ -366,7 +366,7 @@ class ForwardWorker {
 
 }  // namespace
 
-void forward(const Problem& problem, int32_t most_threads) {
+void forward(const Problem& problem, int32_t most_threads, Interrupt& interrupt) {
   const Kernels& kernels = choose_kernels();
   const int32_t threads = threads_for(estimate_work(problem), most_threads);
   if (problem.append.present()) append_to_cache(problem, kernels, most_threads);
@@ -382,7 +382,7 @@ void forward(const Problem& problem, int32_t most_threads) {
   Schedule<ForwardUnit> schedule(problem, block_lanes);
   run_on_threads(threads, [&] {
     ForwardWorker worker(problem, kernels, block_lanes);
-    schedule.drain([&](ForwardUnit& unit, int64_t task) { worker.run(unit, task); });
+    schedule.drain(interrupt, [&](ForwardUnit& unit, int64_t task) { worker.run(unit, task); });
   });
 }
 

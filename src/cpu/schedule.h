@@ -13,6 +13,7 @@
 
 #include "core/sequence.h"
 #include "core/visibility.h"
+#include "cpu/interrupt.h"
 #include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
 
@@ -101,11 +102,13 @@ class Schedule {
   Schedule(const Problem& problem, int32_t block_lanes)
       : problem_(problem), block_lanes_(block_lanes) {}
 
-  // Calls run(work, task) until the call has no task left. A unit's tasks begin in order.
+  // Calls run(work, task) until the call has no task left or is interrupted. A unit's tasks begin
+  // in order.
   template <typename Run>
-  void drain(const Run& run) {
+  void drain(Interrupt& interrupt, const Run& run) {
     while (const std::shared_ptr<Work> work = next_unit()) {
-      for (int64_t task = 0; work->tasks.next(task);) run(*work, task);
+      for (int64_t task = 0; !interrupt.poll() && work->tasks.next(task);) run(*work, task);
+      if (interrupt.happened()) return;
     }
   }
 

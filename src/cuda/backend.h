@@ -1,29 +1,16 @@
-// What the C ABI asks of the GPU back ends. Every function throws oneflash::Error on failure.
+// What the C ABI asks of the driver's side. Every function throws oneflash::Error on failure.
 #pragma once
 
 #include <cstddef>
 #include <string>
 
-#include "core/problem.h"
+#include "cuda/device.h"
 #include "oneflash.h"
 
 namespace oneflash::cuda {
 
-struct Plan {
-  oneflash_backend backend;
-  uint64_t workspace_bytes;
-};
-
-// `backend` is ONEFLASH_BACKEND_AUTO or a GPU back end that must be used.
-Plan plan(const Problem& problem, oneflash_pass pass, oneflash_backend backend,
-          const oneflash_device& device);
-
-// Enqueues the call, unless it needs more than `workspace_bytes`. Returns its plan either way.
-Plan run(const Problem& problem, oneflash_pass pass, oneflash_backend backend,
-         const oneflash_device& device, void* workspace, uint64_t workspace_bytes);
-
-void merge(const MergeProblem& problem, const oneflash_device& device);
-void dropout_mask(const DropoutMaskProblem& problem, const oneflash_device& device);
+// The device, if this build has kernels for it.
+Device& usable_device(const oneflash_device& device);
 
 // For ONEFLASH_CHECK. `read_back` waits for the stream, which must not be capturing.
 bool is_capturing(const oneflash_device& device);

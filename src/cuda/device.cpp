@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <deque>
 #include <memory>
 
 #include "core/error.h"
@@ -22,18 +21,18 @@ std::deque<Device>& all_devices() {
   return devices;
 }
 
-struct Chip {
+struct Pose {
   int architecture;
   int shared_bytes;
 };
 
 // For testing, ONEFLASH_POSE_AS makes a GPU choose kernels as an older one would.
-Chip posed(const Chip& real) {
+Pose posed(const Pose& real) {
   const char* wanted = std::getenv("ONEFLASH_POSE_AS");
   if (wanted == nullptr || *wanted == '\0') return real;
-  constexpr Chip kPoses[] = {
+  constexpr Pose kPoses[] = {
       {61, 48 << 10}, {70, 96 << 10}, {75, 64 << 10}, {80, 163 << 10}, {86, 99 << 10}};
-  for (const Chip& pose : kPoses) {
+  for (const Pose& pose : kPoses) {
     if (std::to_string(pose.architecture) != wanted) continue;
     return {min_of(pose.architecture, real.architecture),
             min_of(pose.shared_bytes, real.shared_bytes)};
@@ -42,87 +41,48 @@ Chip posed(const Chip& real) {
        "', but must be 61, 70, 75, 80 or 86");
 }
 
-}  // namespace
+constexpr const char* kReadingProperties = "reading a device's properties";
 
-int Device::count() { return static_cast<int>(all_devices().size()); }
-
-Device& Device::get(int ordinal) {
-  if (ordinal < 0 || ordinal >= count()) {
-    fail(ONEFLASH_INVALID_ARGUMENT, "device.index is ", ordinal, ", but the driver sees ", count(),
-         " GPUs, numbered from 0");
-  }
-  return all_devices()[ordinal];
+int handle_of(int ordinal) {
+  int handle = 0;
+  check(driver().cuDeviceGet(&handle, ordinal), kReadingProperties);
+  return handle;
 }
 
-Device::Device(int ordinal) : slots_(manifest().kernels.size()) {
-  const Driver& api = driver();
-  const char* what = "reading a device's properties";
-  check(api.cuDeviceGet(&handle_, ordinal), what);
+plan::Chip read_chip(int handle) {
   const auto attribute = [&](int which) {
     int value = 0;
-    check(api.cuDeviceGetAttribute(&value, which, handle_), what);
+    check(driver().cuDeviceGetAttribute(&value, which, handle), kReadingProperties);
     return value;
   };
   char name[256] = {};
-  check(api.cuDeviceGetName(name, sizeof name - 1, handle_), what);
-  name_ = name;
-  size_t memory_bytes = 0;
-  check(api.cuDeviceTotalMem_v2(&memory_bytes, handle_), what);
-  memory_bytes_ = memory_bytes;
-  const Chip real{10 * attribute(kAttributeMajor) + attribute(kAttributeMinor),
+  check(driver().cuDeviceGetName(name, sizeof name - 1, handle), kReadingProperties);
+  const Pose real{10 * attribute(kAttributeMajor) + attribute(kAttributeMinor),
                   attribute(kAttributeSharedBytesOptIn)};
-  const auto [architecture, shared_bytes] = posed(real);
-  architecture_ = architecture;
-  shared_bytes_ = shared_bytes;
-  multiprocessors_ = attribute(kAttributeMultiprocessors);
-  l2_bytes_ = attribute(kAttributeL2Bytes);
+  const Pose pose = posed(real);
+  return {{name, pose.architecture, attribute(kAttributeMultiprocessors), pose.shared_bytes,
+           attribute(kAttributeL2Bytes)},
+          plan::manifest().kernels,
+          real.architecture};
+}
 
-  for (const Kernel& kernel : manifest().kernels) {
-    const bool compiled = std::ranges::any_of(kernel.targets, [&](const Target& target) {
-      return target.runs_on(architecture_) && target.runs_on(real.architecture);
-    });
-    if (compiled && kernel.shared_bytes <= shared_bytes) {
-      families_[kernel.family].push_back(&kernel);
-    }
+}  // namespace
+
+ContextKernels::ContextKernels(const plan::Chip& chip, ContextId id)
+    : chip_(chip), id_(id), slots_(plan::manifest().kernels.size()) {
+  // Loading waits for all of the context's running work. CUDA's own variable moves that up front.
+  const char* loading = std::getenv("CUDA_MODULE_LOADING");
+  if (loading == nullptr || std::string_view(loading) != "EAGER") return;
+  for (const plan::Kernel& kernel : plan::manifest().kernels) {
+    if (std::ranges::count(chip.kernels(kernel.family), &kernel) != 0) loaded(kernel);
   }
 }
 
-std::span<const Kernel* const> Device::kernels(std::string_view family) const {
-  const auto found = families_.find(family);
-  if (found == families_.end()) return {};
-  return found->second;
-}
-
-Context Device::retained_context() {
-  if (Context known = context_.load(std::memory_order_acquire)) return known;
-  const std::lock_guard lock(loading_);
-  if (context_.load() == nullptr) {
-    Context retained = nullptr;
-    check(driver().cuDevicePrimaryCtxRetain(&retained, handle_), "opening the device");
-    context_.store(retained, std::memory_order_release);
-  }
-  return context_.load();
-}
-
-Context Device::context() {
-  // cudaDeviceReset unloads every module. The context keeps its handle, but gets another id.
-  Context primary = retained_context();
-  ContextId id = 0;
-  if (driver().cuCtxGetId(primary, &id) != kSuccess) return primary;  // its first use will say why
-  if (context_id_.load(std::memory_order_acquire) == id) return primary;
-  const std::lock_guard lock(loading_);
-  if (context_id_.load() != id) {
-    for (Slot& slot : slots_) slot.filled.store(false);
-    context_id_.store(id, std::memory_order_release);
-  }
-  return primary;
-}
-
-LoadedKernel Device::load(const Kernel& kernel) const {
+LoadedKernel ContextKernels::load(const plan::Kernel& kernel) const {
   constexpr int kLeastDriverToStartEarly = 12030;  // older ones cannot capture such a launch
   const Driver& api = driver();
   const RelaxedCapture relaxed;
-  const std::string what = concat("loading ", kernel.name, " on ", name_);
+  const std::string what = concat("loading ", kernel.name, " on ", chip_.name());
   Module module = nullptr;
   Function function = nullptr;
   check(api.cuModuleLoadData(&module, kernel.image), what.c_str());
@@ -136,8 +96,8 @@ LoadedKernel Device::load(const Kernel& kernel) const {
   return {function, architecture >= 90 && api.version >= kLeastDriverToStartEarly};
 }
 
-LoadedKernel Device::loaded(const Kernel& kernel) {
-  Slot& slot = slots_[&kernel - manifest().kernels.data()];
+LoadedKernel ContextKernels::loaded(const plan::Kernel& kernel) {
+  Slot& slot = slots_[&kernel - plan::manifest().kernels.data()];
   if (slot.filled.load(std::memory_order_acquire)) return slot.kernel;
   const std::lock_guard lock(loading_);
   if (!slot.filled.load()) {
@@ -147,15 +107,77 @@ LoadedKernel Device::loaded(const Kernel& kernel) {
   return slot.kernel;
 }
 
-ContextScope::ContextScope(Device& device) {
-  Context wanted = device.context();
+int Device::count() { return static_cast<int>(all_devices().size()); }
+
+Device& Device::get(int ordinal) {
+  if (ordinal < 0 || ordinal >= count()) {
+    fail(ONEFLASH_INVALID_ARGUMENT, "device.index is ", ordinal, ", but the driver sees ", count(),
+         " GPUs, numbered from 0");
+  }
+  return all_devices()[ordinal];
+}
+
+Device::Device(int ordinal) : handle_(handle_of(ordinal)), chip_(read_chip(handle_)) {}
+
+uint64_t Device::memory_bytes() const {
+  size_t bytes = 0;
+  check(driver().cuDeviceTotalMem_v2(&bytes, handle_), kReadingProperties);
+  return bytes;
+}
+
+Context Device::primary_context() {
+  if (Context known = primary_.load(std::memory_order_acquire)) return known;
+  const std::lock_guard lock(mutex_);
+  if (primary_.load() == nullptr) {
+    Context retained = nullptr;
+    check(driver().cuDevicePrimaryCtxRetain(&retained, handle_), "opening the device");
+    primary_.store(retained, std::memory_order_release);
+  }
+  return primary_.load();
+}
+
+ContextKernels& Device::kernels_in(Context context) {
+  // cudaDeviceReset unloads every module. The context keeps its handle, but gets another id.
+  ContextId id = 0;
+  check(driver().cuCtxGetId(context, &id), "identifying the context");
+  ContextKernels* latest = latest_.load(std::memory_order_acquire);
+  if (latest != nullptr && latest->id() == id) return *latest;
+  const std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(contexts_, id, &ContextKernels::id);
+  latest = found != contexts_.end() ? &*found : &contexts_.emplace_back(chip_, id);
+  latest_.store(latest, std::memory_order_release);
+  return *latest;
+}
+
+ContextScope::ContextScope(Device& device, Stream stream) {
   check(driver().cuCtxGetCurrent(&previous_), "reading the current context");
-  switched_ = previous_ != wanted;
-  if (switched_) check(driver().cuCtxSetCurrent(wanted), "binding the device's context");
+  current_ = previous_;
+  try {
+    // In the primary context the driver also takes the streams of green ones.
+    Context primary = device.primary_context();
+    if (current_ != primary) {
+      Context own = nullptr;
+      int handle = -1;
+      if (driver().cuStreamGetCtx(stream, &own) == kSuccess && own != primary) {
+        bind(own);
+        driver().cuCtxGetDevice(&handle);
+      }
+      if (handle != device.handle()) bind(primary);
+    }
+    kernels_ = &device.kernels_in(current_);
+  } catch (...) {
+    driver().cuCtxSetCurrent(previous_);
+    throw;
+  }
 }
 
 ContextScope::~ContextScope() {
-  if (switched_) driver().cuCtxSetCurrent(previous_);
+  if (current_ != previous_) driver().cuCtxSetCurrent(previous_);
+}
+
+void ContextScope::bind(Context context) {
+  if (context != current_) check(driver().cuCtxSetCurrent(context), "binding the stream's context");
+  current_ = context;
 }
 
 }  // namespace oneflash::cuda

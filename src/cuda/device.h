@@ -1,22 +1,42 @@
-// A GPU: its properties, its primary context and the kernels loaded into it.
+// A GPU, its contexts, and the kernels loaded into each.
 #pragma once
 
 #include <atomic>
-#include <map>
+#include <deque>
 #include <mutex>
-#include <span>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "cuda/driver.h"
-#include "cuda/manifest.h"
+#include "plan/chip.h"
 
 namespace oneflash::cuda {
 
 struct LoadedKernel {
   Function function;
   bool can_start_early;  // its code here can wait for earlier kernels itself, in a graph too
+};
+
+// The kernels of one context, which must be current.
+class ContextKernels {
+ public:
+  ContextKernels(const plan::Chip& chip, ContextId id);
+
+  ContextId id() const { return id_; }
+  // Loads the kernel on first use.
+  LoadedKernel loaded(const plan::Kernel& kernel);
+
+ private:
+  struct Slot {
+    std::atomic<bool> filled;
+    LoadedKernel kernel;
+  };
+
+  LoadedKernel load(const plan::Kernel& kernel) const;
+
+  const plan::Chip& chip_;
+  ContextId id_;
+  std::mutex loading_;
+  std::vector<Slot> slots_;  // by place in the manifest
 };
 
 class Device {
@@ -27,57 +47,41 @@ class Device {
 
   explicit Device(int ordinal);
 
-  const std::string& name() const { return name_; }
-  int architecture() const { return architecture_; }  // 90 for sm_90
-  int multiprocessors() const { return multiprocessors_; }
-  int shared_bytes() const { return shared_bytes_; }  // the most that a thread block may have
-  int64_t l2_bytes() const { return l2_bytes_; }
-  uint64_t memory_bytes() const { return memory_bytes_; }
+  int handle() const { return handle_; }
+  const plan::Chip& chip() const { return chip_; }
+  uint64_t memory_bytes() const;
 
-  // The family's kernels that this chip can run, in the manifest's order.
-  std::span<const Kernel* const> kernels(std::string_view family) const;
-
-  // The primary context. If that was reset since the last call, its kernels will be loaded anew.
-  Context context();
-  // Loads the kernel on first use. The context must be current.
-  LoadedKernel loaded(const Kernel& kernel);
+  Context primary_context();
+  // `context` is current.
+  ContextKernels& kernels_in(Context context);
 
  private:
-  struct Slot {
-    std::atomic<bool> filled;
-    LoadedKernel kernel;
-  };
-
-  Context retained_context();
-  LoadedKernel load(const Kernel& kernel) const;
-
-  int handle_ = 0;
-  std::string name_;
-  int architecture_ = 0;
-  int multiprocessors_ = 0;
-  int shared_bytes_ = 0;
-  int64_t l2_bytes_ = 0;
-  uint64_t memory_bytes_ = 0;
-  std::map<std::string_view, std::vector<const Kernel*>> families_;
-
-  std::mutex loading_;
-  std::atomic<Context> context_{};
-  std::atomic<ContextId> context_id_{};  // of the context that the slots were filled in
-  std::vector<Slot> slots_;              // by place in the manifest
+  int handle_;
+  plan::Chip chip_;
+  std::mutex mutex_;
+  std::atomic<Context> primary_{};
+  std::deque<ContextKernels> contexts_;
+  std::atomic<ContextKernels*> latest_{};
 };
 
-// Makes a device's context current, and puts back the thread's own afterwards. Autograd's threads
-// may have none.
+// Makes current the context that a stream of the device belongs to, and puts back the thread's own
+// afterwards. As for the CUDA runtime, a default stream is that of the thread's context. Where that
+// is of another device, or there is none as on autograd's threads, it is the primary context's.
 class ContextScope {
  public:
-  explicit ContextScope(Device& device);
+  ContextScope(Device& device, Stream stream);
   ~ContextScope();
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
 
+  ContextKernels& kernels() const { return *kernels_; }
+
  private:
+  void bind(Context context);
+
   Context previous_ = nullptr;
-  bool switched_ = false;
+  Context current_ = nullptr;
+  ContextKernels* kernels_ = nullptr;
 };
 
 }  // namespace oneflash::cuda

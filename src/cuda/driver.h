@@ -34,6 +34,7 @@ inline constexpr int kMapNoInterleave = 0;
 inline constexpr int kMapSwizzle128 = 3;
 inline constexpr int kMapPromote128 = 2;
 inline constexpr int kMapFillZeros = 0;
+inline constexpr int kLaunchCluster = 4;
 inline constexpr int kLaunchStartsEarly = 6;  // "programmatic stream serialization"
 
 struct LaunchAttribute {
@@ -65,6 +66,8 @@ struct LaunchConfig {
   X(cuDevicePrimaryCtxRetain, (Context * context, int device))                                    \
   X(cuCtxGetCurrent, (Context * context))                                                         \
   X(cuCtxSetCurrent, (Context context))                                                           \
+  X(cuCtxGetDevice, (int* device))                                                                \
+  X(cuStreamGetCtx, (Stream stream, Context * context))                                           \
   X(cuCtxGetId, (Context context, ContextId * id))                                                \
   X(cuThreadExchangeStreamCaptureMode, (int* mode))                                               \
   X(cuModuleLoadData, (Module * module, const void* image))                                       \

@@ -2,11 +2,22 @@
 #
 # oneflash_kernels(<family> KERNEL <struct> LAYOUT <struct> SOURCE <header> LAYOUT_SOURCE <header>
 #                  SM <least> <greatest> [HOT] [AMPERE] [DTYPES <type>...]
-#                  [MOST_REGISTERS <count>] [SPECS "<field>=<value> ..."...])
+#                  [MOST_REGISTERS <count>] [FEATURES <name>...] [TAG <word>]
+#                  [SPECS "<field>=<value> ..."...])
 #
-# One kernel is built for each type and spec; the fields are those of KernelSpec. SM bounds the
-# architectures that it is built for. A HOT kernel fails the build if it spills registers. An
-# AMPERE kernel uses nothing newer than sm_80, so one PTX serves all later chips and halves its build.
+# One kernel is built for each type and spec; the fields are those of KernelSpec. FEATURES are all
+# that it serves, from core/features.h: a call with any other goes elsewhere, or is refused. TAG ends
+# its name. SM bounds the architectures that it is built for. A HOT kernel fails the build if it
+# spills registers. An AMPERE kernel uses nothing newer than sm_80, so one PTX serves all later chips
+# and halves its build.
+
+# What core/sequence.h and core/visibility.h do for any kernel, and the sinks, which only end a row.
+set(sequences window sinks varlen_q packed_k seqused_k)
+set(appended append packed_append rotary)  # another kernel has written the new keys
+set(caches ${appended} cache_batch_idx cache_leftpad)
+# What kernels/attention has, at a price in registers.
+set(score_mods softcap alibi_slopes bias)
+set(masks mask dropout chunk)
 
 include(${CMAKE_CURRENT_LIST_DIR}/common/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/decode/manifest.cmake)

@@ -2,32 +2,31 @@
 // that it needs.
 #pragma once
 
-#include "core/problem.h"
+#include "core/features.h"
 
 namespace oneflash {
+
+inline constexpr int kMaxParamsBytes = 4096;  // that a kernel may take under driver 525
 
 struct KernelSpec {
   DType dtype = DType::kAbsent;
   int head_dim = 0;  // the largest that it takes
   int value_dim = 0;
-  int rows = 0;     // of a tile of scores: the side whose operands stay, queries in the forward
-  int columns = 0;  // the side whose operands stream past
-  int stages = 2;   // buffers for the streamed operands
-  bool options = false;  // it serves Problem::has_score_options
+  int rows = 0;       // of a tile of scores: the side whose operands stay, queries in the forward
+  int columns = 0;    // the side whose operands stream past
+  int stages = 2;     // buffers for the streamed operands
+  Features features;  // all that it serves; it holds no code for the others
 
   // The gradients that a backward kernel produces. With dk or dv, rows are keys.
   bool dq = false;
   bool dk = false;
   bool dv = false;
+  bool adds_dq = false;  // a dk and dv kernel also adds up dq, in no fixed order
 
   // mma and simt
   int warps = 0;
-  int blocks = 1;           // thread blocks that must fit a multiprocessor's registers
-  int slice = 0;            // the columns of a result that a thread block holds; 0 for all
-  bool any_layout = false;  // operands may have any type and strides
-
-  // decode
-  bool latent = false;  // it serves Problem::qv
+  int blocks = 1;  // thread blocks that must fit a multiprocessor's registers
+  int slice = 0;   // the columns of a result that a thread block holds; 0 for all
 
   // sm90
   int second_stages = 0;      // for V or dO, where not `stages`
@@ -36,13 +35,13 @@ struct KernelSpec {
   int registers = 232;        // of a consumer thread, where there are two warpgroups of them
   int prefetch = 8;           // how many of a lane's lse and delta values are read ahead
   bool overlap = false;       // P is computed while dP's product still runs
-  bool adds_dq = false;       // a dk and dv kernel also adds up dq
   bool streams_bias = false;  // a 16-bit bias comes by TMA, with the first streamed operand
   int carry_blocks = 0;       // if not 0, P V runs in FP8, with a carry after so many blocks
   int step_cycles = 0;        // measured for one block, where the host must choose between kernels
 
   int variant = 0;  // for tuning: the row is used only when ONEFLASH_VARIANT names this number
 
+  constexpr bool has(Feature feature) const { return features.has(feature); }
   constexpr bool rows_are_keys() const { return dk || dv; }
 };
 
@@ -51,6 +50,7 @@ struct KernelSpec {
 struct DefaultLayout {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerMultiprocessor = 1;  // the least that must fit
+  static constexpr int kClusterBlocks = 1;
   struct Shared {};
 };
 

@@ -52,9 +52,9 @@ void declare_attention(const oneflash_attention& call, oneflash_pass pass) {
   OF_DECLARE(delta, Access::kWrite);
   OF_DECLARE(dsinks, Access::kWrite);
   OF_DECLARE(dbias, Access::kWrite);
-  // Every later field is a tensor that is only read.
-  for (size_t offset = offsetof(oneflash_attention, cu_seqlens_q); offset < sizeof call;
-       offset += sizeof(oneflash_tensor)) {
+  // Every later tensor is only read.
+  for (size_t offset = offsetof(oneflash_attention, cu_seqlens_q);
+       offset < offsetof(oneflash_attention, user); offset += sizeof(oneflash_tensor)) {
     oneflash_tensor tensor;
     std::memcpy(&tensor, reinterpret_cast<const std::byte*>(&call) + offset, sizeof tensor);
     declare("an index or option tensor", tensor, Access::kRead);
@@ -68,34 +68,65 @@ template <typename Call, typename Declare>
 oneflash_status pass_on(const char* function, const Call* call, Declare declare_memory) {
   static void* const host = dlopen(OF_HOST_LIBRARY, RTLD_NOW | RTLD_LOCAL);
   const auto real = reinterpret_cast<oneflash_status (*)(const Call*)>(dlsym(host, function));
-  if (call == nullptr || call->struct_size < sizeof(Call) || call->device.type != ONEFLASH_CUDA) {
+  if (call == nullptr || call->struct_size > sizeof(Call) ||
+      call->struct_size < offsetof(Call, device) + sizeof call->device ||
+      call->device.type != ONEFLASH_CUDA) {
     return real(call);
   }
+  Call whole{};
+  std::memcpy(&whole, call, call->struct_size);
+  whole.struct_size = sizeof whole;
+  const Call theirs = whole;
   const std::lock_guard lock(machine_lock());
-  declare_memory(*call);
-  const oneflash_status status = real(call);
+  declare_memory(theirs, whole);
+  const oneflash_status status = real(&whole);
+  expect_launches({});
   forget_regions();
   return status;
+}
+
+// Stands between the library and the callbacks of `theirs`, to see the plan and the workspace.
+void intercept_callbacks(const oneflash_attention& theirs, oneflash_attention& call) {
+  call.user = const_cast<oneflash_attention*>(&theirs);
+  call.report_plan = [](void* user, const char* json) {
+    const auto& original = *static_cast<const oneflash_attention*>(user);
+    expect_launches(json);
+    if (original.report_plan != nullptr) original.report_plan(original.user, json);
+  };
+  if (theirs.allocate_workspace == nullptr) return;
+  call.allocate_workspace = [](void* user, uint64_t bytes) {
+    const auto& original = *static_cast<const oneflash_attention*>(user);
+    void* workspace = original.allocate_workspace(original.user, bytes);
+    declare_region("the workspace", workspace, bytes, Access::kWrite);
+    return workspace;
+  };
+}
+
+oneflash_status attend(const char* function, const oneflash_attention* call, oneflash_pass pass) {
+  return pass_on(function, call, [&](auto& theirs, auto& passed) {
+    declare_attention(theirs, pass);
+    intercept_callbacks(theirs, passed);
+  });
 }
 
 }  // namespace
 }  // namespace oneflash::emulator
 
 using oneflash::emulator::Access;
+using oneflash::emulator::attend;
 using oneflash::emulator::declare;
-using oneflash::emulator::declare_attention;
 using oneflash::emulator::pass_on;
 
 oneflash_status oneflash_forward(const oneflash_attention* call) {
-  return pass_on(__func__, call, [](auto& call) { declare_attention(call, ONEFLASH_FORWARD); });
+  return attend(__func__, call, ONEFLASH_FORWARD);
 }
 
 oneflash_status oneflash_backward(const oneflash_attention* call) {
-  return pass_on(__func__, call, [](auto& call) { declare_attention(call, ONEFLASH_BACKWARD); });
+  return attend(__func__, call, ONEFLASH_BACKWARD);
 }
 
 oneflash_status oneflash_merge(const oneflash_merge_args* call) {
-  return pass_on(__func__, call, [](auto& call) {
+  return pass_on(__func__, call, [](auto& call, auto& /*passed*/) {
     OF_DECLARE(outs, Access::kRead);
     OF_DECLARE(lses, Access::kRead);
     OF_DECLARE(out, Access::kWrite);
@@ -104,7 +135,7 @@ oneflash_status oneflash_merge(const oneflash_merge_args* call) {
 }
 
 oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* call) {
-  return pass_on(__func__, call, [](auto& call) {
+  return pass_on(__func__, call, [](auto& call, auto& /*passed*/) {
     OF_DECLARE(rng_state, Access::kRead);
     OF_DECLARE(keep, Access::kWrite);
   });

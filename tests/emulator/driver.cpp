@@ -22,13 +22,14 @@ using namespace oneflash;            // NOLINT(google-build-using-namespace)
 using namespace oneflash::cuda;      // NOLINT(google-build-using-namespace)
 using namespace oneflash::emulator;  // NOLINT(google-build-using-namespace)
 
-// The driver's opaque types. A device has one context, its primary one.
+// The driver's opaque types. A device has its primary context, and any that a test makes.
 // NOLINTBEGIN(readability-identifier-naming)
 struct oneflash::cuda::CUctx_st {
   int architecture;
   int shared_bytes;
-  int multiprocessors = 3;  // so few that persistent blocks take several tiles
-  ContextId resets = 0;
+  int multiprocessors = 3;      // so few that persistent blocks take several tiles
+  ContextId id = 0;             // 0 until it is asked for
+  CUctx_st* primary = nullptr;  // if it is not one itself
 };
 
 struct oneflash::cuda::CUmod_st {
@@ -75,7 +76,6 @@ const std::map<Result, const char*> kErrorNames = {
 
 constexpr int kKiB = 1024;
 constexpr int kDefaultSharedBytes = 48 * kKiB;
-constexpr size_t kMaxParamsBytes = 4096;
 constexpr int kReleasePtx = 80;  // the architecture of the PTX in a release
 
 // The device ordinals count these. The last is too old for any kernel.
@@ -83,6 +83,9 @@ CUctx_st chips[] = {{90, 227 * kKiB}, {61, 48 * kKiB}, {70, 96 * kKiB},      {75
                     {80, 163 * kKiB}, {86, 99 * kKiB}, {120, 99 * kKiB, 48}, {52, 48 * kKiB}};
 
 bool initialised = false;
+std::deque<CUctx_st> other_contexts;
+ContextId context_count = 0;
+Context last_launch_context = nullptr;
 std::deque<CUmod_st> modules;
 std::deque<CUfunc_st> functions;
 std::map<std::string, Result> injected;
@@ -100,25 +103,21 @@ uint64_t setting(const char* name, uint64_t otherwise) {
   return text != nullptr ? std::strtoull(text, nullptr, 10) : otherwise;
 }
 
-std::string last_kernel;
-Overlap last_overlap = Overlap::kNone;
+// Of the launches that the plan in hand has left. Without a plan, one that starts early is kPdl.
+std::deque<plan::Dependency> planned;
 
-// The driver cannot know what a kernel needs of the one before it, so this goes by their names.
-Overlap overlap_of(const LaunchConfig& config, const std::string& kernel) {
-  const bool early = config.attribute_count != 0 && config.attributes->id == kLaunchStartsEarly;
-  const bool preliminary = kernel.starts_with("delta") || kernel.ends_with("_values");
-  const std::string before = std::exchange(last_kernel, kernel);
-  const auto choose = [&] {
-    if (!early) return Overlap::kNone;
-    if (kernel.starts_with("sm90_backward") && before.starts_with("sm90_backward")) {
-      return Overlap::kNone;  // they need nothing of each other
-    }
-    if (preliminary && kernel == before) return Overlap::kLatePortion;
-    return last_overlap == Overlap::kLatePortion && kernel.starts_with("sm90_")
-               ? Overlap::kWithLatePortion
-               : Overlap::kWithAll;
-  };
-  return last_overlap = choose();
+plan::Dependency next_dependency(bool starts_early) {
+  plan::Dependency dependency = plan::Dependency::kPdl;
+  if (!planned.empty()) {
+    dependency = planned.front();
+    planned.pop_front();
+  }
+  return starts_early ? dependency : plan::Dependency::kSerial;
+}
+
+bool next_runs_beside() {
+  return !planned.empty() && (planned.front() == plan::Dependency::kEarlyItems ||
+                              planned.front() == plan::Dependency::kIndependent);
 }
 
 struct Refusal {
@@ -168,6 +167,17 @@ std::recursive_mutex& oneflash::emulator::machine_lock() {
   return lock;
 }
 
+void oneflash::emulator::expect_launches(std::string_view plan) {
+  constexpr std::string_view kKey = R"("dependency": ")";
+  planned.clear();
+  for (size_t at = plan.find(kKey); at != std::string_view::npos; at = plan.find(kKey, at)) {
+    at += kKey.size();
+    const std::string_view name = plan.substr(at, plan.find('"', at) - at);
+    planned.push_back(static_cast<plan::Dependency>(
+        std::ranges::find(plan::kDependencyNames, name) - plan::kDependencyNames));
+  }
+}
+
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 
@@ -185,6 +195,11 @@ OF_EXPORTED void oneflash_emulator_inject(const char* name, Result result) {
 OF_EXPORTED int oneflash_emulator_launches(const char* kernel) {
   const std::lock_guard lock(machine_lock());
   return launches[kernel];
+}
+
+OF_EXPORTED void oneflash_emulator_last_context(Context* context) {
+  const std::lock_guard lock(machine_lock());
+  *context = last_launch_context;
 }
 
 OF_EXPORTED int oneflash_emulator_early_launches() {
@@ -267,7 +282,7 @@ Result cuDevicePrimaryCtxRetain(Context* context, int device) {
 // The library never calls this one, but its users may.
 OF_EXPORTED Result cuDevicePrimaryCtxReset_v2(int device) {
   return serve(__func__, [&] {
-    ++chip(device).resets;
+    chip(device).id = 0;
     for (CUfunc_st& function : functions) {
       if (function.context == &chip(device)) function.entry = nullptr;
     }
@@ -275,7 +290,34 @@ OF_EXPORTED Result cuDevicePrimaryCtxReset_v2(int device) {
 }
 
 Result cuCtxGetId(Context context, ContextId* id) {
-  return serve(__func__, [&] { *id = context->resets * std::size(chips) + (context - chips); });
+  return serve(__func__, [&] {
+    if (context->id == 0) context->id = ++context_count;
+    *id = context->id;
+  });
+}
+
+// Nor this one. It stands for a green context too.
+OF_EXPORTED Result cuCtxCreate_v2(Context* context, unsigned /*flags*/, int device) {
+  return serve(__func__, [&] {
+    current = *context = &other_contexts.emplace_back(chip(device));
+    current->id = 0;
+    current->primary = &chip(device);
+  });
+}
+
+Result cuCtxGetDevice(int* device) {
+  return serve(__func__, [&] {
+    require_context();
+    *device = static_cast<int>((current->primary != nullptr ? current->primary : current) - chips);
+  });
+}
+
+// A stream's handle is that of its context.
+Result cuStreamGetCtx(Stream stream, Context* context) {
+  return serve(__func__, [&] {
+    if (stream == nullptr) require_context();
+    *context = stream != nullptr ? reinterpret_cast<Context>(stream) : current;
+  });
 }
 
 Result cuCtxGetCurrent(Context* context) {
@@ -366,9 +408,19 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
     std::memcpy(params, parameters[0], entry.params_bytes);
     const uint64_t seed = setting("ONEFLASH_EMULATOR_SEED", ++launch_count);
     ++launches[function->name];
-    const std::string failure =
-        run_launch({&entry, params, grid_x, static_cast<int>(block_x), shared_bytes,
-                    current->architecture, seed, overlap_of(*config, function->name)});
+    last_launch_context = current;
+    const plan::Dependency dependency = next_dependency(config->attribute_count != 0);
+    const Launch launch{&entry,
+                        params,
+                        grid_x,
+                        static_cast<int>(block_x),
+                        shared_bytes,
+                        current->architecture,
+                        seed,
+                        dependency,
+                        next_runs_beside()};
+    note_launch(launch);
+    const std::string failure = run_launch(launch);
     require(failure.empty(), kLaunchFailed, "with seed ", seed, ", ", failure);
   });
 }
@@ -376,6 +428,7 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
 Result cuMemsetD32Async(DevicePointer destination, unsigned value, size_t count,
                         Stream /*stream*/) {
   return serve(__func__, [&] {
+    next_dependency(false);
     require(destination % 4 == 0, kInvalidValue, "misaligned");
     std::fill_n(static_cast<unsigned*>(device_memory(destination, 4 * count, Access::kWrite)),
                 count, value);

@@ -27,7 +27,7 @@ def call_for(name):
     dim = field["s"] if simt else field.get("hd", 264)
     dtype = BF16 if "_bf16" in name else FP16 if "_f16" in name else FP32
     options = dict(causal=True, deterministic="dq" in field)
-    if "o" in field:
+    if name.endswith("_options"):
         options["softcap"] = 20.0
     return dim - 8, field.get("vd", dim), dtype, options
 

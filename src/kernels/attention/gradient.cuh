@@ -91,16 +91,19 @@ struct GradientBlock {
   bool ordinary = false;  // known to need no mask, option or care for huge scores
 };
 
-// The first half of `weigh_gradients`. Without options it does not touch `dp`. The options that
-// rewrite scores (softcap, ALiBi and bias) need `kRewrites` as well.
-template <bool kOptions, bool kRewrites, bool kWantsDs, int kSize, bool kRowsAreKeys,
-          typename Terms, typename Bias>
+// Dropout's scale and the softcap's slope make a kernel take delta off dP before it has P.
+OF_PORTABLE constexpr bool subtracts_delta_first(Features features) {
+  return features.has(Feature::kDropout) || features.has(Feature::kSoftcap);
+}
+
+// The first half of `weigh_gradients`. It touches `dp` only if `subtracts_delta_first`.
+template <Features kFeatures, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms,
+          typename Bias>
 OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Problem& problem,
                             const GradientBlock<kRowsAreKeys>& block, const Terms& terms,
                             const FragmentBits<kSize>& kept, const Bias& bias) {
   const ScorePlace<kRowsAreKeys>& place = block.place;
-  // The softcap's slope applies after delta is taken off, so with options that comes first.
-  if constexpr (kOptions && kWantsDs) {
+  if constexpr (subtracts_delta_first(kFeatures) && kWantsDs) {
     if (problem.dropout.active()) kept.fill_others(dp, 0.0F);
     OF_UNROLL
     for (int i = 0; i < kSize; ++i) {
@@ -110,8 +113,8 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
 
   float scale = problem.scale * kLog2E;
   if (OF_RARELY(!block.ordinary)) {
-    if (OF_RARELY(block.huge || rewrites_scores(problem, problem.scale, kRewrites))) {
-      if (kRewrites && problem.softcap != 0.0F) {
+    if (OF_RARELY(block.huge || rewrites_scores<kFeatures>(problem, problem.scale))) {
+      if (kFeatures.has(Feature::kSoftcap) && problem.softcap != 0.0F) {
         const Softcap softcap(problem.scale, problem.softcap);
         OF_UNROLL
         for (int i = 0; i < kSize; ++i) {
@@ -122,10 +125,11 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
         scale_scores(scores, scale);
       }
       scale = 1.0F;
-      if constexpr (kRewrites) add_position_terms(scores, problem, place, bias);
+      add_position_terms<kFeatures>(scores, problem, place, bias);
       if (block.huge) settle_huge_scores(scores, terms);
     }
-    hide_unseen<kOptions>(scores, block.reach, problem.tile_mask, block.mask_state, place);
+    hide_unseen<kFeatures.has(Feature::kMask)>(scores, block.reach, problem.tile_mask,
+                                               block.mask_state, place);
   }
 
   OF_UNROLL
@@ -135,12 +139,13 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
 }
 
 // The second half.
-template <bool kOptions, bool kWantsDs, int kSize, typename Terms, typename Done>
+template <Features kFeatures, bool kWantsDs, int kSize, typename Terms, typename Done>
 OF_DEVICE void weigh_differences(const float (&p)[kSize], float (&dp)[kSize], const Terms& terms,
                                  Done done) {
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
-    if constexpr (kWantsDs) dp[i] = p[i] * (kOptions ? dp[i] : dp[i] - terms.delta(i));
+    if constexpr (kWantsDs)
+      dp[i] = p[i] * (subtracts_delta_first(kFeatures) ? dp[i] : dp[i] - terms.delta(i));
     if (i % 2 == 1) done(i - 1);
   }
 }
@@ -148,20 +153,20 @@ OF_DEVICE void weigh_differences(const float (&p)[kSize], float (&dp)[kSize], co
 // Turns `scores` into P and, with `kWantsDs`, `dp` into the gradient of the scaled scores. Calls
 // `done(i)` as soon as values i and i + 1 are ready, so that rounding them frees their registers.
 // Returns the weights that dropout keeps, if it is active: P has neither its zeros nor its scale.
-template <bool kOptions, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms, typename Done>
+template <Features kFeatures, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms,
+          typename Done>
 OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp)[kSize],
                                               const Problem& problem,
                                               const GradientBlock<kRowsAreKeys>& block,
                                               const Terms& terms, Done done) {
   FragmentBits<kSize> kept{};
-  if (kOptions && problem.dropout.active()) {
+  if (kFeatures.has(Feature::kDropout) && problem.dropout.active()) {
     const DropoutStream stream =
         DropoutStream::of(problem.dropout, block.place.batch, block.place.head);
     kept = kept_bits<kSize>(stream, problem.dropout.threshold, block.place);
   }
-  weigh_scores<kOptions, kOptions, kWantsDs>(scores, dp, problem, block, terms, kept,
-                                             BiasInPlace{});
-  weigh_differences<kOptions, kWantsDs>(scores, dp, terms, done);
+  weigh_scores<kFeatures, kWantsDs>(scores, dp, problem, block, terms, kept, BiasInPlace{});
+  weigh_differences<kFeatures, kWantsDs>(scores, dp, terms, done);
   return kept;
 }
 

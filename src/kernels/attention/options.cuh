@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "core/features.h"
 #include "kernels/attention/mask.cuh"
 
 namespace oneflash::attention {
@@ -89,18 +90,22 @@ struct BiasInPlace {
   }
 };
 
-template <int kSize, bool kRowsAreKeys, typename Bias>
+template <Features kFeatures, int kSize, bool kRowsAreKeys, typename Bias>
 OF_DEVICE void add_position_terms(float (&scores)[kSize], const Problem& problem,
                                   const ScorePlace<kRowsAreKeys>& place, const Bias& bias) {
-  if (problem.alibi_slopes.present()) add_alibi(scores, problem.alibi_slopes, place);
-  bias.add(scores, problem, place);
+  if constexpr (kFeatures.has(Feature::kAlibi)) {
+    if (problem.alibi_slopes.present()) add_alibi(scores, problem.alibi_slopes, place);
+  }
+  if constexpr (kFeatures.has(Feature::kBias)) bias.add(scores, problem, place);
 }
 
 // Whether scores must be rewritten before the mask. Otherwise the scale waits, and is fused into
 // the exponential's argument; that needs a positive one, which keeps order and infinities.
-OF_PORTABLE constexpr bool rewrites_scores(const Problem& problem, float scale, bool options) {
-  return scale <= 0.0F || (options && (problem.softcap != 0.0F || problem.bias.present() ||
-                                       problem.alibi_slopes.present()));
+template <Features kFeatures>
+OF_PORTABLE constexpr bool rewrites_scores(const Problem& problem, float scale) {
+  return scale <= 0.0F || (kFeatures.has(Feature::kSoftcap) && problem.softcap != 0.0F) ||
+         (kFeatures.has(Feature::kBias) && problem.bias.present()) ||
+         (kFeatures.has(Feature::kAlibi) && problem.alibi_slopes.present());
 }
 
 // Calls `visit(i, kept)` for each value of the fragment.

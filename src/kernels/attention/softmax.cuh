@@ -163,18 +163,18 @@ class Softmax {
 };
 
 // Applies the scale, if it cannot wait, and the options. Returns the scale that is still due.
-template <bool kOptions, int kSize, typename Bias = BiasInPlace>
+template <Features kFeatures, int kSize, typename Bias = BiasInPlace>
 OF_DEVICE float prepare_scores(float (&scores)[kSize], const Problem& problem, float scale,
                                const ScorePlace<false>& place, const Bias& bias = {}) {
-  if (!OF_RARELY(rewrites_scores(problem, scale, kOptions))) return scale * kLog2E;
-  if (kOptions && problem.softcap != 0.0F) {
+  if (!OF_RARELY(rewrites_scores<kFeatures>(problem, scale))) return scale * kLog2E;
+  if (kFeatures.has(Feature::kSoftcap) && problem.softcap != 0.0F) {
     const Softcap softcap(scale, problem.softcap);
     OF_UNROLL
     for (int i = 0; i < kSize; ++i) softcap.apply(scores[i]);
   } else {
     scale_scores(scores, scale * kLog2E);
   }
-  if constexpr (kOptions) add_position_terms(scores, problem, place, bias);
+  add_position_terms<kFeatures>(scores, problem, place, bias);
   return 1.0F;
 }
 

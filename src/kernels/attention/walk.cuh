@@ -16,7 +16,8 @@ namespace oneflash::attention {
 template <KernelSpec kSpec>
 struct Walk {
   static constexpr bool kByKeys = kSpec.rows_are_keys();
-  static_assert(!kSpec.options || (kMaskTile % kSpec.rows == 0 && kMaskTile % kSpec.columns == 0));
+  static_assert(!kSpec.has(Feature::kMask) ||
+                (kMaskTile % kSpec.rows == 0 && kMaskTile % kSpec.columns == 0));
 
   Range blocks;
   int32_t block;
@@ -33,7 +34,7 @@ struct Walk {
 
   // Returns false after the last block, which is the end of the walk. The whole warp takes part.
   OF_DEVICE bool advance(const Problem& problem, const WorkItem& item) {
-    if constexpr (kSpec.options) {
+    if constexpr (kSpec.has(Feature::kMask)) {
       if (problem.tile_mask.tiles.present()) return advance_to_shown(problem, item);
     }
     if (kByKeys && goes_by_heads(problem)) {
@@ -82,7 +83,7 @@ struct Walk {
 
   OF_DEVICE static bool goes_by_heads(const Problem& problem) {
     return problem.window.left < problem.keys.longest &&
-           (!kSpec.options || !problem.tile_mask.tiles.present());
+           (!kSpec.has(Feature::kMask) || !problem.tile_mask.tiles.present());
   }
   OF_DEVICE static int32_t heads(const Problem& problem) { return kByKeys ? problem.group : 1; }
 };

@@ -71,12 +71,13 @@ class Backward {
             block.mask_state,
             reader.huge(),
             kSpec.dq && params_.measures_delta};
-        const auto kept = attention::weigh_gradients<kSpec.options, kWantsDs>(
+        const auto kept = attention::weigh_gradients<kSpec.features, kWantsDs>(
             scores[0], dp[0], problem, work, reader.terms(), [](int /*i*/) {});
-        if (kSpec.dv && kSpec.options && problem.dropout.active()) {
+        if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
           kept.fill_others(scores[0], 0.0F);
         }
-        if constexpr (kSpec.dq && kSpec.options) use_ds(dp[0], work.place);
+        if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias))
+          use_ds(dp[0], work.place);
         set_weights(p[0], scores[0]);
         set_weights(ds[0], dp[0]);
       }
@@ -91,7 +92,7 @@ class Backward {
     if (params_.measures_delta) {
       OF_UNROLL
       for (int i = 0; i < kScores; ++i) measured_[tile::half_of(i)] += ds[i];
-    } else if (!kSpec.any_layout && dbias.present() && task_.slice == 0) {
+    } else if (kSpec.has(Feature::kDbias) && dbias.present() && task_.slice == 0) {
       attention::write_bias_gradient(ds, dbias, params_.dbias_is_shared, place);
     }
   }
@@ -99,7 +100,7 @@ class Backward {
   OF_DEVICE void write_rows() const {
     const Problem& problem = params_.problem;
     const Gradients& grad = problem.grad;
-    if (kSpec.dq && kSpec.options && params_.measures_delta) return write_delta();
+    if (kSpec.has(Feature::kCenterKeys) && params_.measures_delta) return write_delta();
     if constexpr (kSpec.dv) {
       const float factor = problem.dropout.keep_scale;
       store_rows<kSpec, Products>(grad.dv, problem.value_dim, task_, lane_row(), second_sums_[0],

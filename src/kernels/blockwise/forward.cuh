@@ -32,7 +32,7 @@ class Forward {
   }
 
   OF_DEVICE float descale(const Tensor& descales) const {
-    if (!kSpec.options) return 1.0F;
+    if (!kSpec.has(Feature::kDescales)) return 1.0F;
     return tile::descale_of(descales, task_.item.batch, task_.item.head / problem_.group);
   }
 
@@ -49,7 +49,7 @@ class Forward {
     const Range clear = task_.band.seen_by_all<false>(
         {first_row, min_of(first_row + kWarpRows, task_.band.queries)});
     for (attention::Softmax& softmax : softmax_) softmax.reset();
-    if (kSpec.options && problem_.dropout.active()) {
+    if (kSpec.has(Feature::kDropout) && problem_.dropout.active()) {
       dropout_ = DropoutStream::of(problem_.dropout, task_.item.batch, task_.item.head);
     }
 
@@ -63,7 +63,7 @@ class Forward {
       if (active) {
         const bool masked = block.column < clear.begin ||
                             block.column + kSpec.columns > clear.end ||
-                            (kSpec.options && block.mask_state != TileMask::kVisible);
+                            (kSpec.has(Feature::kMask) && block.mask_state != TileMask::kVisible);
         OF_UNROLL
         for (int fragment = 0; fragment < kFragments; ++fragment) {
           if (has_qv) add_qv(scores[fragment], qv_scores[fragment]);
@@ -87,17 +87,17 @@ class Forward {
                        float (&scores)[kScores], Weights& weights) {
     const attention::ScorePlace<false> place{task_.item.batch, task_.item.head, lane_row(fragment),
                                              block.column, task_.band};
-    scale = attention::prepare_scores<kSpec.options>(scores, problem_, scale, place);
+    scale = attention::prepare_scores<kSpec.features>(scores, problem_, scale, place);
     if (masked) {
-      attention::hide_unseen<kSpec.options>(scores,
-                                            attention::RowReach::of<false>(place.band, place.row),
-                                            problem_.tile_mask, block.mask_state, place);
+      attention::hide_unseen<kSpec.has(Feature::kMask)>(
+          scores, attention::RowReach::of<false>(place.band, place.row), problem_.tile_mask,
+          block.mask_state, place);
     }
     softmax_[fragment].step(
         scores, scale,
         [&](const float(&factor)[2]) { tile::scale_rows(output_[fragment], factor); },
         [&](int i, float first, float second) { weights.set_pair(i, first, second); });
-    if (kSpec.options && problem_.dropout.active()) {
+    if (kSpec.has(Feature::kDropout) && problem_.dropout.active()) {
       attention::for_each_dropout<kScores>(dropout_, problem_.dropout.threshold, place,
                                            [&](int i, bool kept) {
                                              if (!kept) weights.clear(i);

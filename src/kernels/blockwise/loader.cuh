@@ -26,9 +26,9 @@ class Loader {
   OF_DEVICE void load_columns(unsigned char* target, int which, const Block& block,
                               int column = 0) const {
     const int32_t head = S::kByKeys ? block.head : task_.item.head / params_.problem.group;
-    load<Tile, S::kForward && kSpec.options>(target, params_.operands[S::kColumnSide][which],
-                                             task_.item.rows(!S::kByKeys), head, block.column,
-                                             column);
+    load<Tile, kSpec.has(Feature::kPaged)>(target, params_.operands[S::kColumnSide][which],
+                                           task_.item.rows(!S::kByKeys), head, block.column,
+                                           column);
   }
 
  private:
@@ -36,9 +36,8 @@ class Loader {
   static constexpr int kPassRows = S::kThreads / 8;
   static constexpr int kPieceColumns = 16 / S::kElementBytes;
   static constexpr int kPanelColumns = 8 * kPieceColumns;
-  static constexpr bool kGathers = kSpec.any_layout;
-  static constexpr bool kWidens =
-      kGathers || (S::kForward && kSpec.options && S::kElementBytes == 2);
+  static constexpr bool kGathers = kSpec.has(Feature::kAnyLayout);
+  static constexpr bool kWidens = kGathers || kSpec.has(Feature::kFp8);
 
   // Where a row starts, in elements.
   struct Row {

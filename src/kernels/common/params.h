@@ -59,7 +59,7 @@ struct CopyParams {
   int32_t source_columns;
 };
 
-// What one launch of a preliminary kernel does; see cuda/preliminary.h. Heads are counted through
+// What one launch of a preliminary kernel does; see plan/preliminary.h. Heads are counted through
 // the whole batch, and each is cut into pieces.
 struct Portion {
   static constexpr int kThreads = 1024;  // one block has a multiprocessor to itself

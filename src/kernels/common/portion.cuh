@@ -1,4 +1,4 @@
-// How a preliminary kernel works through its portion; see cuda/preliminary.h.
+// How a preliminary kernel works through its portion; see plan/preliminary.h.
 #pragma once
 
 #include "kernels/common/grid.cuh"

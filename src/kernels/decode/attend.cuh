@@ -24,7 +24,7 @@ struct Attend {
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
   OF_DEVICE static void work_through_share(const Params& params) {
-    bool guesses = !kSpec.options && params.guesses;
+    bool guesses = is_plain(kSpec) && params.guesses;
     if (guesses) ptx::begin_guessing();
     for (; !try_share(params, guesses) && guesses; guesses = false) {
       ptx::copy_wait<0>();
@@ -44,7 +44,7 @@ struct Attend {
     const auto visit = [&](const Piece& piece) {
       const PackedRows rows =
           PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
-      if (kSpec.options && rows.count() == 0) return true;
+      if (!is_plain(kSpec) && rows.count() == 0) return true;
       guess.prefetch(piece, rows.kv_head);
       if (const Range keys = piece.new_keys(params, L::kBlockKeys); !keys.empty()) {
         guess.await();

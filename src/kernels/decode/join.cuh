@@ -30,15 +30,15 @@ struct JoinParts {
     const int row = take(params.join_rows);
     const int32_t member = take(params.team_size);
     ptx::admit_next_kernel();
-    if (kSpec.options || index >= params.join_count) ptx::await_earlier_kernels();
+    if (!is_plain(kSpec) || index >= params.join_count) ptx::await_earlier_kernels();
     if (index >= params.join_count) return;
-    for (Join join = kSpec.options ? params.joins[index] : guess_join(params, index);;) {
+    for (Join join = !is_plain(kSpec) ? params.joins[index] : guess_join(params, index);;) {
       const PackedRows rows = PackedRows::of(
           params, join.sequence, locate_rows(problem.queries, problem.batch, join.sequence),
           join.row, member);
       const bool wanted = (join.teams != 0) & (row < rows.count());
       ptx::await_earlier_kernels();
-      const Join true_join = kSpec.options ? join : params.joins[index];
+      const Join true_join = !is_plain(kSpec) ? join : params.joins[index];
       const PartialRow own =
           wanted ? add_parts(params, join, member, row, min_of(column, problem.value_dim - 4))
                  : PartialRow{};

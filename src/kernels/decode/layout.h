@@ -68,33 +68,39 @@ struct Params {
   }
 };
 
-// Calls `fix(field, value)` for all that the kernels without `options` take for granted.
-template <typename Fix>
-OF_PORTABLE constexpr void for_each_plain_fact(Params& params, DType dtype, Fix fix) {
-  Problem& problem = params.problem;
-  const auto absent = [&](auto&... arrays) { (fix(arrays.dtype, DType::kAbsent), ...); };
-  absent(problem.queries.offsets, problem.queries.used, problem.keys.offsets);
-  absent(problem.cache.batch_index, problem.cache.leftpad);
-  absent(problem.append.layout.offsets, problem.append.layout.used);
-  absent(problem.alibi_slopes, problem.q_descale, problem.k_descale, problem.v_descale);
-  fix(problem.append.rotary_dim, 0);
-  fix(problem.window.chunk, 0);
-  fix(problem.softcap, 0.0F);
-  fix(problem.out.dtype, dtype);
-  fix(problem.out.column_stride, 1);
-  fix(params.copies_inputs, true);
+// A plain kernel counts in 32 bits, reads its operands as they stand, and may guess.
+OF_PORTABLE constexpr bool is_plain(const KernelSpec& spec) {
+  return !spec.has(Feature::kAnyLayout);
 }
 
-// Calls `run(params)`, in such a way that the compiler drops the code for all else. Memory stands
-// idle while a kernel starts and finishes, and each instruction there takes about 4 ns.
+// Calls `run(params)`, in such a way that the compiler drops the code for the features that the
+// kernel lacks. Memory stands idle while a kernel starts and finishes, and each instruction there
+// takes about 4 ns.
 template <KernelSpec kSpec, typename Run>
 OF_PORTABLE void with_known_facts(const Params& params, Run run) {
-  if constexpr (kSpec.options) {
+  if constexpr (!is_plain(kSpec)) {
     run(params);
   } else {
-    Params plain = params;
-    for_each_plain_fact(plain, kSpec.dtype, [](auto& field, auto value) { field = value; });
-    run(plain);
+    Params known = params;
+    Problem& problem = known.problem;
+    const auto absent_without = [](Feature feature, auto&... arrays) {
+      if (!kSpec.has(feature)) ((arrays.dtype = DType::kAbsent), ...);
+    };
+    absent_without(Feature::kVarlenQ, problem.queries.offsets, problem.queries.used);
+    absent_without(Feature::kPackedK, problem.keys.offsets);
+    absent_without(Feature::kBatchIndex, problem.cache.batch_index);
+    absent_without(Feature::kLeftpad, problem.cache.leftpad);
+    absent_without(Feature::kPackedAppend, problem.append.layout.offsets,
+                   problem.append.layout.used);
+    absent_without(Feature::kAlibi, problem.alibi_slopes);
+    absent_without(Feature::kDescales, problem.q_descale, problem.k_descale, problem.v_descale);
+    if (!kSpec.has(Feature::kRotary)) problem.append.rotary_dim = 0;
+    if (!kSpec.has(Feature::kChunk)) problem.window.chunk = 0;
+    if (!kSpec.has(Feature::kSoftcap)) problem.softcap = 0.0F;
+    problem.out.dtype = kSpec.dtype;
+    problem.out.column_stride = 1;
+    known.copies_inputs = true;
+    run(known);
   }
 }
 
@@ -119,7 +125,7 @@ struct alignas(128) StepTile {
 
 // The spec's `columns` are the keys of a warp's step. With `slice`, the warps share each step's
 // keys and take that many columns of V each, with a like part of K; otherwise each has keys of its
-// own. With `latent`, the scores also have a term in V.
+// own. With qv, the scores also have a term in V.
 template <KernelSpec kSpec>
 struct Layout : DefaultLayout {
   static constexpr int kThreads = 32 * kWarps;
@@ -132,10 +138,11 @@ struct Layout : DefaultLayout {
   static constexpr int kBlockKeys = kStreams * kSpec.columns;
   static constexpr int kKeyColumns = kSpec.head_dim / kSlices;
   static constexpr int kValueColumns = kSpec.value_dim / kSlices;
-  static constexpr int kQueryColumns = kSpec.head_dim + (kSpec.latent ? kSpec.value_dim : 0);
+  static constexpr int kQueryColumns =
+      kSpec.head_dim + (kSpec.has(Feature::kQv) ? kSpec.value_dim : 0);
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
 
-  using Position = std::conditional_t<kSpec.options, int64_t, int32_t>;  // see share.cuh
+  using Position = std::conditional_t<!is_plain(kSpec), int64_t, int32_t>;  // see share.cuh
 
   // Two steps of the slices' partial scores.
   static constexpr int kExchangeFloats = kSlices > 1 ? kThreads* kSpec.columns : 4;

@@ -22,7 +22,7 @@ class QueryTile {
     for (int index = ptx::thread_index(); index < count; index += L::kThreads) {
       const int row = index / kPieces;
       const int column = index % kPieces * 8;
-      const bool is_qv = kSpec.latent && column >= kSpec.head_dim;
+      const bool is_qv = kSpec.has(Feature::kQv) && column >= kSpec.head_dim;
       const Tensor& tensor = is_qv ? problem.qv : problem.q;
       const int own_column = is_qv ? column - kSpec.head_dim : column;
       ptx::copy_async(
@@ -42,7 +42,7 @@ class QueryTile {
     for (int row = Stream::warp(); row < rows.count(); row += kWarps) {
       float values[kPerLane];
       read_row<kSpec.head_dim>(values, problem.q, rows.offset(problem.q, row), problem.head_dim);
-      if constexpr (kSpec.latent) {
+      if constexpr (kSpec.has(Feature::kQv)) {
         read_row<kSpec.value_dim>(values + kSpec.head_dim / 32, problem.qv,
                                   rows.offset(problem.qv, row), problem.value_dim);
       }

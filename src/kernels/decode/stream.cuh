@@ -17,7 +17,8 @@ class KeyStream {
   // An 8-bit cache is widened to float16, whatever the queries' type.
   static constexpr DType kProductType = kNarrow ? DType::kF16 : kSpec.dtype;
   static constexpr int kKeySteps = L::kKeyColumns / 16;
-  static constexpr int kQuerySteps = kKeySteps + (kSpec.latent ? L::kValueColumns / 16 : 0);
+  static constexpr int kQuerySteps =
+      kKeySteps + (kSpec.has(Feature::kQv) ? L::kValueColumns / 16 : 0);
 
   using Queries = uint32_t[kQuerySteps][4];
   using Scores = float[kSpec.columns / 2];
@@ -88,7 +89,7 @@ class KeyStream {
     OF_UNROLL
     for (int i = 0; i < kSpec.columns / 2; ++i) scores[i] = 0.0F;
     add_scores<L::kKeyColumns>(scores, queries, keys(stage));
-    if constexpr (kSpec.latent) {
+    if constexpr (kSpec.has(Feature::kQv)) {
       add_scores<L::kValueColumns>(scores, queries + kKeySteps, values(stage));
     }
   }

@@ -160,9 +160,9 @@ class FusedBackward {
           huge,
           false};
       auto& p = scores.values[fragment];
-      const auto kept = attention::weigh_gradients<kSpec.options, true>(
+      const auto kept = attention::weigh_gradients<kSpec.features, true>(
           p, dp.values[fragment], problem, work, terms_.terms(column), [](int /*i*/) {});
-      if (kSpec.options && problem.dropout.active()) kept.fill_others(p, 0.0F);
+      if (kSpec.has(Feature::kDropout) && problem.dropout.active()) kept.fill_others(p, 0.0F);
       store_weights(p, fragment, column);
       store_weights(dp.values[fragment], fragment, kSpec.columns + column);
     }

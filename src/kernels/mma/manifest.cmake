@@ -1,5 +1,5 @@
-# The host takes the first row that holds the call's head sizes, has its options and fits the chip's
-# shared memory: 64 KB on sm_75, 163 on sm_80 and sm_87, 227 on sm_90 and sm_100, and otherwise 99.
+# The host takes the first row that serves the call and fits the chip's shared memory:
+# 64 KB on sm_75, 163 on sm_80 and sm_87, 227 on sm_90 and sm_100, and otherwise 99.
 # What no row takes goes to the wide kernels.
 
 set(_mma_forward       KERNEL mma::Forward      LAYOUT blockwise::ResidentLayout SOURCE mma/attention.cuh)
@@ -9,13 +9,34 @@ set(_mma_wide_backward KERNEL mma::WideBackward LAYOUT blockwise::PanelLayout   
 set(_mma_fused KERNEL mma::FusedBackward LAYOUT mma::FusedLayout SOURCE mma/fused_backward.cuh)
 set(_mma_fused_f32 KERNEL mma::FusedFloatBackward LAYOUT mma::FusedFloatLayout SOURCE mma/fused_float.cuh)
 
+# The features of each family: those of all its rows, and those of the rows that end in "options".
+set(_plain_mma_forward ${caches})
+set(_plain_mma_backward deterministic center_keys dbias)
+set(_plain_mma_wide_forward ${caches} qv)
+set(_plain_mma_wide_backward ${_plain_mma_backward})
+set(_options_mma_forward block_table odd_pages descales)
+set(_options_mma_wide_forward ${_options_mma_forward})
+
 function(_oneflash_mma_rows family dtype least greatest)
   set(source ${_${family}})
   if(DEFINED _${family}_${dtype})
     set(source ${_${family}_${dtype}})
   endif()
-  oneflash_kernels(${family} ${source} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest} AMPERE
-                   DTYPES ${dtype} SPECS ${ARGN})
+  foreach(spec IN LISTS ARGN)
+    set(features ${sequences} chunk ${_plain_${family}})
+    if(spec MATCHES " options$")
+      list(APPEND features ${score_mods} ${masks} ${_options_${family}})
+      if(family MATCHES "forward" AND NOT dtype STREQUAL "f32")
+        list(APPEND features fp8 mixed_types)  # it is widened to 16 bits, but no further
+      endif()
+      list(APPEND features TAG options)
+    endif()
+    if(NOT spec MATCHES "dq=1" OR spec MATCHES "adds_dq")
+      list(REMOVE_ITEM features ${_plain_mma_backward})
+    endif()
+    oneflash_kernels(${family} ${source} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest} AMPERE
+                     DTYPES ${dtype} SPECS ${spec} FEATURES ${features})
+  endforeach()
 endfunction()
 
 # Turing's tensor cores lack bfloat16.
@@ -33,62 +54,63 @@ endfunction()
 # another's products. On an H100 that made head size 256 about 15% faster than 8 warps did.
 _oneflash_mma_16(mma_forward 75 999
   "head_dim=64 value_dim=64 rows=128 columns=64 warps=4 blocks=3"
-  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 blocks=3 options=1"
+  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 blocks=3 options"
   "head_dim=96 value_dim=96 rows=128 columns=64 warps=4"
   "head_dim=128 value_dim=128 rows=128 columns=64 warps=4"
-  "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 options=1")
+  "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 options")
 _oneflash_mma_16(mma_forward 80 999
   "head_dim=192 value_dim=128 rows=128 columns=64 warps=4"
   "head_dim=256 value_dim=256 rows=64 columns=64 warps=4"
-  "head_dim=256 value_dim=256 rows=64 columns=32 warps=4 options=1")
+  "head_dim=256 value_dim=256 rows=64 columns=32 warps=4 options")
 _oneflash_mma_16(mma_forward 90 100
   "head_dim=512 value_dim=512 rows=128 columns=64 warps=8 slice=256")
-_oneflash_mma_16(mma_wide_forward 75 999 "rows=128 columns=64 warps=8 slice=256 options=1")
+_oneflash_mma_16(mma_wide_forward 75 999 "rows=128 columns=64 warps=8 slice=256 options")
 
+set(fused "dk=1 dv=1 adds_dq=1")
 _oneflash_mma_16(mma_fused 80 100
-  "dk=1 dv=1 head_dim=64 value_dim=64 rows=128 columns=128 warps=8")
+  "${fused} head_dim=64 value_dim=64 rows=128 columns=128 warps=8")
 _oneflash_mma_16(mma_fused 80 999
-  "dk=1 dv=1 head_dim=64 value_dim=64 rows=128 columns=64 warps=8")
+  "${fused} head_dim=64 value_dim=64 rows=128 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 75 999
-  "dk=1 dv=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 stages=1 options=1")
+  "${fused} head_dim=64 value_dim=64 rows=64 columns=64 warps=4 stages=1 options")
 _oneflash_mma_16(mma_fused 80 100
-  "dk=1 dv=1 head_dim=96 value_dim=96 rows=128 columns=64 warps=8"
-  "dk=1 dv=1 head_dim=128 value_dim=128 rows=128 columns=64 warps=8")
+  "${fused} head_dim=96 value_dim=96 rows=128 columns=64 warps=8"
+  "${fused} head_dim=128 value_dim=128 rows=128 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 80 999
-  "dk=1 dv=1 head_dim=128 value_dim=128 rows=64 columns=64 warps=8 stages=1 options=1")
+  "${fused} head_dim=128 value_dim=128 rows=64 columns=64 warps=8 stages=1 options")
 _oneflash_mma_16(mma_fused 75 75
-  "dk=1 dv=1 head_dim=128 value_dim=128 rows=64 columns=32 warps=4 stages=1 options=1")
+  "${fused} head_dim=128 value_dim=128 rows=64 columns=32 warps=4 stages=1 options")
 _oneflash_mma_16(mma_fused 80 100
-  "dk=1 dv=1 head_dim=192 value_dim=128 rows=64 columns=64 warps=8")
+  "${fused} head_dim=192 value_dim=128 rows=64 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 90 100
-  "dk=1 dv=1 head_dim=256 value_dim=256 rows=64 columns=64 warps=8")
+  "${fused} head_dim=256 value_dim=256 rows=64 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 80 100
-  "dk=1 dv=1 head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options=1")
+  "${fused} head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options")
 oneflash_kernels(mma_finish KERNEL mma::Finish SOURCE mma/finish.cuh LAYOUT common::PlainLayout
-                 LAYOUT_SOURCE common/params.h SM 75 999 AMPERE DTYPES f16 bf16 f32 SPECS options=1)
+                 LAYOUT_SOURCE common/params.h SM 75 999 AMPERE DTYPES f16 bf16 f32)
 
 _oneflash_mma_16(mma_backward 75 999
-  "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1"
-  "dq=1 head_dim=128 value_dim=128 rows=64 columns=64 warps=4 options=1")
+  "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options"
+  "dq=1 head_dim=128 value_dim=128 rows=64 columns=64 warps=4 options")
 _oneflash_mma_16(mma_wide_backward 75 999
-  "dq=1 rows=128 columns=64 warps=8 slice=256 options=1"
-  "dk=1 rows=128 columns=64 warps=8 slice=256 options=1"
-  "dv=1 rows=128 columns=64 warps=8 slice=256 options=1")
+  "dq=1 rows=128 columns=64 warps=8 slice=256 options"
+  "dk=1 rows=128 columns=64 warps=8 slice=256 options"
+  "dv=1 rows=128 columns=64 warps=8 slice=256 options")
 
 _oneflash_mma_rows(mma_forward f32 80 999
-  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1")
+  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options")
 _oneflash_mma_rows(mma_forward f32 80 100
-  "head_dim=128 value_dim=128 rows=128 columns=64 warps=8 options=1")
+  "head_dim=128 value_dim=128 rows=128 columns=64 warps=8 options")
 _oneflash_mma_rows(mma_forward f32 80 999
-  "head_dim=128 value_dim=128 rows=128 columns=32 warps=8 options=1")
+  "head_dim=128 value_dim=128 rows=128 columns=32 warps=8 options")
 _oneflash_mma_rows(mma_backward f32 80 999
-  "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options=1")
+  "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options")
 _oneflash_mma_rows(mma_fused f32 80 999
-  "dk=1 dv=1 head_dim=64 value_dim=64 rows=64 columns=32 warps=4 options=1")
+  "${fused} head_dim=64 value_dim=64 rows=64 columns=32 warps=4 options")
 _oneflash_mma_rows(mma_fused f32 80 100
-  "dk=1 dv=1 head_dim=128 value_dim=128 rows=64 columns=32 warps=4 options=1")
-_oneflash_mma_rows(mma_wide_forward f32 80 999 "rows=128 columns=64 warps=8 slice=128 options=1")
+  "${fused} head_dim=128 value_dim=128 rows=64 columns=32 warps=4 options")
+_oneflash_mma_rows(mma_wide_forward f32 80 999 "rows=128 columns=64 warps=8 slice=128 options")
 _oneflash_mma_rows(mma_wide_backward f32 80 999
-  "dq=1 rows=128 columns=64 warps=8 slice=128 options=1"
-  "dk=1 rows=128 columns=64 warps=8 slice=128 options=1"
-  "dv=1 rows=128 columns=64 warps=8 slice=128 options=1")
+  "dq=1 rows=128 columns=64 warps=8 slice=128 options"
+  "dk=1 rows=128 columns=64 warps=8 slice=128 options"
+  "dv=1 rows=128 columns=64 warps=8 slice=128 options")

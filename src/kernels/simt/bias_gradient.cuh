@@ -73,11 +73,11 @@ class BiasGradient {
           block.mask_state,
           reader.huge(),
           true};
-      attention::weigh_gradients<true, true>(scores[0], ds[0], problem, work, reader.terms(),
-                                             [&](int i) {
-                                               sums[i] += ds[0][i];
-                                               sums[i + 1] += ds[0][i + 1];
-                                             });
+      attention::weigh_gradients<kSpec.features, true>(scores[0], ds[0], problem, work,
+                                                       reader.terms(), [&](int i) {
+                                                         sums[i] += ds[0][i];
+                                                         sums[i + 1] += ds[0][i + 1];
+                                                       });
     }
     ptx::sync_block();  // the stages are written again
   }

@@ -1,20 +1,24 @@
-# Every kernel fits the 48 KB of Pascal. The host takes the first whose slice holds the whole result,
-# or else the last.
-function(_oneflash_simt_kernels family kernel source)
-  list(TRANSFORM ARGN PREPEND "columns=64 options=1 any_layout=1 " OUTPUT_VARIABLE specs)
+# Every kernel fits the 48 KB of Pascal. The host takes the one that needs the fewest slices.
+function(_oneflash_simt_kernels family kernel source features)
+  list(TRANSFORM ARGN PREPEND "columns=64 " OUTPUT_VARIABLE specs)
   oneflash_kernels(${family} KERNEL simt::${kernel} SOURCE simt/${source}.cuh
                    LAYOUT blockwise::PanelLayout LAYOUT_SOURCE blockwise/layout.h
-                   SM 61 999 AMPERE DTYPES f32 SPECS ${specs})
+                   SM 61 999 AMPERE DTYPES f32 SPECS ${specs}
+                   FEATURES ${sequences} ${score_mods} ${masks} any_layout ${features})
 endfunction()
 
 _oneflash_simt_kernels(simt_forward Forward attention
+  "${caches};block_table;odd_pages;qv;fp8;mixed_types;descales"
   "rows=128 warps=4 slice=64"
   "rows=128 warps=8 slice=128")
 
-_oneflash_simt_kernels(simt_backward Backward attention
+_oneflash_simt_kernels(simt_backward Backward attention "deterministic;center_keys"
   "dq=1 rows=64 warps=4 slice=64"
-  "dq=1 rows=64 warps=4 slice=128"
+  "dq=1 rows=64 warps=4 slice=128")
+_oneflash_simt_kernels(simt_backward Backward attention ""
   "dk=1 dv=1 rows=64 warps=4 slice=64"
   "dk=1 dv=1 rows=64 warps=4 slice=128")
 
-_oneflash_simt_kernels(simt_bias_gradient BiasGradient bias_gradient "dq=1 rows=64 warps=4")
+_oneflash_simt_kernels(simt_bias_gradient BiasGradient bias_gradient
+  "deterministic;center_keys;dbias;exact_dbias"
+  "dq=1 rows=64 warps=4")

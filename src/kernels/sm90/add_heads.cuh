@@ -1,5 +1,5 @@
 // Adds up each `parts` neighbouring heads of a float32 tensor into an aligned 16-bit one; see
-// cuda/group_parts.h.
+// plan/group_parts.h.
 #pragma once
 
 #include "kernels/common/grid.cuh"

@@ -17,8 +17,6 @@ struct BackwardSteps {
   static_assert(!(kWantsDs && kSpec.dv) || Layout::kSecondStages > 1,
                 "a turn holds two blocks of dO");
 
-  // The fused kernel has registers for masks and dropout, but for no other option.
-  static constexpr bool kRewrites = kSpec.options && !kSpec.adds_dq;
   static constexpr bool kOverlaps = kWantsDs && kSpec.overlap;
   using Scores = float[kSpec.columns / 2];
   using Weights = uint32_t[kSpec.columns / 16][4];
@@ -39,7 +37,7 @@ struct BackwardSteps {
     OF_DEVICE void fetch(const Params& params, const Tile& tile, int lane_row) {
       const Problem& problem = params.problem;
       const Range rows{0, tile.item.sequence.queries.length};
-      const bool has_delta = !(kSpec.options && params.measures_delta) &&
+      const bool has_delta = !(kSpec.has(Feature::kCenterKeys) && params.measures_delta) &&
                              !(can_make_delta(kSpec) && params.makes_delta);
       OF_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -107,10 +105,10 @@ struct BackwardSteps {
     const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
     outlook.ready = !ptx::any(block.is_last() | !arrived);
     outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;
-    outlook.ordinary =
-        !ptx::any(outlook.huge | attention::rewrites_scores(problem, problem.scale, kRewrites) |
-                  (kSpec.options && block.mask_state != TileMask::kVisible) |
-                  rows.reach.cuts_lane(block.column, kSpec.columns));
+    outlook.ordinary = !ptx::any(
+        outlook.huge | attention::rewrites_scores<kSpec.features>(problem, problem.scale) |
+        (kSpec.has(Feature::kMask) && block.mask_state != TileMask::kVisible) |
+        rows.reach.cuts_lane(block.column, kSpec.columns));
     return outlook;
   }
 
@@ -128,23 +126,24 @@ struct BackwardSteps {
     };
     if constexpr (!kOverlaps) finish_scores();
     if constexpr (kSpec.dk) outlook.terms.prefetch_deltas();
-    attention::weigh_scores<kSpec.options, kRewrites, kWantsDs>(
-        scores, dp, problem, work, outlook.terms, outlook.kept,
-        bias_at<kSpec>(outlook.first_stage));
+    attention::weigh_scores<kSpec.features, kWantsDs>(scores, dp, problem, work, outlook.terms,
+                                                      outlook.kept,
+                                                      bias_at<kSpec>(outlook.first_stage));
     if constexpr (kOverlaps) {
       consumer.first.has_arrived(consumer.zero_after(scores));
       await_products<0>(dp);
       finish_scores();
     }
-    attention::weigh_differences<kSpec.options, kWantsDs>(scores, dp, outlook.terms, [&](int i) {
+    attention::weigh_differences<kSpec.features, kWantsDs>(scores, dp, outlook.terms, [&](int i) {
       if constexpr (kSpec.dv) {
         tile::pack_into_operand<kSpec.dtype>(weighed.p, i, scores[i], scores[i + 1]);
       }
       if constexpr (kWantsDs) tile::pack_into_operand<kSpec.dtype>(weighed.ds, i, dp[i], dp[i + 1]);
     });
     if constexpr (!kWantsDs) consumer.first.release(outlook.first_stage);
-    if constexpr (kSpec.dq && kSpec.options) use_ds(params, dp, work.place, sums);
-    if (kSpec.dv && kSpec.options && problem.dropout.active()) {
+    if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias))
+      use_ds(params, dp, work.place, sums);
+    if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
       attention::drop_weights(weighed.p, outlook.kept);
     }
   }
@@ -163,13 +162,13 @@ struct BackwardSteps {
                                    Sums& sums) {
     const Problem& problem = params.problem;
     if constexpr (kSpec.dv) {
-      const float factor = kSpec.options ? problem.dropout.keep_scale : 1.0F;
+      const float factor = kSpec.has(Feature::kDropout) ? problem.dropout.keep_scale : 1.0F;
       consumer.template write_result<1>(problem, sums.second, {factor, factor});
     }
     if constexpr (kWantsDs) {
       consumer.template write_result<0>(problem, sums.first, {problem.scale, problem.scale});
     }
-    if (kSpec.dq && kSpec.options && params.measures_delta) {
+    if (kSpec.has(Feature::kCenterKeys) && params.measures_delta) {
       finish_deltas(problem.grad, consumer.finished_tile().item, consumer.lane_row(),
                     sums.measured);
       sums.measured[0] = sums.measured[1] = 0.0F;

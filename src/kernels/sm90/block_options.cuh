@@ -20,7 +20,7 @@ template <KernelSpec kSpec>
 OF_DEVICE auto draw_dropout(const Problem& problem, const Consumer<kSpec>& consumer,
                             const Block& block) {
   constexpr int kSize = kSpec.columns / 2;
-  if constexpr (kSpec.options) {
+  if constexpr (kSpec.has(Feature::kDropout)) {
     if (problem.dropout.active()) {
       return attention::kept_bits<kSize>(block.dropout, problem.dropout.threshold,
                                          place_of(problem, consumer, block));

@@ -229,7 +229,7 @@ class Consumer {
   OF_DEVICE void write_result(const Problem& problem, const float (&sum)[kSize],
                               const float (&factor)[2]) const {
     const Tensor& result = result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich);
-    // The sum over a part of a group stays float32; see cuda/group_parts.h.
+    // The sum over a part of a group stays float32; see plan/group_parts.h.
     const bool is_part = kSpec.rows_are_keys() && !kSpec.adds_dq && result.dtype == DType::kF32;
     if (L::kStagesResults && !is_part) {
       stage_result<kWhich>(sum, factor);

@@ -68,11 +68,11 @@ struct Forward {
       const Block block = consumer.block();
       const uint32_t key_stage = consumer.first.advance();
       const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
-      const bool unusual = rows.softmax.unsettled() |
-                           rows.reach.cuts_lane(block.column, kSpec.columns) |
-                           ((block.flags & Block::kSpoiled) != 0) |
-                           attention::rewrites_scores(problem, rows.scale(problem), kSpec.options) |
-                           (kSpec.options && block.mask_state != TileMask::kVisible);
+      const bool unusual =
+          rows.softmax.unsettled() | rows.reach.cuts_lane(block.column, kSpec.columns) |
+          ((block.flags & Block::kSpoiled) != 0) |
+          attention::rewrites_scores<kSpec.features>(problem, rows.scale(problem)) |
+          (kSpec.has(Feature::kMask) && block.mask_state != TileMask::kVisible);
       return {block, key_stage, ptx::any(unusual), !ptx::any(block.is_last() | !arrived)};
     }
   };
@@ -145,7 +145,7 @@ struct Forward {
 
   template <int kFirstStep, int kEndStep>
   OF_DEVICE static void draw(const Problem& problem, const Consumer<kSpec>& consumer, Kept& kept) {
-    if (!kSpec.options || !problem.dropout.active()) return;
+    if (!kSpec.has(Feature::kDropout) || !problem.dropout.active()) return;
     if constexpr (kFirstStep == 0) {
       const Block block = consumer.block();
       const auto place = place_of(problem, consumer, block);
@@ -158,7 +158,7 @@ struct Forward {
   }
 
   OF_DEVICE static void drop(const Problem& problem, const Kept& kept, Weights& weights) {
-    if constexpr (kSpec.options) {
+    if constexpr (kSpec.has(Feature::kDropout)) {
       if (problem.dropout.active()) kept.masks.apply(weights);
     }
   }
@@ -174,13 +174,13 @@ struct Forward {
     };
     const auto adjust = [&] {
       const auto place = place_of(problem, consumer, block);
-      const float scale = attention::prepare_scores<kSpec.options>(
+      const float scale = attention::prepare_scores<kSpec.features>(
           scores, problem, rows.scale(problem), place, bias_at<kSpec>(outlook.key_stage));
       // FP8 has no registers to keep the whole of the reach in.
       const auto reach =
           Layout::kNarrowSum ? attention::RowReach::of<false>(place.band, place.row) : rows.reach;
-      attention::hide_unseen<kSpec.options>(scores, reach, problem.tile_mask, block.mask_state,
-                                            place);
+      attention::hide_unseen<kSpec.has(Feature::kMask)>(scores, reach, problem.tile_mask,
+                                                        block.mask_state, place);
       if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
       return scale;
     };

@@ -66,7 +66,8 @@ struct Params {
 
 // For that, a tile's rows of out come through the first ring, ahead of its blocks of keys.
 OF_PORTABLE constexpr bool can_make_delta(const KernelSpec& spec) {
-  return spec.dq && !spec.options && spec.rows == spec.columns && spec.head_dim == spec.value_dim;
+  return spec.dq && !spec.has(Feature::kCenterKeys) && spec.rows == spec.columns &&
+         spec.head_dim == spec.value_dim;
 }
 
 // Workspace that goes by blocks of rows gives each sequence whole blocks of its own.

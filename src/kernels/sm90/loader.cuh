@@ -101,9 +101,9 @@ class Loader {
     const SequenceSpan& span = tile.item.rows(!kByKeys);
     const bool elected = ptx::elect_one();
     Box box{elected, span.entry, span.start, length, block.column, 0};
-    if (L::kForward && !L::kNarrow && problem.cache.paged()) box = page_box(tile, block, length);
+    if (kSpec.has(Feature::kPaged) && problem.cache.paged()) box = page_box(tile, block, length);
 
-    if (kSpec.options && problem.dropout.active()) {
+    if (kSpec.has(Feature::kDropout) && problem.dropout.active()) {
       block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
     }
 

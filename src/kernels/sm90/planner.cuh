@@ -7,11 +7,11 @@
 
 namespace oneflash::sm90 {
 
-// Chunks count as an option here: their division would slow every tile.
+// A chunk's division would slow every tile of the kernels that take none.
 template <KernelSpec kSpec>
 OF_DEVICE Band band_of(const Problem& problem, const Sequence& sequence) {
   Window window = problem.window;
-  if (!kSpec.options) window.chunk = 0;
+  if (!kSpec.has(Feature::kChunk)) window.chunk = 0;
   return {window, sequence.queries.length, sequence.keys.length};
 }
 

@@ -9,18 +9,11 @@
 #include "core/error.h"
 #include "machine/entry.h"
 #include "machine/fiber.h"
+#include "plan/plan.h"
 
 namespace oneflash::emulator {
 
 inline constexpr int kLanes = 32;
-
-// What a kernel depends on that could, on a GPU, still be running.
-enum class Overlap {
-  kNone,
-  kWithAll,
-  kLatePortion,      // the same, and it is the second launch of a preliminary kernel
-  kWithLatePortion,  // only that
-};
 
 struct Launch {
   const Entry* entry;
@@ -30,7 +23,8 @@ struct Launch {
   uint32_t shared_bytes;
   int architecture;
   uint64_t seed;
-  Overlap overlap;
+  plan::Dependency dependency;
+  bool runs_beside_next;  // the next launch starts on its work without waiting for this one
 };
 
 // Returns what went wrong, or nothing. One launch at a time.

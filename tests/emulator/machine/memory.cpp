@@ -15,6 +15,8 @@
 namespace oneflash::emulator {
 namespace {
 
+using plan::Dependency;
+
 struct Region {
   const char* name;
   uintptr_t begin;
@@ -96,15 +98,23 @@ class SharedMemory final : Unit {
 // Launches run one after another, so a missing wait for the earlier ones is caught by rule.
 class EarlierKernels final : Unit {
  public:
+  void start_launch(const Launch& launch) {
+    unfinished_.merge(stored_);
+    stored_.clear();
+    if (launch.dependency != Dependency::kEarlyItems &&
+        launch.dependency != Dependency::kIndependent) {
+      unfinished_.clear();
+    }
+  }
+
   void start_block() override {
     awaited_.reset();
     guessing_.reset();
-    if (here.launch->overlap == Overlap::kWithAll) late_portion_.clear();
     if (must_await()) swap_late_bytes();
   }
 
   void finish_block() override {
-    if (here.launch->overlap != Overlap::kNone && awaited_.none()) {
+    if (here.launch->dependency != Dependency::kSerial && awaited_.none()) {
       fault("the block was launched early, and ends without waiting for earlier kernels");
     }
   }
@@ -116,9 +126,10 @@ class EarlierKernels final : Unit {
 
   // The kernel after one of these relies on all that it has waited for.
   void admit() const {
-    const Overlap overlap = here.launch->overlap;
-    if ((overlap == Overlap::kLatePortion || overlap == Overlap::kWithLatePortion) &&
-        !awaited_[here.thread]) {
+    const Dependency dependency = here.launch->dependency;
+    const bool relied_on =
+        dependency == Dependency::kEarlyItems || (must_await() && here.launch->runs_beside_next);
+    if (relied_on && !awaited_[here.thread]) {
       fault("the next kernel is admitted before the wait for earlier kernels");
     }
   }
@@ -130,11 +141,12 @@ class EarlierKernels final : Unit {
         !(guessing_[here.thread] && access == Access::kRead)) {
       fault("a ", name_of(access), " of global memory before the wait for earlier kernels");
     }
-    if (here.launch->overlap == Overlap::kLatePortion && access != Access::kRead) {
-      late_portion_.insert(address);
-    } else if (here.launch->overlap == Overlap::kWithLatePortion && awaited_.none() &&
-               late_portion_.lower_bound(address) != late_portion_.lower_bound(address + bytes)) {
-      fault("a ", name_of(access), " of a late portion before the wait for earlier kernels");
+    if (here.launch->runs_beside_next && access != Access::kRead) stored_.insert(address);
+    // An independent kernel waits at once, in a warp that has nothing else to do.
+    const bool has_waited = here.launch->dependency == Dependency::kEarlyItems && awaited_.any();
+    if (!has_waited &&
+        unfinished_.lower_bound(address) != unfinished_.lower_bound(address + bytes)) {
+      fault("a ", name_of(access), " of what an earlier kernel writes, before the wait for it");
     }
   }
 
@@ -145,15 +157,16 @@ class EarlierKernels final : Unit {
 
  private:
   static bool must_await() {
-    return here.launch->overlap == Overlap::kWithAll ||
-           here.launch->overlap == Overlap::kLatePortion;
+    return here.launch->dependency == Dependency::kPdl ||
+           here.launch->dependency == Dependency::kLatePortion;
   }
 
   void swap_late_bytes() const { std::swap_ranges(late_.begin(), late_.end(), stale_); }
 
   std::bitset<kMaxThreads> awaited_;
   std::bitset<kMaxThreads> guessing_;
-  std::set<uintptr_t> late_portion_;  // where its stores start
+  std::set<uintptr_t> unfinished_;  // where the stores start of kernels that may still be running
+  std::set<uintptr_t> stored_;      // and those of this one
   std::span<std::byte> late_;
   std::byte* stale_ = nullptr;
 } earlier_kernels;
@@ -193,6 +206,8 @@ void set_late_bytes(void* begin, void* stale, size_t bytes) {
   earlier_kernels.set_late_bytes({static_cast<std::byte*>(begin), bytes},
                                  static_cast<std::byte*>(stale));
 }
+
+void note_launch(const Launch& launch) { earlier_kernels.start_launch(launch); }
 
 void forget_regions() { regions.clear(); }
 

@@ -14,6 +14,10 @@ enum class Access { kRead, kWrite };
 void declare_region(const char* name, const void* begin, size_t bytes, Access access);
 void forget_regions();
 
+struct Launch;
+// Call before a launch runs.
+void note_launch(const Launch& launch);
+
 // As if an earlier kernel wrote these bytes: until its wait, a block finds `stale` there.
 void set_late_bytes(void* begin, void* stale, size_t bytes);
 bool is_declared(const void* begin, size_t bytes, Access access);

@@ -1,12 +1,12 @@
-#include "cuda/sm90_choice.h"
+#include "plan/sm90_choice.h"
 
 #include <cmath>
 
 #include "core/visibility.h"
-#include "cuda/shared_steps.h"
 #include "kernels/sm90/layout.h"
+#include "plan/shared_steps.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 namespace {
 
 // Measured on an H100: what starting and finishing a tile adds, for each of its rows.
@@ -19,16 +19,6 @@ constexpr double kShareWithoutDelta = 0.88;
 constexpr double fused_least_keys(const Problem& problem) {
   if (problem.dropout.active()) return 512;
   return max_of(problem.head_dim, problem.value_dim) <= 64 ? 960 : 1200;
-}
-
-bool does(const KernelSpec& spec, Sm90Job job) {
-  return (job != Sm90Job::kDq || spec.dq) && (job != Sm90Job::kDk || spec.dk) &&
-         (job != Sm90Job::kDv || spec.dv);
-}
-
-std::string_view family_of(Sm90Job job) {
-  if (job == Sm90Job::kForward) return "sm90_forward";
-  return job == Sm90Job::kAllGradients ? "sm90_fused" : "sm90_backward";
 }
 
 // Lengths on the device are unknown here, so a packed batch counts as sequences of the mean length.
@@ -53,7 +43,7 @@ double sampled_mean(int32_t count, Measure measure) {
 }
 
 // For a kernel whose rows are queries.
-double estimated_cycles(const Device& device, const Problem& problem, const KernelSpec& spec) {
+double estimated_cycles(const Chip& chip, const Problem& problem, const KernelSpec& spec) {
   const Band band = typical_sequence(problem);
   const int32_t tiles = ceil_div(band.queries, spec.rows);
   const int32_t end = round_up(band.queries, sm90_row_step(spec));
@@ -63,13 +53,13 @@ double estimated_cycles(const Device& device, const Problem& problem, const Kern
     return max_of(1, blocks_touching(band.seen_by_any<false>(rows), spec.columns).size());
   });
   const double rounds =
-      static_cast<double>(tiles) * problem.batch * problem.heads / device.multiprocessors();
+      static_cast<double>(tiles) * problem.batch * problem.heads / chip.multiprocessors();
   // Tiles of one size finish in whole rounds. Those of many sizes even out, down to the longest.
   const bool uneven = problem.window.bounded() || problem.queries.packed();
   const double longest = blocks_touching(band.keys_of(band.queries - 1), spec.columns).size();
   const double tile_cycles = blocks * spec.step_cycles + kTileCyclesPerRow * spec.rows;
   return max_of((uneven ? rounds : std::ceil(rounds)) * tile_cycles, longest * spec.step_cycles) *
-         (making_delta_pays(device, problem, spec) ? kShareWithoutDelta : 1);
+         (making_delta_pays(chip, problem, spec) ? kShareWithoutDelta : 1);
 }
 
 double mean_keys_seen(const Band& band) {
@@ -87,7 +77,7 @@ bool fusing_pays(const Problem& problem) {
 
 }  // namespace
 
-int32_t choose_group_parts(const Device& device, const Problem& problem) {
+int32_t choose_group_parts(const Chip& chip, const Problem& problem) {
   constexpr int32_t kTileKeys = 128;
   // Times are counted in the queries that stream past a tile, which take about 25 ns each.
   constexpr double kTileStart = 64;
@@ -95,7 +85,7 @@ int32_t choose_group_parts(const Device& device, const Problem& problem) {
   const Band band = typical_sequence(problem);
   const int32_t key_tiles = ceil_div(band.keys, kTileKeys);
   const double tiles = static_cast<double>(key_tiles) * problem.batch * problem.kv_heads;
-  if (problem.group <= 1 || problem.num_splits == 1 || tiles >= 4 * device.multiprocessors()) {
+  if (problem.group <= 1 || problem.num_splits == 1 || tiles >= 4 * chip.multiprocessors()) {
     return 1;
   }
 
@@ -109,16 +99,16 @@ int32_t choose_group_parts(const Device& device, const Problem& problem) {
   const bool uneven = longest > 1.5 * mean || problem.keys.packed();
   const auto time = [&](int32_t parts) {
     const double heads = static_cast<double>(problem.group) / parts;
-    const double rounds = tiles * parts / device.multiprocessors();
+    const double rounds = tiles * parts / chip.multiprocessors();
     const double tile_time = heads * mean + kTileStart;
     return max_of((uneven ? rounds + 0.5 : std::ceil(rounds)) * tile_time, heads * longest) +
            (parts > 1 ? kAddingStart + 2 * tiles * parts : 0);
   };
   // Parts rule out the fused kernel, which needs a few rounds to hide its clearing and rounding.
-  const bool fuses = tiles >= 3 * device.multiprocessors() && fusing_pays(problem);
+  const bool fuses = tiles >= 3 * chip.multiprocessors() && fusing_pays(problem);
   double least = time(1) * (fuses ? 0.85 : 1);
   int32_t best = 1;
-  for (int32_t parts = 2; parts <= min_of(problem.group, device.multiprocessors()); ++parts) {
+  for (int32_t parts = 2; parts <= min_of(problem.group, chip.multiprocessors()); ++parts) {
     if (problem.group % parts != 0 || time(parts) >= least) continue;
     least = time(parts);
     best = parts;
@@ -128,15 +118,15 @@ int32_t choose_group_parts(const Device& device, const Problem& problem) {
 
 // It saves a pass over dout and most of the wait for out. But dk's kernel can then no longer fill
 // the gaps at the end of dq's, which grow with the length of a tile.
-bool making_delta_pays(const Device& device, const Problem& problem, const KernelSpec& dq) {
+bool making_delta_pays(const Chip& chip, const Problem& problem, const KernelSpec& dq) {
   constexpr double kKeysARoundRepays = 220;
   if (!sm90::can_make_delta(dq) || problem.num_splits == 1) return false;
   const Band band = typical_sequence(problem);
   const double tiles = 1.0 * band.queries * problem.batch * problem.heads / dq.rows;
-  return tiles / device.multiprocessors() >= 2 + mean_keys_seen(band) / kKeysARoundRepays;
+  return tiles / chip.multiprocessors() >= 2 + mean_keys_seen(band) / kKeysARoundRepays;
 }
 
-Overlap choose_overlap(const Device& device, const Problem& problem, const Schedule& reader) {
+Overlap choose_overlap(const Chip& chip, const Problem& problem, const Schedule& reader) {
   // Without a counter, the reader's blocks that start late would also end late.
   if (has_index_arrays(problem) || reader.counter == nullptr || reader.most_items() == 0 ||
       problem.keys.longest == 0) {
@@ -144,7 +134,7 @@ Overlap choose_overlap(const Device& device, const Problem& problem, const Sched
   }
   // A row of delta takes a multiprocessor about as long as 64 scores, and one of V as 160. The late
   // heads must be done before the reader has used up the early ones, which are a quarter.
-  const bool backward = problem.grad.dout.present();
+  const bool backward = problem.is_backward();
   const Band band = typical_sequence(problem);
   const double scores = mean_keys_seen(band) * band.queries;
   const double times_as_long =
@@ -156,11 +146,11 @@ Overlap choose_overlap(const Device& device, const Problem& problem, const Sched
   const int64_t tiles = reader.slots / problem.batch;
   const int64_t section = reader.section_heads(
       heads, reader.rows_are_keys ? problem.queries.longest : problem.keys.longest);
-  const int64_t least_early = max_of(ceil_div<int64_t>(device.multiprocessors(), tiles), heads / 4);
+  const int64_t least_early = max_of(ceil_div<int64_t>(chip.multiprocessors(), tiles), heads / 4);
   const int64_t late = max_of<int64_t>(heads - least_early, 0) / section * section;
   if (2 * late < heads) return {};
   return {late * (backward ? problem.heads : problem.kv_heads) / reader.heads,
-          ceil_div<int64_t>(device.multiprocessors(), parts_of_gpu),
+          ceil_div<int64_t>(chip.multiprocessors(), parts_of_gpu),
           static_cast<uint32_t>((heads - late) * tiles)};
 }
 
@@ -173,35 +163,27 @@ bool streams_bias(const Problem& problem) {
 
 // Options index their arrays by row, so their tiles must not start below row 0.
 int32_t sm90_row_step(const KernelSpec& spec) {
-  return spec.options ? spec.rows : sm90::kGroupRows;
+  return spec.has(Feature::kMask) ? spec.rows : sm90::kGroupRows;
 }
 
-const Kernel* choose_sm90_kernel(const Device& device, const Problem& problem, Sm90Job job) {
-  if (job == Sm90Job::kAllGradients && !fusing_pays(problem)) return nullptr;
-  const int variant = chosen_variant();
-  const bool options = problem.has_score_options() || problem.window.chunk != 0 ||
-                       (job == Sm90Job::kDq && problem.center_keys);
-  const Kernel* best = nullptr;
-  for (const Kernel* kernel : device.kernels(family_of(job))) {
-    const KernelSpec& spec = kernel->spec;
-    if (spec.dtype != problem.q.dtype || spec.options != options ||
-        spec.streams_bias != streams_bias(problem) || !does(spec, job) ||
-        spec.head_dim < problem.head_dim || spec.value_dim < problem.value_dim ||
-        (spec.adds_dq && spec.head_dim >= 2 * max_of(problem.head_dim, 64)) ||
-        (best != nullptr &&
-         (spec.head_dim != best->spec.head_dim || spec.value_dim != best->spec.value_dim))) {
-      continue;
-    }
-    if (spec.variant != 0) {
-      if (spec.variant == variant) return kernel;
-    } else if (best == nullptr ||
-               // With num_splits == 1, a sequence's bits may not depend on its batch.
-               (problem.num_splits != 1 && estimated_cycles(device, problem, spec) <
-                                               estimated_cycles(device, problem, best->spec))) {
-      best = kernel;
-    }
-  }
-  return best;
+Request sm90_request(const Problem& problem, Job job) {
+  const char* family = job == Job::kAny            ? "sm90_forward"
+                       : job == Job::kAllGradients ? "sm90_fused"
+                                                   : "sm90_backward";
+  Request request = Request::of(family, problem.q.dtype, problem, job);
+  request.streams_bias = streams_bias(problem);
+  return request;
 }
 
-}  // namespace oneflash::cuda
+const Kernel* choose_sm90_kernel(const Chip& chip, const Problem& problem, Job job) {
+  if (job == Job::kAllGradients && !fusing_pays(problem)) return nullptr;
+  // With num_splits == 1, a sequence's bits may not depend on its batch.
+  const Kernel* best = select(chip, sm90_request(problem, job), [&](const KernelSpec& spec) {
+    return problem.num_splits == 1 ? 0 : estimated_cycles(chip, problem, spec);
+  });
+  const bool too_wide = best != nullptr && best->spec.adds_dq &&
+                        best->spec.head_dim >= 2 * max_of(problem.head_dim, 64);
+  return too_wide ? nullptr : best;
+}
+
+}  // namespace oneflash::plan

@@ -2,25 +2,22 @@
 // and where scores share an element, they are added up in float32.
 #pragma once
 
-#include "cuda/shared_steps.h"
+#include "plan/shared_steps.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 
 class BiasGradient {
  public:
-  // Whether the bias is broadcast, so that several scores add into one element.
-  static bool is_shared(const Problem& problem);
-
   // May point `problem.grad.dbias` at the workspace. Does nothing if there is no dbias.
-  BiasGradient(Launcher& launcher, Problem& problem);
+  BiasGradient(Builder& builder, Problem& problem);
 
   void finish() const;
 
  private:
-  Launcher& launcher_;
+  Builder& builder_;
   Extents extents_;
   Tensor wanted_;
   Tensor written_;
 };
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

@@ -2,16 +2,17 @@
 #pragma once
 
 #include "core/schedule.h"
-#include "cuda/device.h"
-#include "cuda/preliminary.h"
+#include "plan/chip.h"
+#include "plan/preliminary.h"
+#include "plan/select.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 
-enum class Sm90Job { kForward, kDq, kDk, kDv, kAllGradients };
+Request sm90_request(const Problem& problem, Job job);
 
 // The quickest kernel for the job. Null if there is none or, for kAllGradients, if the separate
 // kernels would be quicker.
-const Kernel* choose_sm90_kernel(const Device& device, const Problem& problem, Sm90Job job);
+const Kernel* choose_sm90_kernel(const Chip& chip, const Problem& problem, Job job);
 
 // The kernel's Schedule::row_step.
 int32_t sm90_row_step(const KernelSpec& spec);
@@ -20,12 +21,12 @@ int32_t sm90_row_step(const KernelSpec& spec);
 bool streams_bias(const Problem& problem);
 
 // Whether this kernel of dq should compute delta itself, in place of a preliminary kernel.
-bool making_delta_pays(const Device& device, const Problem& problem, const KernelSpec& dq);
+bool making_delta_pays(const Chip& chip, const Problem& problem, const KernelSpec& dq);
 
 // How the pass's preliminary kernel should run beside the kernel with this schedule.
-Overlap choose_overlap(const Device& device, const Problem& problem, const Schedule& reader);
+Overlap choose_overlap(const Chip& chip, const Problem& problem, const Schedule& reader);
 
 // See GroupParts.
-int32_t choose_group_parts(const Device& device, const Problem& problem);
+int32_t choose_group_parts(const Chip& chip, const Problem& problem);
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

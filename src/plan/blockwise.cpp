@@ -1,9 +1,10 @@
-#include "cuda/blockwise.h"
+#include "plan/blockwise.h"
 
 #include "core/error.h"
-#include "cuda/shared_steps.h"
+#include "plan/select.h"
+#include "plan/shared_steps.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 namespace {
 
 using blockwise::Route;
@@ -19,11 +20,11 @@ blockwise::Operand describe_operand(const Tensor& tensor, int32_t columns, DType
 }
 
 // More items than one grid holds take several launches.
-void launch_items(Launcher& launcher, const Kernel& kernel, int64_t items,
+void launch_items(Builder& builder, const Kernel& kernel, int64_t items,
                   blockwise::Params& params) {
   const Problem& problem = params.problem;
   const Tensor* tensors[2][2] = {
-      {&problem.q, problem.grad.dout.present() ? &problem.grad.dout : &problem.qv},
+      {&problem.q, problem.is_backward() ? &problem.grad.dout : &problem.qv},
       {&problem.k, &problem.v}};
   for (int side = 0; side < 2; ++side) {
     params.operands[side][0] =
@@ -34,7 +35,7 @@ void launch_items(Launcher& launcher, const Kernel& kernel, int64_t items,
   const int64_t most = INT32_MAX / params.slices;
   for (int64_t first = 0; first < items; first += most) {
     params.first_item = static_cast<uint32_t>(first);
-    launcher.launch(kernel, min_of(items - first, most) * params.slices, params);
+    builder.launch(kernel, min_of(items - first, most) * params.slices, params);
   }
 }
 
@@ -48,15 +49,16 @@ int32_t slices_of(const KernelSpec& spec, const blockwise::Params& params) {
 
 }  // namespace
 
-void launch_blockwise(Launcher& launcher, const Kernel& kernel, blockwise::Params params) {
+void launch_blockwise(Builder& builder, const Kernel& kernel, blockwise::Params params) {
   const KernelSpec& spec = kernel.spec;
-  params.schedule = schedule_tiles(launcher, params.problem, {spec.rows, spec.rows_are_keys()});
+  params.schedule = schedule_tiles(builder, params.problem, {spec.rows, spec.rows_are_keys()});
   params.slices = slices_of(spec, params);
-  launch_items(launcher, kernel, params.schedule.most_items(), params);
+  launch_items(builder, kernel, params.schedule.most_items(), params);
 }
 
-void launch_exact_bias_gradient(Launcher& launcher, const Problem& problem) {
-  const Kernel& kernel = launcher.only_kernel("simt_bias_gradient");
+void launch_exact_bias_gradient(Builder& builder, const Problem& problem) {
+  const Kernel& kernel =
+      require(builder.chip(), Request::of("simt_bias_gradient", DType::kF32, problem, Job::kDq));
   const auto [batch, heads, queries, keys] = problem.grad.dbias_shape;
   const int64_t pieces = int64_t{batch} * heads * ceil_div(queries, kernel.spec.rows) *
                          ceil_div(keys, kernel.spec.columns);
@@ -65,7 +67,7 @@ void launch_exact_bias_gradient(Launcher& launcher, const Problem& problem) {
          " pieces of 64 x 64, but a GPU call takes at most ", kMaxWorkItems, ": split the batch");
   }
   blockwise::Params params{.problem = problem, .slices = 1};
-  launch_items(launcher, kernel, pieces, params);
+  launch_items(builder, kernel, pieces, params);
 }
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

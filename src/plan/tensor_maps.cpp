@@ -1,8 +1,10 @@
-#include "cuda/tensor_maps.h"
+#include "plan/tensor_maps.h"
+
+#include <cstring>
 
 #include "kernels/tile/swizzle.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 namespace {
 
 // Where each entry has one row, the entries themselves serve as rows.
@@ -33,26 +35,23 @@ MappedTensor map_tensor(const Tensor& tensor, const Extents& extents, bool ragge
 
   MappedTensor mapped{};
   mapped.ragged = ragged || empty;
-  uint64_t sizes[5] = {extent(extents.columns), extent(extents.rows), extent(extents.heads),
-                       extent(extents.entries), 1};
-  uint64_t strides[4] = {bytes(tensor.row_stride), bytes(tensor.head_stride),
-                         bytes(tensor.batch_stride), 0};
+  TensorMapRequest request{
+      empty ? spare : tensor.data,
+      {extent(extents.columns), extent(extents.rows), extent(extents.heads),
+       extent(extents.entries), 1},
+      {bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.batch_stride), 0},
+      {static_cast<uint32_t>(tile::kPanelWidth / element_bytes), static_cast<uint32_t>(box_rows), 1,
+       1, 1},
+      static_cast<uint32_t>(element_bytes)};
   if (mapped.ragged) {
     mapped.entry_rows = empty ? 0 : static_cast<int32_t>(entry_rows(tensor));
-    sizes[1] = kRaggedRows;
-    sizes[3] = sizes[4] = uint64_t{1} << 31;
-    strides[0] = strides[2] = bytes(ragged_row_stride(tensor));
-    strides[3] = kWrapBytes - strides[0];
+    request.extents[1] = kRaggedRows;
+    request.extents[3] = request.extents[4] = uint64_t{1} << 31;
+    request.stride_bytes[0] = request.stride_bytes[2] = bytes(ragged_row_stride(tensor));
+    request.stride_bytes[3] = kWrapBytes - request.stride_bytes[0];
   }
-  const uint32_t box[5] = {static_cast<uint32_t>(tile::kPanelWidth / element_bytes),
-                           static_cast<uint32_t>(box_rows), 1, 1, 1};
-  const uint32_t steps[5] = {1, 1, 1, 1, 1};
-  check(driver().cuTensorMapEncodeTiled(&mapped.map, element_bytes == 1 ? kMapUint8 : kMapUint16, 5,
-                                        empty ? spare : tensor.data, sizes, strides, box, steps,
-                                        kMapNoInterleave, kMapSwizzle128, kMapPromote128,
-                                        kMapFillZeros),
-        "describing a tensor to the copy engine");
+  std::memcpy(&mapped.map, &request, sizeof request);
   return mapped;
 }
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

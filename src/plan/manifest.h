@@ -1,7 +1,6 @@
 // The kernels that this build holds.
 #pragma once
 
-#include <cstdlib>
 #include <initializer_list>
 #include <string>
 #include <string_view>
@@ -10,7 +9,7 @@
 
 #include "kernels/spec.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 
 // An architecture that a kernel was compiled for.
 struct Target {
@@ -39,6 +38,7 @@ struct Kernel {
   const char* name;
   KernelSpec spec;
   int threads;
+  int cluster_blocks;
   int shared_bytes;
   const unsigned char* image;
   std::vector<Target> targets;
@@ -52,18 +52,13 @@ struct Manifest {
 
 const Manifest& manifest();
 
-// The KernelSpec::variant that ONEFLASH_VARIANT asks for, or 0.
-inline int chosen_variant() {
-  const char* text = std::getenv("ONEFLASH_VARIANT");
-  return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : 0;
-}
-
 template <template <KernelSpec> class Layout, KernelSpec kSpec>
 Kernel describe(std::string_view family, const char* name, const unsigned char* image,
                 std::initializer_list<Target> targets) {
   using Shared = typename Layout<kSpec>::Shared;
   const int shared_bytes = std::is_empty_v<Shared> ? 0 : static_cast<int>(sizeof(Shared));
-  return {family, name, kSpec, Layout<kSpec>::kThreads, shared_bytes, image, targets};
+  return {family,       name,  kSpec,  Layout<kSpec>::kThreads, Layout<kSpec>::kClusterBlocks,
+          shared_bytes, image, targets};
 }
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

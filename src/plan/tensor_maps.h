@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/tensor_map.h"
-#include "cuda/shared_steps.h"
+#include "plan/shared_steps.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 
 // Whether a ragged map can address an aligned tensor: its batch stride must be whole rows.
 bool allows_ragged_map(const Tensor& tensor, const RowLayout& layout);
@@ -14,4 +14,4 @@ bool allows_ragged_map(const Tensor& tensor, const RowLayout& layout);
 MappedTensor map_tensor(const Tensor& tensor, const Extents& extents, bool ragged, int box_rows,
                         void* spare);
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

@@ -1,6 +1,6 @@
-#include "cuda/staging.h"
+#include "plan/staging.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 namespace {
 
 enum class Role { kInput, kResult };
@@ -19,7 +19,7 @@ void Staging::for_each_tensor(Visit visit) {
   visit(Role::kInput, from.k, staged_.k, k);
   visit(Role::kInput, from.v, staged_.v, v);
   if (from.qv.present()) visit(Role::kInput, from.qv, staged_.qv, out);
-  if (!from.grad.dout.present()) {
+  if (!from.is_backward()) {
     visit(Role::kResult, from.out, staged_.out, out);
     return;
   }
@@ -30,8 +30,8 @@ void Staging::for_each_tensor(Visit visit) {
   visit(Role::kResult, from.grad.dv, staged_.grad.dv, v);
 }
 
-Staging::Staging(Launcher& launcher, const Problem& problem)
-    : launcher_(launcher), original_(problem), staged_(problem) {
+Staging::Staging(Builder& builder, const Problem& problem)
+    : builder_(builder), original_(problem), staged_(problem) {
   const int32_t multiple = head_size_multiple(problem);
   staged_.head_dim = round_up(problem.head_dim, multiple);
   staged_.value_dim = round_up(problem.value_dim, multiple);
@@ -39,8 +39,8 @@ Staging::Staging(Launcher& launcher, const Problem& problem)
     const int32_t columns = extents.columns;
     extents.columns = round_up(columns, multiple);
     if (extents.columns == columns && is_aligned(original, columns)) return;
-    staged = allocate_tensor(launcher_, original.dtype, extents);
-    if (role == Role::kInput) copy_tensor(launcher_, original, staged, extents, columns);
+    staged = allocate_tensor(builder_, original.dtype, extents);
+    if (role == Role::kInput) copy_tensor(builder_, original, staged, extents, columns);
   });
 }
 
@@ -48,9 +48,9 @@ void Staging::finish() {
   for_each_tensor(
       [&](Role role, const Tensor& original, const Tensor& staged, const Extents& extents) {
         if (role == Role::kResult && staged.data != original.data) {
-          copy_tensor(launcher_, staged, original, extents, extents.columns);
+          copy_tensor(builder_, staged, original, extents, extents.columns);
         }
       });
 }
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

@@ -4,11 +4,11 @@
 #include <span>
 
 #include "core/schedule.h"
-#include "cuda/launcher.h"
-#include "cuda/preliminary.h"
 #include "kernels/common/params.h"
+#include "plan/builder.h"
+#include "plan/preliminary.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 
 using common::Extents;
 
@@ -17,13 +17,13 @@ inline Extents extents_of(const RowLayout& layout, int32_t heads, int32_t column
 }
 
 // A dense array in the workspace.
-Tensor allocate_tensor(Launcher& launcher, DType dtype, const Extents& extents);
+Tensor allocate_tensor(Builder& builder, DType dtype, const Extents& extents);
 
 // Whether a tensor's rows can be moved in aligned pieces of 16 bytes.
 bool is_aligned(const Tensor& tensor, int32_t columns);
 
 // `extents` are the destination's; its columns past `source_columns` become zero.
-void copy_tensor(Launcher& launcher, const Tensor& source, const Tensor& destination,
+void copy_tensor(Builder& builder, const Tensor& source, const Tensor& destination,
                  const Extents& extents, int32_t source_columns);
 
 // Whether a row's fate depends on values that only the device knows.
@@ -36,30 +36,30 @@ struct TileOrder {
 };
 
 // The part of a kernel's schedule that the host knows.
-Schedule order_tiles(const Device& device, const Problem& problem, const TileOrder& order);
+Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& order);
 
 // The rest. Also clears `counters`, and fills the rows of the pass's outputs on that side (out and
 // lse, dq and delta, or dk and dv) that the kernel will not write. Rows of dk and dv are filled up
 // to a multiple of `padding`.
-void prepare_schedule(Launcher& launcher, const Problem& problem, Schedule& schedule,
+void prepare_schedule(Builder& builder, const Problem& problem, Schedule& schedule,
                       std::span<uint32_t> counters = {}, int32_t padding = 1);
 
 // Both, for a kernel that claims no tiles.
-Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOrder& order);
+Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrder& order);
 
 // The filling alone, for the queries' side.
-void fill_unused_rows(Launcher& launcher, const Problem& problem);
+void fill_unused_rows(Builder& builder, const Problem& problem);
 
 // Appends any new keys, and returns the problem with its queries rotated.
-Problem append_to_cache(Launcher& launcher, const Problem& problem);
+Problem append_to_cache(Builder& builder, const Problem& problem);
 
 // Returns the problem with a boolean mask replaced by the same mask in tiles.
-Problem with_mask_in_tiles(Launcher& launcher, const Problem& problem);
+Problem with_mask_in_tiles(Builder& builder, const Problem& problem);
 
 // Makes the problem's grad.delta present, and returns what computes it.
-Preliminary<common::DeltaParams> plan_delta(Launcher& launcher, Problem& problem);
+Preliminary<common::DeltaParams> plan_delta(Builder& builder, Problem& problem);
 
 // The extents of bias or dbias, with 1 for each axis that it is broadcast along.
 Extents score_extents(const Problem& problem, const Tensor& tensor);
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

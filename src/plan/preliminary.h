@@ -4,10 +4,10 @@
 // and the rest on a part of the GPU, while the attention kernel starts on the other part.
 #pragma once
 
-#include "cuda/launcher.h"
 #include "kernels/common/params.h"
+#include "plan/builder.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 
 inline common::Portion portion_of(const common::Extents& extents, int32_t piece_rows) {
   return {0, int64_t{extents.entries} * extents.heads, ceil_div(extents.rows, piece_rows)};
@@ -24,12 +24,12 @@ template <typename Params>
 class Preliminary {
  public:
   // `params` has the portion of all heads.
-  Preliminary(Launcher& launcher, const Kernel& kernel, const Params& params)
-      : launcher_(launcher), kernel_(kernel), rest_(params) {}
+  Preliminary(Builder& builder, const Kernel& kernel, const Params& params)
+      : builder_(builder), kernel_(kernel), rest_(params) {}
 
   // Launches whatever is left. With an overlap, the reader must be the next kernel.
   void launch(const Overlap& overlap = {}) {
-    launch_heads(rest_.portion.heads - overlap.late_heads, launcher_.device().multiprocessors());
+    launch_heads(rest_.portion.heads - overlap.late_heads, builder_.chip().multiprocessors());
     rest_.portion.runs_beside = true;
     launch_heads(overlap.late_heads, overlap.multiprocessors);
   }
@@ -38,14 +38,15 @@ class Preliminary {
   void launch_heads(int64_t heads, int64_t blocks) {
     Params part = rest_;
     part.portion.heads = heads;
-    launcher_.launch_early(kernel_, min_of(blocks, heads * part.portion.pieces), part);
+    builder_.launch(kernel_, min_of(blocks, heads * part.portion.pieces), part,
+                    part.portion.runs_beside ? Dependency::kLatePortion : Dependency::kPdl);
     rest_.portion.first_head += heads;
     rest_.portion.heads -= heads;
   }
 
-  Launcher& launcher_;
+  Builder& builder_;
   const Kernel& kernel_;
   Params rest_;
 };
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

@@ -1,18 +1,18 @@
-#include "cuda/shared_steps.h"
+#include "plan/shared_steps.h"
 
 #include "core/error.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 namespace {
 
 constexpr int kThreads = DefaultLayout::kThreads;
 constexpr int kWarps = kThreads / 32;
 
 // Each L2 half keeps its own copy of what both read, and the outputs pass through as well.
-int32_t rows_that_fit_l2(const Device& device, const Problem& problem) {
+int32_t rows_that_fit_l2(const Chip& chip, const Problem& problem) {
   const int64_t row_bytes =
       int64_t{problem.head_dim + problem.value_dim} * bytes_of(problem.k.dtype);
-  return static_cast<int32_t>(device.l2_bytes() / 3 / row_bytes);
+  return static_cast<int32_t>(chip.l2_bytes() / 3 / row_bytes);
 }
 
 void set_outputs(common::PrepareParams& params, int32_t padding) {
@@ -21,7 +21,7 @@ void set_outputs(common::PrepareParams& params, int32_t padding) {
   if (params.schedule.rows_are_keys) {
     params.outputs[0] = {grad.dk, round_up(problem.head_dim, padding), 0.0F};
     params.outputs[1] = {grad.dv, round_up(problem.value_dim, padding), 0.0F};
-  } else if (grad.dout.present()) {
+  } else if (problem.is_backward()) {
     params.outputs[0] = {grad.dq, problem.head_dim, 0.0F};
     params.outputs[1] = {grad.delta, 1, 0.0F};
   } else {
@@ -30,22 +30,22 @@ void set_outputs(common::PrepareParams& params, int32_t padding) {
   }
 }
 
-void prepare(Launcher& launcher, const Problem& problem, const Schedule& schedule, int32_t padding,
+void prepare(Builder& builder, const Problem& problem, const Schedule& schedule, int32_t padding,
              std::span<uint32_t> counters) {
   const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
   common::PrepareParams params{problem, schedule, counters.data(), std::ssize(counters)};
   set_outputs(params, padding);
   const int64_t tokens = has_index_arrays(problem) ? int64_t{layout.entries} * layout.rows : 0;
-  launcher.launch_early(launcher.only_kernel("prepare"),
-                        1 + launcher.strided_grid(tokens, kThreads), params);
+  builder.launch(builder.helper("prepare"), 1 + builder.strided_grid(tokens, kThreads), params,
+                 Dependency::kPdl);
 }
 
 }  // namespace
 
-Tensor allocate_tensor(Launcher& launcher, DType dtype, const Extents& extents) {
+Tensor allocate_tensor(Builder& builder, DType dtype, const Extents& extents) {
   const int64_t row_stride = int64_t{extents.heads} * extents.columns;
   const auto stride = [](int32_t extent, int64_t value) { return extent == 1 ? 0 : value; };
-  return {launcher.allocate<uint8_t>(extents.vectors() * extents.columns * bytes_of(dtype)),
+  return {builder.allocate<uint8_t>(extents.vectors() * extents.columns * bytes_of(dtype)),
           stride(extents.entries, extents.rows * row_stride),
           stride(extents.rows, row_stride),
           stride(extents.heads, extents.columns),
@@ -60,7 +60,7 @@ bool is_aligned(const Tensor& tensor, int32_t columns) {
          reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0;
 }
 
-void copy_tensor(Launcher& launcher, const Tensor& source, const Tensor& destination,
+void copy_tensor(Builder& builder, const Tensor& source, const Tensor& destination,
                  const Extents& extents, int32_t source_columns) {
   const common::CopyParams params{source, destination, extents, source_columns};
   const bool converts = source.dtype == DType::kF32 && bytes_of(destination.dtype) == 2;
@@ -70,11 +70,11 @@ void copy_tensor(Launcher& launcher, const Tensor& source, const Tensor& destina
   if (converts && source_columns == extents.columns && strides % 8 == 0 &&
       is_aligned(source, source_columns) && is_aligned(destination, source_columns)) {
     constexpr int kVectorsPerBlock = kThreads / common::CopyParams::kConvertingLanes;
-    launcher.launch_early(launcher.only_kernel("convert"),
-                          launcher.strided_grid(extents.vectors(), kVectorsPerBlock), params);
+    builder.launch(builder.helper("convert"),
+                   builder.strided_grid(extents.vectors(), kVectorsPerBlock), params,
+                   Dependency::kPdl);
   } else {
-    launcher.launch(launcher.only_kernel("copy"), launcher.strided_grid(extents.vectors(), kWarps),
-                    params);
+    builder.launch(builder.helper("copy"), builder.strided_grid(extents.vectors(), kWarps), params);
   }
 }
 
@@ -84,7 +84,7 @@ bool has_index_arrays(const Problem& problem) {
          problem.cache.leftpad.present() || problem.cache.paged();
 }
 
-Schedule order_tiles(const Device& device, const Problem& problem, const TileOrder& order) {
+Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& order) {
   const bool by_keys = order.rows_are_keys;
   const RowLayout& layout = by_keys ? problem.keys : problem.queries;
   const int32_t heads = by_keys ? problem.kv_heads : problem.heads;
@@ -103,44 +103,44 @@ Schedule order_tiles(const Device& device, const Problem& problem, const TileOrd
   return {order.tile_rows,
           heads,
           by_keys ? 1 : problem.group,
-          uneven ? rows_that_fit_l2(device, problem) : 0,
+          uneven ? rows_that_fit_l2(chip, problem) : 0,
           by_keys,
           order.row_step != 0 ? order.row_step : order.tile_rows,
           static_cast<uint32_t>(slots)};
 }
 
-void prepare_schedule(Launcher& launcher, const Problem& problem, Schedule& schedule,
+void prepare_schedule(Builder& builder, const Problem& problem, Schedule& schedule,
                       std::span<uint32_t> counters, int32_t padding) {
   if (!has_index_arrays(problem) && counters.empty()) return;
   if ((schedule.rows_are_keys ? problem.keys : problem.queries).packed()) {
-    schedule.slots_in_use = launcher.allocate<uint32_t>(1);
-    schedule.table = launcher.allocate<TileSlot>(schedule.slots);
+    schedule.slots_in_use = builder.allocate<uint32_t>(1);
+    schedule.table = builder.allocate<TileSlot>(schedule.slots);
   }
-  prepare(launcher, problem, schedule, padding, counters);
+  prepare(builder, problem, schedule, padding, counters);
 }
 
-Schedule schedule_tiles(Launcher& launcher, const Problem& problem, const TileOrder& order) {
-  Schedule schedule = order_tiles(launcher.device(), problem, order);
-  prepare_schedule(launcher, problem, schedule);
+Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrder& order) {
+  Schedule schedule = order_tiles(builder.chip(), problem, order);
+  prepare_schedule(builder, problem, schedule);
   return schedule;
 }
 
-void fill_unused_rows(Launcher& launcher, const Problem& problem) {
-  if (has_index_arrays(problem)) prepare(launcher, problem, {.heads = problem.heads}, 1, {});
+void fill_unused_rows(Builder& builder, const Problem& problem) {
+  if (has_index_arrays(problem)) prepare(builder, problem, {.heads = problem.heads}, 1, {});
 }
 
-Problem append_to_cache(Launcher& launcher, const Problem& problem) {
+Problem append_to_cache(Builder& builder, const Problem& problem) {
   if (!problem.append.present()) return problem;
   common::AppendParams params{problem};
   int64_t vectors = extents_of(problem.append.layout, problem.kv_heads, 1).vectors();
   Problem rotated = problem;
   if (problem.append.rotary_dim != 0) {
     const Extents extents = extents_of(problem.queries, problem.heads, problem.head_dim);
-    rotated.q = params.rotated_q = allocate_tensor(launcher, problem.q.dtype, extents);
+    rotated.q = params.rotated_q = allocate_tensor(builder, problem.q.dtype, extents);
     vectors += extents.vectors();
   }
   if (problem.batch == 0) vectors = 0;
-  launcher.launch(launcher.only_kernel("append"), launcher.strided_grid(vectors, kWarps), params);
+  builder.launch(builder.helper("append"), builder.strided_grid(vectors, kWarps), params);
   return rotated;
 }
 
@@ -151,7 +151,7 @@ Extents score_extents(const Problem& problem, const Tensor& tensor) {
           tensor.column_stride != 0 ? problem.keys.longest : min_of(problem.keys.longest, 1)};
 }
 
-Problem with_mask_in_tiles(Launcher& launcher, const Problem& problem) {
+Problem with_mask_in_tiles(Builder& builder, const Problem& problem) {
   if (!problem.mask.present()) return problem;
   Extents extents = score_extents(problem, problem.mask);
   extents.rows = ceil_div(extents.rows, kMaskTile);
@@ -162,22 +162,22 @@ Problem with_mask_in_tiles(Launcher& launcher, const Problem& problem) {
   }
   Problem tiled = problem;
   tiled.mask = {};
-  tiled.tile_mask.tiles = allocate_tensor(launcher, DType::kI32, extents);
-  auto* bits = launcher.allocate<uint32_t>(count * kMaskTile * kMaskTile / 32);
+  tiled.tile_mask.tiles = allocate_tensor(builder, DType::kI32, extents);
+  auto* bits = builder.allocate<uint32_t>(count * kMaskTile * kMaskTile / 32);
   tiled.tile_mask.bits = bits;
   tiled.tile_mask.count = static_cast<int32_t>(count);
-  launcher.launch(
-      launcher.only_kernel("mask_tiles"), count,
+  builder.launch(
+      builder.helper("mask_tiles"), count,
       common::MaskTilesParams{problem.mask, extents, problem.queries.longest, problem.keys.longest,
                               static_cast<int32_t*>(tiled.tile_mask.tiles.data), bits});
   return tiled;
 }
 
-Preliminary<common::DeltaParams> plan_delta(Launcher& launcher, Problem& problem) {
+Preliminary<common::DeltaParams> plan_delta(Builder& builder, Problem& problem) {
   const Extents extents = extents_of(problem.queries, problem.heads, problem.value_dim);
   Gradients& grad = problem.grad;
   if (!grad.delta.present()) {
-    grad.delta = {launcher.allocate<float>(extents.vectors()),
+    grad.delta = {builder.allocate<float>(extents.vectors()),
                   int64_t{extents.heads} * extents.rows,
                   1,
                   extents.rows,
@@ -187,10 +187,10 @@ Preliminary<common::DeltaParams> plan_delta(Launcher& launcher, Problem& problem
   const bool vectorised = bytes_of(problem.out.dtype) == 2 &&
                           is_aligned(problem.out, extents.columns) &&
                           is_aligned(grad.dout, extents.columns);
-  return {launcher,
-          launcher.only_kernel("delta"),
+  return {builder,
+          builder.helper("delta"),
           {portion_of(extents, common::DeltaParams::kPieceRows), problem.out, grad.dout, grad.dlse,
            grad.delta, extents, vectorised}};
 }
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

@@ -3,26 +3,26 @@
 // float32 gradients are added up afterwards, in a fixed order.
 #pragma once
 
-#include "cuda/shared_steps.h"
+#include "plan/shared_steps.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 
 class GroupParts {
  public:
   static constexpr int32_t kPadding = 16;  // the parts' rows are a multiple of this long
 
   // `count` divides the group. The gradients are aligned, and have 16 bits.
-  GroupParts(Launcher& launcher, const Problem& problem, int32_t count);
+  GroupParts(Builder& builder, const Problem& problem, int32_t count);
 
   // Its key head h reads head h / count of k and v.
   const Problem& problem() const { return parted_; }
   void finish() const;
 
  private:
-  Launcher& launcher_;
+  Builder& builder_;
   const Problem& whole_;
   Problem parted_;
   int32_t count_;
 };
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

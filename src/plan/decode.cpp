@@ -1,10 +1,10 @@
 // The host side of the kernel for few queries. It counts as part of the mma back end, but is the
 // first choice on Hopper too.
-#include "cuda/backends.h"
-#include "cuda/shared_steps.h"
 #include "kernels/decode/layout.h"
+#include "plan/backends.h"
+#include "plan/shared_steps.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 namespace {
 
 constexpr int64_t kMostRows = 64;  // for a key head; beyond this the tensor cores are the limit
@@ -31,21 +31,11 @@ Problem with_shared_values_apart(const Problem& problem) {
   return apart;
 }
 
-const Kernel* choose_kernel(const Device& device, const Problem& problem, bool plain) {
-  const int variant = chosen_variant();
-  const Kernel* best = nullptr;
-  for (const Kernel* kernel : device.kernels("decode")) {
-    const KernelSpec& spec = kernel->spec;
-    if (spec.dtype == problem.k.dtype && spec.latent == problem.qv.present() &&
-        (spec.options || plain) && spec.head_dim >= problem.head_dim &&
-        spec.value_dim >= problem.value_dim) {
-      if (best == nullptr) best = kernel;
-      if (spec.variant == variant && spec.variant != 0 && spec.head_dim == best->spec.head_dim) {
-        return kernel;
-      }
-    }
-  }
-  return best;
+Request request_for(const Problem& problem, bool any_layout) {
+  Request request =
+      Request::of(problem.qv.present() ? "decode_mla" : "decode", problem.k.dtype, problem);
+  if (any_layout) request.features = request.features | Features{Feature::kAnyLayout};
+  return request;
 }
 
 // Lengths on the device are unknown here, so a packed batch counts as sequences of the mean length.
@@ -56,26 +46,22 @@ int64_t typical_rows(const Problem& problem) {
          problem.group;
 }
 
-const char* refusal(const Device& device, const Problem& original, oneflash_pass pass) {
+std::optional<Refusal> refusal(const Chip& chip, const Problem& original) {
   const RowLayout& queries = original.queries;
   // With num_splits == 1, the choice of kernel may not depend on the rest of the batch.
-  if (pass != ONEFLASH_FORWARD ||
+  if (original.is_backward() ||
       typical_rows(original) >
           (original.qv.present() || original.head_dim > 256 ? 4 : 1) * kMostRows ||
       (queries.packed() && original.num_splits == 1) ||
       int64_t{queries.longest} * original.group > INT32_MAX / 2) {
-    return "it is for a forward pass with few queries";
+    return Refusal{"it is for a forward pass with few queries"};
   }
-  if (original.dropout.active() || original.bias.present() || original.mask.present() ||
-      original.tile_mask.tiles.present() || original.q.dtype == DType::kF32) {
-    return "it takes no dropout, bias, mask or float32";
-  }
+  if (original.q.dtype == DType::kF32) return Refusal{"it takes no float32 queries"};
   const Problem problem = with_shared_values_apart(original);
-  if (!is_aligned(problem.k, problem.head_dim) || !is_aligned(problem.v, problem.value_dim) ||
-      choose_kernel(device, problem, false) == nullptr) {
-    return "it needs aligned keys and values of the usual sizes";
+  if (!is_aligned(problem.k, problem.head_dim) || !is_aligned(problem.v, problem.value_dim)) {
+    return Refusal{"it needs keys and values in aligned pieces of 16 bytes"};
   }
-  return nullptr;
+  return unless_served(chip, request_for(problem, true));
 }
 
 // The kernel writes only the new keys that it reads, and only for sequences that have queries.
@@ -98,27 +84,24 @@ bool copies_inputs(const Problem& problem, bool appends) {
                        is_operand(append.v, problem.value_dim)));
 }
 
-bool is_plain(decode::Params& params) {
+// See decode::is_plain. No block of those kernels has fewer keys than rows.
+bool needs_any_layout(const decode::Params& params) {
   const Problem& problem = params.problem;
-  // Those kernels count in 32 bits, and no block of theirs has fewer keys than rows.
-  bool plain =
-      int64_t{problem.batch} * (decode::kCharge + 1 + problem.keys.longest / decode::kRows) <=
-      INT32_MAX / 2;
-  decode::for_each_plain_fact(params, problem.k.dtype,
-                              [&](auto field, auto value) { plain = plain && field == value; });
-  return plain;
+  return !params.copies_inputs || problem.out.column_stride != 1 ||
+         int64_t{problem.batch} * (decode::kCharge + 1 + problem.keys.longest / decode::kRows) >
+             INT32_MAX / 2;
 }
 
 // Sets out the second launch, and returns its blocks.
-int64_t plan_joins(Launcher& launcher, decode::Params& params, bool ragged) {
+int64_t plan_joins(Builder& builder, decode::Params& params, bool ragged) {
   constexpr int32_t kLongSequences = 4;  // that a large batch is expected to be shared out among
   constexpr int64_t kJoinWarps = 64;     // for each multiprocessor
   const Problem& problem = params.problem;
   const int32_t teams = params.teams.value();
   params.joins_by_sequence = !ragged && problem.batch <= teams;
   params.join_count = params.joins_by_sequence ? problem.batch : teams;
-  params.joins = launcher.allocate<decode::Join>(params.join_count);
-  params.partials = launcher.allocate<float>(params.partial_offset(teams, 0, 0, 0));
+  params.joins = builder.allocate<decode::Join>(params.join_count);
+  params.partials = builder.allocate<float>(params.partial_offset(teams, 0, 0, 0));
   params.join_rows = tile::Divisor(min_of(problem.queries.longest * problem.group, decode::kRows));
 
   // As wide as lets one trip to memory fetch all the parts, but not below a sector of 32 bytes, nor
@@ -126,7 +109,7 @@ int64_t plan_joins(Launcher& launcher, decode::Params& params, bool ragged) {
   const int32_t parts = ceil_div(teams, min_of(problem.batch, kLongSequences));
   const int64_t rows =
       int64_t{params.join_count} * params.team_size.value() * params.join_rows.value();
-  const int64_t most_warps = kJoinWarps * launcher.device().multiprocessors();
+  const int64_t most_warps = kJoinWarps * builder.chip().multiprocessors();
   const auto strips = [&](int lanes_log2) { return ceil_div(problem.value_dim, 4 << lanes_log2); };
   int32_t& lanes_log2 = params.strip_lanes_log2;
   lanes_log2 = 5;
@@ -138,14 +121,14 @@ int64_t plan_joins(Launcher& launcher, decode::Params& params, bool ragged) {
   return ceil_div<int64_t>(rows * strips(lanes_log2), decode::kWarps);
 }
 
-void forward(Launcher& launcher, const Problem& original) {
+void forward(Builder& builder, const Problem& original) {
   const bool appends = appends_itself(original);
   decode::Params params{
-      with_shared_values_apart(appends ? original : append_to_cache(launcher, original))};
+      with_shared_values_apart(appends ? original : append_to_cache(builder, original))};
   const Problem& problem = params.problem;
   const RowLayout& queries = problem.queries;
   const bool ragged = queries.packed() || queries.used.present();
-  if (ragged) fill_unused_rows(launcher, problem);
+  if (ragged) fill_unused_rows(builder, problem);
   if (problem.batch == 0 || queries.longest == 0) return;
 
   // A packed batch that is not a whole number of tokens for each sequence has mostly one.
@@ -159,26 +142,26 @@ void forward(Launcher& launcher, const Problem& original) {
   params.appends = appends;
   params.copies_inputs = copies_inputs(problem, appends);
 
-  const Device& device = launcher.device();
-  const Kernel& kernel = *choose_kernel(device, problem, is_plain(params));
+  const Chip& chip = builder.chip();
+  const Kernel& kernel = require(chip, request_for(problem, needs_any_layout(params)));
+  const bool plain = decode::is_plain(kernel.spec);
   const int per_multiprocessor =
-      min_of(kernel.spec.blocks, device.shared_bytes() / kernel.shared_bytes);
-  const int32_t resident_teams = per_multiprocessor * device.multiprocessors() / team_size;
+      min_of(kernel.spec.blocks, chip.shared_bytes() / kernel.shared_bytes);
+  const int32_t resident_teams = per_multiprocessor * chip.multiprocessors() / team_size;
   params.splits = problem.num_splits != 1 && resident_teams > 1 &&
                   problem.batch <= kMostSequencesToSplit &&
                   (problem.keys.longest >= kLeastKeysToSplit || queries.packed());
-  params.guesses = params.splits && device.architecture() >= 90 && !kernel.spec.options &&
+  params.guesses = params.splits && chip.architecture() >= 90 && plain &&
                    problem.batch <= kernel.threads && problem.keys.used.dtype != DType::kI64;
   const int32_t teams =
       params.splits ? resident_teams : min_of(problem.batch, INT32_MAX / team_size);
   params.teams = tile::Divisor(teams);
-  const int64_t join_blocks = params.splits ? plan_joins(launcher, params, ragged) : 0;
-  launcher.launch_early(kernel, int64_t{teams} * team_size, params);
+  const int64_t join_blocks = params.splits ? plan_joins(builder, params, ragged) : 0;
+  builder.launch(kernel, int64_t{teams} * team_size, params, Dependency::kPdl);
   if (!params.splits) return;
-  launcher.launch_early(kernel.spec.options
-                            ? launcher.only_kernel("decode_join")
-                            : launcher.only_kernel("decode_plain_join", kernel.spec.dtype),
-                        join_blocks, params);
+  builder.launch(plain ? builder.helper("decode_plain_join", kernel.spec.dtype)
+                       : builder.helper("decode_join"),
+                 join_blocks, params, Dependency::kPdl);
 }
 
 }  // namespace
@@ -186,4 +169,4 @@ void forward(Launcher& launcher, const Problem& original) {
 const Backend kDecodeBackend{
     ONEFLASH_BACKEND_MMA, "mma's decode kernel", "decode", refusal, forward, nullptr};
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

@@ -2,9 +2,9 @@
 // its strides, its address or its head size, goes through a dense, zero-padded copy.
 #pragma once
 
-#include "cuda/shared_steps.h"
+#include "plan/shared_steps.h"
 
-namespace oneflash::cuda {
+namespace oneflash::plan {
 
 // What the head sizes are rounded up to a multiple of.
 inline int32_t head_size_multiple(const Problem& problem) {
@@ -14,7 +14,7 @@ inline int32_t head_size_multiple(const Problem& problem) {
 class Staging {
  public:
   // Copies in the inputs that need it.
-  Staging(Launcher& launcher, const Problem& problem);
+  Staging(Builder& builder, const Problem& problem);
 
   // The same problem, with every operand and result aligned.
   const Problem& problem() const { return staged_; }
@@ -26,9 +26,9 @@ class Staging {
   template <typename Visit>
   void for_each_tensor(Visit visit);
 
-  Launcher& launcher_;
+  Builder& builder_;
   const Problem& original_;
   Problem staged_;
 };
 
-}  // namespace oneflash::cuda
+}  // namespace oneflash::plan

@@ -1,0 +1,113 @@
+// What a call can ask for beyond softmax(scale Q K^T) V, one bit each. A kernel's manifest row
+// declares those that it serves, and gets no call with any other.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/problem.h"
+
+namespace oneflash {
+
+// X(enumerator, its name in manifests and messages, whether `problem` has it)
+#define OF_FEATURES(X)                                                                         \
+  X(kSoftcap, "softcap", problem.softcap != 0.0F)                                              \
+  X(kAlibi, "alibi_slopes", problem.alibi_slopes.present())                                    \
+  X(kBias, "bias", problem.bias.present())                                                     \
+  X(kMask, "mask", problem.mask.present() || problem.tile_mask.tiles.present())                \
+  X(kDropout, "dropout", problem.dropout.active())                                             \
+  X(kWindow, "window", problem.window.has_sides())                                             \
+  X(kChunk, "chunk", problem.window.chunk != 0)                                                \
+  X(kSinks, "sinks", problem.sinks.present())                                                  \
+  X(kVarlenQ, "varlen_q", problem.queries.packed() || problem.queries.used.present())          \
+  X(kPackedK, "packed_k", problem.keys.packed())                                               \
+  X(kKeyLengths, "seqused_k", problem.keys.used.present())                                     \
+  X(kBatchIndex, "cache_batch_idx", problem.cache.batch_index.present())                       \
+  X(kLeftpad, "cache_leftpad", problem.cache.leftpad.present())                                \
+  X(kPaged, "block_table", problem.cache.paged())                                              \
+  /* Pages that do not hold whole groups of 8 keys of a sequence. */                           \
+  X(kOddPages, "odd_pages",                                                                    \
+    problem.cache.paged() && (problem.keys.rows % 8 != 0 || problem.cache.leftpad.present()))  \
+  X(kAppend, "append", problem.append.present())                                               \
+  X(kPackedAppend, "packed_append", problem.append.layout.packed())                            \
+  X(kRotary, "rotary", problem.append.rotary_dim != 0)                                         \
+  X(kQv, "qv", problem.qv.present())                                                           \
+  X(kFp8, "fp8", problem.k.dtype == DType::kE4M3)                                              \
+  X(kMixedTypes, "mixed_types", problem.q.dtype != problem.k.dtype)                            \
+  X(kDescales, "descales",                                                                     \
+    problem.q_descale.present() || problem.k_descale.present() || problem.v_descale.present()) \
+  X(kDeterministic, "deterministic", problem.is_backward() && problem.deterministic)           \
+  X(kCenterKeys, "center_keys", problem.is_backward() && problem.center_keys)                  \
+  X(kDbias, "dbias", problem.grad.dbias.present())                                             \
+  /* A dbias that is not dS, being under a softcap, or whose sums need a fixed order. */       \
+  X(kExactDbias, "exact_dbias",                                                                \
+    problem.grad.dbias.present() &&                                                            \
+        (problem.softcap != 0.0F || (problem.deterministic && problem.dbias_is_shared())))     \
+  /* Operands of any type and strides. A back end asks for it where it has made no copy. */    \
+  X(kAnyLayout, "any_layout", false)
+
+enum class Feature {
+#define OF_ENUMERATOR(enumerator, name, present) enumerator,
+  OF_FEATURES(OF_ENUMERATOR)
+#undef OF_ENUMERATOR
+};
+
+// A set of them. Its bits are public so that it can be a template argument.
+struct Features {
+  uint64_t bits = 0;
+
+  constexpr Features() = default;
+  constexpr Features(std::initializer_list<Feature> members) {
+    for (const Feature member : members) bits |= uint64_t{1} << static_cast<int>(member);
+  }
+
+  OF_PORTABLE constexpr bool has(Feature feature) const {
+    return (bits >> static_cast<int>(feature) & 1U) != 0;
+  }
+  OF_PORTABLE constexpr bool empty() const { return bits == 0; }
+  constexpr bool operator==(const Features&) const = default;
+
+  friend constexpr Features operator|(Features left, Features right) {
+    left.bits |= right.bits;
+    return left;
+  }
+  friend constexpr Features operator-(Features left, Features right) {
+    left.bits &= ~right.bits;
+    return left;
+  }
+};
+
+// Those that concern only the kernel that makes dq.
+inline constexpr Features kDqFeatures{Feature::kDeterministic, Feature::kCenterKeys,
+                                      Feature::kDbias, Feature::kExactDbias};
+
+inline constexpr const char* kFeatureNames[] = {
+#define OF_NAME(enumerator, name, present) name,
+    OF_FEATURES(OF_NAME)
+#undef OF_NAME
+};
+
+constexpr Features features_of(const Problem& problem) {
+  Features found;
+#define OF_DETECT(enumerator, name, present) \
+  if (present) found = found | Features{Feature::enumerator};
+  OF_FEATURES(OF_DETECT)
+#undef OF_DETECT
+  return found;
+}
+
+// For the manifest. An unknown name does not compile.
+consteval Features features_named(std::initializer_list<const char*> names) {
+  const auto same = [](const char* left, const char* right) {
+    for (; *left == *right && *left != '\0'; ++left) ++right;
+    return *left == *right;
+  };
+  Features found;
+  for (const char* name : names) {
+    int index = 0;
+    while (!same(kFeatureNames[index], name)) ++index;
+    found = found | Features{static_cast<Feature>(index)};
+  }
+  return found;
+}
+
+}  // namespace oneflash

@@ -1,0 +1,72 @@
+// Where each kernel's parameters may point into the workspace. An address that is missing here
+// stays at Plan::kWorkspaceOrigin, and the kernel faults on its first use.
+#pragma once
+
+#include "kernels/blockwise/layout.h"
+#include "kernels/common/params.h"
+#include "kernels/decode/layout.h"
+#include "kernels/mma/layout.h"
+#include "kernels/sm90/layout.h"
+#include "plan/plan.h"
+
+namespace oneflash::plan {
+
+// Calls `visitor.address(field)` for each such pointer, and `visitor.map(field)` for each map.
+template <typename Visitor>
+class AddressWalk {
+ public:
+  explicit AddressWalk(Visitor& visitor) : visitor_(visitor) {}
+
+  template <typename... Fields>
+  void operator()(const Fields&... fields) const {
+    (visit(fields), ...);
+  }
+
+ private:
+  template <typename T>
+  void visit(T* const& pointer) const {
+    visitor_.address(&pointer);
+  }
+  template <typename T, size_t kCount>
+  void visit(const T (&fields)[kCount]) const {
+    for (const T& field : fields) visit(field);
+  }
+  void visit(const Tensor& tensor) const { visit(tensor.data); }
+  void visit(const MappedTensor& tensor) const { visitor_.map(tensor.map); }
+  void visit(const Clear& clear) const { visit(clear.address); }
+  void visit(const Schedule& s) const { (*this)(s.table, s.slots_in_use, s.counter); }
+  void visit(const Problem& p) const {
+    (*this)(p.q, p.k, p.v, p.qv, p.out, p.lse, p.bias, p.tile_mask.tiles, p.tile_mask.bits);
+    (*this)(p.grad.dout, p.grad.dq, p.grad.dk, p.grad.dv, p.grad.delta, p.grad.dbias);
+  }
+  void visit(const MergeProblem&) const {}
+  void visit(const DropoutMaskProblem&) const {}
+
+  void visit(const common::RowOutput& output) const { visit(output.tensor); }
+  void visit(const common::PrepareParams& p) const {
+    (*this)(p.problem, p.schedule, p.counters, p.outputs);
+  }
+  void visit(const common::CopyParams& p) const { (*this)(p.source, p.destination); }
+  void visit(const common::DeltaParams& p) const { (*this)(p.out, p.dout, p.delta); }
+  void visit(const common::AppendParams& p) const { (*this)(p.problem, p.rotated_q); }
+  void visit(const common::MaskTilesParams& p) const { (*this)(p.tiles, p.bits); }
+
+  void visit(const blockwise::Operand& operand) const { visit(operand.tensor); }
+  void visit(const blockwise::Params& p) const {
+    (*this)(p.problem, p.schedule, p.operands, p.dq_sums);
+  }
+  void visit(const mma::FinishParams& p) const { (*this)(p.problem, p.dq_sums); }
+  void visit(const decode::Params& p) const { (*this)(p.problem, p.partials, p.joins); }
+
+  void visit(const sm90::Params& p) const {
+    (*this)(p.resident, p.streamed, p.out, p.results, p.bias, p.problem, p.schedule);
+    (*this)(p.dq.data, p.dq.blocks, p.dq.progress);
+  }
+  void visit(const sm90::AddHeadsParams& p) const { (*this)(p.source, p.destination); }
+  void visit(const sm90::WidenParams& p) const { (*this)(p.narrow, p.wide); }
+  void visit(const sm90::TransposeParams& p) const { (*this)(p.problem, p.schedule, p.transposed); }
+
+  Visitor& visitor_;
+};
+
+}  // namespace oneflash::plan

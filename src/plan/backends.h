@@ -1,0 +1,39 @@
+// The GPU back ends, as the planner sees them.
+#pragma once
+
+#include <optional>
+
+#include "oneflash.h"
+#include "plan/builder.h"
+#include "plan/select.h"
+
+namespace oneflash::plan {
+
+// Why a back end cannot serve a call: a limit of its own, or else a request that no row serves.
+struct Refusal {
+  const char* limit = nullptr;  // to follow "because"
+  Request request;
+};
+
+struct Backend {
+  oneflash_backend id;
+  const char* name;
+  const char* family;  // a kernel family that is present wherever the back end can run
+  std::optional<Refusal> (*refusal)(const Chip& chip, const Problem& problem);
+  // New keys are in the cache already, and queries rotated, except for kDecodeBackend.
+  void (*forward)(Builder& builder, const Problem& problem);
+  // Writes every gradient but dsinks. Returns delta, which is 0 in rows of no sequence.
+  Tensor (*backward)(Builder& builder, const Problem& problem);
+};
+
+inline std::optional<Refusal> unless_served(const Chip& chip, const Request& request) {
+  if (select(chip, request) != nullptr) return std::nullopt;
+  return Refusal{nullptr, request};
+}
+
+extern const Backend kDecodeBackend;  // it has no backward, and appends by itself
+extern const Backend kSm90Backend;
+extern const Backend kMmaBackend;
+extern const Backend kSimtBackend;
+
+}  // namespace oneflash::plan

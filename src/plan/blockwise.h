@@ -1,0 +1,15 @@
+// The host's part of the kernels that the mma and simt back ends have in common.
+#pragma once
+
+#include "kernels/blockwise/layout.h"
+#include "plan/builder.h"
+
+namespace oneflash::plan {
+
+// Schedules and launches a kernel. `params` has its problem and flags set.
+void launch_blockwise(Builder& builder, const Kernel& kernel, blockwise::Params params);
+
+// Writes grad.dbias, with any softcap and in a fixed order. Needs grad.delta and a mask in tiles.
+void launch_exact_bias_gradient(Builder& builder, const Problem& problem);
+
+}  // namespace oneflash::plan

@@ -1,0 +1,30 @@
+#include "plan/plan.h"
+
+#include "core/error.h"
+#include "plan/select.h"
+
+namespace oneflash::plan {
+namespace {
+
+std::string describe(const Launch& launch) {
+  const Kernel* kernel = launch.kernel;
+  return concat(R"({"kernel": ")", kernel != nullptr ? kernel->name : "memset", R"(", "blocks": )",
+                launch.blocks, R"(, "threads": )", kernel != nullptr ? kernel->threads : 0,
+                R"(, "cluster": )", launch.cluster_blocks, R"(, "dependency": ")",
+                kDependencyNames[static_cast<int>(launch.dependency)], R"("})");
+}
+
+}  // namespace
+
+std::string describe(const Plan& plan, const Problem& problem) {
+  std::string launches;
+  for (const Launch& launch : plan.launches) {
+    launches += (launches.empty() ? "" : ", ") + describe(launch);
+  }
+  return concat(R"({"pass": ")", problem.is_backward() ? "backward" : "forward",
+                R"(", "backend": ")", kBackendNames[plan.backend], R"(", "features": [)",
+                list_names(features_of(problem), "\""), R"(], "workspace_bytes": )",
+                plan.workspace_bytes, R"(, "launches": [)", launches, "]}");
+}
+
+}  // namespace oneflash::plan
