@@ -79,7 +79,7 @@ ContextKernels::ContextKernels(const plan::Chip& chip, ContextId id)
 }
 
 LoadedKernel ContextKernels::load(const plan::Kernel& kernel) const {
-  constexpr int kLeastDriverToStartEarly = 12030;  // older ones cannot capture such a launch
+  constexpr int kLeastDriverForPdl = 12030;  // older ones cannot capture such a launch
   const Driver& api = driver();
   const RelaxedCapture relaxed;
   const std::string what = concat("loading ", kernel.name, " on ", chip_.name());
@@ -93,7 +93,7 @@ LoadedKernel ContextKernels::load(const plan::Kernel& kernel) const {
   // sm_80, which has no wait.
   int architecture = 0;
   check(api.cuFuncGetAttribute(&architecture, kFunctionPtxArchitecture, function), what.c_str());
-  return {function, architecture >= 90 && api.version >= kLeastDriverToStartEarly};
+  return {function, architecture >= 90 && api.version >= kLeastDriverForPdl};
 }
 
 LoadedKernel ContextKernels::loaded(const plan::Kernel& kernel) {

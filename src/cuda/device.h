@@ -13,7 +13,7 @@ namespace oneflash::cuda {
 
 struct LoadedKernel {
   Function function;
-  bool can_start_early;  // its code here can wait for earlier kernels itself, in a graph too
+  bool supports_pdl;  // its code here can wait for earlier kernels itself, in a graph too
 };
 
 // The kernels of one context, which must be current.

@@ -35,7 +35,7 @@ inline constexpr int kMapSwizzle128 = 3;
 inline constexpr int kMapPromote128 = 2;
 inline constexpr int kMapFillZeros = 0;
 inline constexpr int kLaunchCluster = 4;
-inline constexpr int kLaunchStartsEarly = 6;  // "programmatic stream serialization"
+inline constexpr int kLaunchPdl = 6;  // "programmatic stream serialization"
 
 struct LaunchAttribute {
   int id;

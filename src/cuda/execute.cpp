@@ -34,8 +34,8 @@ void launch_kernel(const plan::Launch& launch, const LoadedKernel& loaded, void*
                       static_cast<unsigned>(kernel.shared_bytes),
                       stream,
                       attributes};
-  if (launch.dependency != plan::Dependency::kSerial && loaded.can_start_early) {
-    attributes[config.attribute_count++] = {kLaunchStartsEarly, {1}};
+  if (launch.dependency != plan::Dependency::kSerial && loaded.supports_pdl) {
+    attributes[config.attribute_count++] = {kLaunchPdl, {1}};
   }
   if (launch.cluster_blocks > 1) {
     attributes[config.attribute_count++] = {kLaunchCluster, {launch.cluster_blocks, 1, 1}};

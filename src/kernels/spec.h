@@ -29,14 +29,14 @@ struct KernelSpec {
   int slice = 0;   // the columns of a result that a thread block holds; 0 for all
 
   // sm90
-  int second_stages = 0;      // for V or dO, where not `stages`
+  int vdo_stages = 0;         // for V or dO, where not `stages`
   int resident_stages = 1;    // buffers for the operands that stay
   int register_operands = 0;  // how many of those are copied to registers
   int registers = 232;        // of a consumer thread, where there are two warpgroups of them
   int prefetch = 8;           // how many of a lane's lse and delta values are read ahead
   bool overlap = false;       // P is computed while dP's product still runs
   bool streams_bias = false;  // a 16-bit bias comes by TMA, with the first streamed operand
-  int carry_blocks = 0;       // if not 0, P V runs in FP8, with a carry after so many blocks
+  int promotion_blocks = 0;   // if not 0, P V runs in FP8, promoted after so many blocks
   int step_cycles = 0;        // measured for one block, where the host must choose between kernels
 
   int variant = 0;  // for tuning: the row is used only when ONEFLASH_VARIANT names this number

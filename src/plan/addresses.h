@@ -56,13 +56,13 @@ class AddressWalk {
     (*this)(p.problem, p.schedule, p.operands, p.dq_sums);
   }
   void visit(const mma::FinishParams& p) const { (*this)(p.problem, p.dq_sums); }
-  void visit(const decode::Params& p) const { (*this)(p.problem, p.partials, p.joins); }
+  void visit(const decode::Params& p) const { (*this)(p.problem, p.partials, p.combines); }
 
   void visit(const sm90::Params& p) const {
     (*this)(p.resident, p.streamed, p.out, p.results, p.bias, p.problem, p.schedule);
     (*this)(p.dq.data, p.dq.blocks, p.dq.progress);
   }
-  void visit(const sm90::AddHeadsParams& p) const { (*this)(p.source, p.destination); }
+  void visit(const sm90::GqaReduceParams& p) const { (*this)(p.source, p.destination); }
   void visit(const sm90::WidenParams& p) const { (*this)(p.narrow, p.wide); }
   void visit(const sm90::TransposeParams& p) const { (*this)(p.problem, p.schedule, p.transposed); }
 

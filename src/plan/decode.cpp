@@ -11,8 +11,8 @@ constexpr int64_t kMostRows = 64;  // for a key head; beyond this the tensor cor
 constexpr int32_t kLeastKeysToSplit = 384;  // below this, a second launch costs more than it saves
 constexpr int32_t kMostSequencesToSplit = 4096;  // every block reads every length
 
-// Where V is the first columns of K, the rest of K is a head of its own and q's first columns are
-// qv.
+// MLA: where V is the first columns of K, the rest of K is a head of its own and q's first columns
+// are qv.
 Problem with_shared_values_apart(const Problem& problem) {
   const Tensor& k = problem.k;
   const Tensor& v = problem.v;
@@ -93,23 +93,24 @@ bool needs_any_layout(const decode::Params& params) {
 }
 
 // Sets out the second launch, and returns its blocks.
-int64_t plan_joins(Builder& builder, decode::Params& params, bool ragged) {
+int64_t plan_combine(Builder& builder, decode::Params& params, bool ragged) {
   constexpr int32_t kLongSequences = 4;  // that a large batch is expected to be shared out among
-  constexpr int64_t kJoinWarps = 64;     // for each multiprocessor
+  constexpr int64_t kCombineWarps = 64;  // for each multiprocessor
   const Problem& problem = params.problem;
-  const int32_t teams = params.teams.value();
-  params.joins_by_sequence = !ragged && problem.batch <= teams;
-  params.join_count = params.joins_by_sequence ? problem.batch : teams;
-  params.joins = builder.allocate<decode::Join>(params.join_count);
-  params.partials = builder.allocate<float>(params.partial_offset(teams, 0, 0, 0));
-  params.join_rows = tile::Divisor(min_of(problem.queries.longest * problem.group, decode::kRows));
+  const int32_t splits = params.splits.value();
+  params.combines_by_sequence = !ragged && problem.batch <= splits;
+  params.combine_count = params.combines_by_sequence ? problem.batch : splits;
+  params.combines = builder.allocate<decode::Combine>(params.combine_count);
+  params.partials = builder.allocate<float>(params.partial_offset(splits, 0, 0, 0));
+  params.combine_rows =
+      tile::Divisor(min_of(problem.queries.longest * problem.group, decode::kRows));
 
   // As wide as lets one trip to memory fetch all the parts, but not below a sector of 32 bytes, nor
   // so narrow that the warps must queue for longer than the trips would take.
-  const int32_t parts = ceil_div(teams, min_of(problem.batch, kLongSequences));
+  const int32_t parts = ceil_div(splits, min_of(problem.batch, kLongSequences));
   const int64_t rows =
-      int64_t{params.join_count} * params.team_size.value() * params.join_rows.value();
-  const int64_t most_warps = kJoinWarps * builder.chip().multiprocessors();
+      int64_t{params.combine_count} * params.split_blocks.value() * params.combine_rows.value();
+  const int64_t most_warps = kCombineWarps * builder.chip().multiprocessors();
   const auto strips = [&](int lanes_log2) { return ceil_div(problem.value_dim, 4 << lanes_log2); };
   int32_t& lanes_log2 = params.strip_lanes_log2;
   lanes_log2 = 5;
@@ -117,7 +118,7 @@ int64_t plan_joins(Builder& builder, decode::Params& params, bool ragged) {
          rows * strips(lanes_log2 - 1) <= most_warps) {
     --lanes_log2;
   }
-  params.join_strips = tile::Divisor(strips(lanes_log2));
+  params.combine_strips = tile::Divisor(strips(lanes_log2));
   return ceil_div<int64_t>(rows * strips(lanes_log2), decode::kWarps);
 }
 
@@ -135,10 +136,10 @@ void forward(Builder& builder, const Problem& original) {
   const bool mixed = queries.packed() && queries.rows % problem.batch != 0;
   const auto row_tiles = static_cast<int32_t>(
       ceil_div<int64_t>(mixed ? problem.group : typical_rows(problem), decode::kRows));
-  const int32_t team_size = problem.kv_heads * row_tiles;
+  const int32_t split_blocks = problem.kv_heads * row_tiles;
   params.group = tile::Divisor(problem.group);
   params.row_tiles = tile::Divisor(row_tiles);
-  params.team_size = tile::Divisor(team_size);
+  params.split_blocks = tile::Divisor(split_blocks);
   params.appends = appends;
   params.copies_inputs = copies_inputs(problem, appends);
 
@@ -147,21 +148,21 @@ void forward(Builder& builder, const Problem& original) {
   const bool plain = decode::is_plain(kernel.spec);
   const int per_multiprocessor =
       min_of(kernel.spec.blocks, chip.shared_bytes() / kernel.shared_bytes);
-  const int32_t resident_teams = per_multiprocessor * chip.multiprocessors() / team_size;
-  params.splits = problem.num_splits != 1 && resident_teams > 1 &&
-                  problem.batch <= kMostSequencesToSplit &&
-                  (problem.keys.longest >= kLeastKeysToSplit || queries.packed());
-  params.guesses = params.splits && chip.architecture() >= 90 && plain &&
+  const int32_t resident_splits = per_multiprocessor * chip.multiprocessors() / split_blocks;
+  params.split_kv = problem.num_splits != 1 && resident_splits > 1 &&
+                    problem.batch <= kMostSequencesToSplit &&
+                    (problem.keys.longest >= kLeastKeysToSplit || queries.packed());
+  params.guesses = params.split_kv && chip.architecture() >= 90 && plain &&
                    problem.batch <= kernel.threads && problem.keys.used.dtype != DType::kI64;
-  const int32_t teams =
-      params.splits ? resident_teams : min_of(problem.batch, INT32_MAX / team_size);
-  params.teams = tile::Divisor(teams);
-  const int64_t join_blocks = params.splits ? plan_joins(builder, params, ragged) : 0;
-  builder.launch(kernel, int64_t{teams} * team_size, params, Dependency::kPdl);
-  if (!params.splits) return;
-  builder.launch(plain ? builder.helper("decode_plain_join", kernel.spec.dtype)
-                       : builder.helper("decode_join"),
-                 join_blocks, params, Dependency::kPdl);
+  const int32_t splits =
+      params.split_kv ? resident_splits : min_of(problem.batch, INT32_MAX / split_blocks);
+  params.splits = tile::Divisor(splits);
+  const int64_t combine_blocks = params.split_kv ? plan_combine(builder, params, ragged) : 0;
+  builder.launch(kernel, int64_t{splits} * split_blocks, params, Dependency::kPdl);
+  if (!params.split_kv) return;
+  builder.launch(plain ? builder.helper("decode_plain_combine", kernel.spec.dtype)
+                       : builder.helper("decode_combine"),
+                 combine_blocks, params, Dependency::kPdl);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include "kernels/sm90/layout.h"
 #include "plan/backends.h"
 #include "plan/bias_gradient.h"
-#include "plan/group_parts.h"
+#include "plan/gqa_split.h"
 #include "plan/sm90_choice.h"
 #include "plan/staging.h"
 #include "plan/tensor_maps.h"
@@ -100,7 +100,7 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
                      queries_are_ragged(problem),
                      {&problem.q, &problem.grad.dout}};
   const Side keys{problem.keys,
-                  problem.kv_heads / params.group_parts,
+                  problem.kv_heads / params.gqa_splits,
                   keys_are_ragged(problem),
                   {&problem.k, &problem.v}};
   const Side& rows = by_keys ? keys : queries;
@@ -114,20 +114,20 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
   params.page_box_rows =
       problem.cache.paged() ? std::gcd(problem.keys.rows, spec.columns) : spec.columns;
   const int32_t widths[2] = {problem.head_dim, problem.value_dim};
-  for (int which = 0; which < (spec.carry_blocks != 0 ? 1 : 2); ++which) {
+  for (int which = 0; which < (spec.promotion_blocks != 0 ? 1 : 2); ++which) {
     params.streamed[which] =
         map(streamed, *streamed.operands[which], widths[which], params.page_box_rows);
   }
   for (int which = 0; which < (forward ? 1 : 2); ++which) {
-    params.resident[which] = map(rows, *rows.operands[which], widths[which], sm90::kGroupRows);
+    params.resident[which] = map(rows, *rows.operands[which], widths[which], sm90::kWarpgroupRows);
   }
   if (params.makes_delta) {
-    params.out = map(rows, problem.out, problem.value_dim, sm90::kGroupRows);
+    params.out = map(rows, problem.out, problem.value_dim, sm90::kWarpgroupRows);
   }
-  const bool stages_results = spec.resident_stages > 1 && params.group_parts == 1;
+  const bool stages_results = spec.resident_stages > 1 && params.gqa_splits == 1;
   for (int which = 0; stages_results && which < (by_keys ? 2 : 1); ++which) {
     params.results[which] = map(rows, sm90::result_tensor(problem, spec.dq, by_keys, which),
-                                widths[forward ? 1 : which], sm90::kGroupRows);
+                                widths[forward ? 1 : which], sm90::kWarpgroupRows);
   }
   if (spec.streams_bias) {
     const Extents extents{problem.batch, problem.queries.longest, problem.heads,
@@ -214,7 +214,7 @@ void forward(Builder& builder, const Problem& given) {
   const bool blocks_keep_pace = step.schedule.section_rows == 0 && !narrow;
   prepare_schedule(builder, params.problem, step.schedule,
                    blocks_keep_pace ? std::span<uint32_t>{} : give_counters(builder, {&step}));
-  if (step.kernel->spec.carry_blocks != 0) {
+  if (step.kernel->spec.promotion_blocks != 0) {
     transpose_values(builder, step, params);
   } else if (narrow) {
     widen_values(builder, step, params);
@@ -230,12 +230,11 @@ void launch_before_filling(Delta& delta, const Problem& problem) {
   if (has_index_arrays(problem)) delta.launch();
 }
 
-void launch_separately(Builder& builder, const Problem& problem, int32_t group_parts,
-                       Delta& delta) {
+void launch_separately(Builder& builder, const Problem& problem, int32_t gqa_splits, Delta& delta) {
   const Chip& chip = builder.chip();
-  const GroupParts parts(builder, problem, group_parts);
+  const GqaSplit parts(builder, problem, gqa_splits);
   sm90::Params by_queries{.problem = problem, .dbias_is_shared = problem.dbias_is_shared()};
-  sm90::Params by_keys{.problem = parts.problem(), .group_parts = group_parts};
+  sm90::Params by_keys{.problem = parts.problem(), .gqa_splits = gqa_splits};
   const BiasGradient dbias(builder, by_queries.problem);
   Step dq = step_of(chip, problem, Job::kDq);
   by_queries.makes_delta = making_delta_pays(chip, problem, dq.kernel->spec);
@@ -255,7 +254,7 @@ void launch_separately(Builder& builder, const Problem& problem, int32_t group_p
   for (Step* step : {&dk, &dv}) {
     if (step->kernel == nullptr) continue;
     prepare_schedule(builder, by_keys.problem, step->schedule, {},
-                     group_parts > 1 ? GroupParts::kPadding : 1);
+                     gqa_splits > 1 ? GqaSplit::kPadding : 1);
   }
   if (needs_delta) launch_beside(chip, delta, dq, by_queries);
   launch(builder, dq, by_queries);
@@ -295,12 +294,12 @@ Tensor backward(Builder& builder, const Problem& given) {
   Staging staging(builder, given);
   Problem problem = with_score_terms_ready(builder, staging.problem());
   Delta delta = plan_delta(builder, problem);
-  const int32_t group_parts = choose_group_parts(chip, problem);
+  const int32_t gqa_splits = choose_gqa_splits(chip, problem);
   const Kernel* fused = choose_sm90_kernel(chip, problem, Job::kAllGradients);
-  if (fused != nullptr && group_parts == 1) {
+  if (fused != nullptr && gqa_splits == 1) {
     launch_fused(builder, *fused, problem, delta);
   } else {
-    launch_separately(builder, problem, group_parts, delta);
+    launch_separately(builder, problem, gqa_splits, delta);
   }
   staging.finish();
   return problem.grad.delta;

@@ -77,7 +77,7 @@ bool fusing_pays(const Problem& problem) {
 
 }  // namespace
 
-int32_t choose_group_parts(const Chip& chip, const Problem& problem) {
+int32_t choose_gqa_splits(const Chip& chip, const Problem& problem) {
   constexpr int32_t kTileKeys = 128;
   // Times are counted in the queries that stream past a tile, which take about 25 ns each.
   constexpr double kTileStart = 64;
@@ -163,7 +163,7 @@ bool streams_bias(const Problem& problem) {
 
 // Options index their arrays by row, so their tiles must not start below row 0.
 int32_t sm90_row_step(const KernelSpec& spec) {
-  return spec.has(Feature::kMask) ? spec.rows : sm90::kGroupRows;
+  return spec.has(Feature::kMask) ? spec.rows : sm90::kWarpgroupRows;
 }
 
 Request sm90_request(const Problem& problem, Job job) {

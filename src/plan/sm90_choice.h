@@ -26,7 +26,7 @@ bool making_delta_pays(const Chip& chip, const Problem& problem, const KernelSpe
 // How the pass's preliminary kernel should run beside the kernel with this schedule.
 Overlap choose_overlap(const Chip& chip, const Problem& problem, const Schedule& reader);
 
-// See GroupParts.
-int32_t choose_group_parts(const Chip& chip, const Problem& problem);
+// See GqaSplit.
+int32_t choose_gqa_splits(const Chip& chip, const Problem& problem);
 
 }  // namespace oneflash::plan

@@ -1,11 +1,11 @@
-// Swizzles and descriptors, against the layouts that the hardware defines; rings; divisors.
+// Swizzles and descriptors, against the layouts that the hardware defines; pipelines; divisors.
 #include <gtest/gtest.h>
 
 #include <set>
 
 #include "kernels/decode/layout.h"
 #include "kernels/tile/divisor.h"
-#include "kernels/tile/ring.h"
+#include "kernels/tile/pipeline.h"
 #include "kernels/tile/swizzle.h"
 
 namespace oneflash::tile {
@@ -77,13 +77,13 @@ TEST(Descriptor, StepsDownColumnsWithThePanelAsItsLeadingStride) {
 }
 
 TEST(Ring, ParityFlipsEachLap) {
-  RingCursor<3> cursor;
-  for (uint32_t use = 0; use < 13; ++use, cursor.advance()) {
-    EXPECT_EQ(cursor.stage, use % 3);
-    EXPECT_EQ(cursor.filled_parity(), use / 3 % 2);
-    EXPECT_NE(cursor.drained_parity(), cursor.filled_parity());
-    EXPECT_EQ(RingCursor<3>::at(use).stage, cursor.stage);
-    EXPECT_EQ(RingCursor<3>::at(use).lap, cursor.lap);
+  PipelineState<3> state;
+  for (uint32_t use = 0; use < 13; ++use, state.advance()) {
+    EXPECT_EQ(state.stage, use % 3);
+    EXPECT_EQ(state.full_parity(), use / 3 % 2);
+    EXPECT_NE(state.empty_parity(), state.full_parity());
+    EXPECT_EQ(PipelineState<3>::at(use).stage, state.stage);
+    EXPECT_EQ(PipelineState<3>::at(use).lap, state.lap);
   }
 }
 

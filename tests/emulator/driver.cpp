@@ -92,7 +92,7 @@ std::map<std::string, Result> injected;
 std::map<std::string, int> launches;  // by kernel
 std::map<std::string, const Entry*> replacements;
 uint64_t launch_count = 0;
-int early_launches = 0;
+int pdl_launches = 0;
 
 thread_local Context current = nullptr;
 thread_local int capture_mode = 0;
@@ -202,9 +202,9 @@ OF_EXPORTED void oneflash_emulator_last_context(Context* context) {
   *context = last_launch_context;
 }
 
-OF_EXPORTED int oneflash_emulator_early_launches() {
+OF_EXPORTED int oneflash_emulator_pdl_launches() {
   const std::lock_guard lock(machine_lock());
-  return early_launches;
+  return pdl_launches;
 }
 
 OF_EXPORTED void oneflash_emulator_write_late(void* begin, void* stale, size_t bytes) {
@@ -385,12 +385,12 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
     require(function->entry != nullptr, kInvalidHandle, "the kernel's context was reset");
     for (const LaunchAttribute& attribute :
          std::span(config->attributes, config->attribute_count)) {
-      require(attribute.id == kLaunchStartsEarly, kNotSupported, "attribute ", attribute.id);
+      require(attribute.id == kLaunchPdl, kNotSupported, "attribute ", attribute.id);
       if (attribute.value[0] == 0) continue;
       // A real driver would let it race.
       require(function->ptx_architecture >= 90, kLaunchFailed, function->name,
               " starts early, but its code cannot wait");
-      ++early_launches;
+      ++pdl_launches;
     }
     const auto replaced = replacements.find(function->name);
     const Entry& entry = replaced != replacements.end() ? *replaced->second : *function->entry;

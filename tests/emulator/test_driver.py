@@ -127,9 +127,9 @@ def test_only_code_that_can_wait_starts_early(chip, forced_ptx, expected, monkey
     monkeypatch.setenv("CUDA_FORCE_PTX_JIT", str(forced_ptx))
     unload_all_kernels()
     request.addfinalizer(unload_all_kernels)
-    before = _abi.library.oneflash_emulator_early_launches()
+    before = _abi.library.oneflash_emulator_pdl_launches()
     check(*inputs, backward=False)
-    assert _abi.library.oneflash_emulator_early_launches() - before == expected
+    assert _abi.library.oneflash_emulator_pdl_launches() - before == expected
 
 
 def test_a_call_from_an_exit_handler():

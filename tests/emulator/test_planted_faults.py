@@ -20,7 +20,7 @@ WRONG = "are wrong"
 # The back end, a header, a pattern in it, its replacement, and what the failure must say.
 FAULTS = {
     "wrong barrier parity": (
-        "sm90", "tile/ring.h", r"return lap \^ 1;", "return lap;",
+        "sm90", "tile/pipeline.h", r"return lap \^ 1;", "return lap;",
         r"deadlock:(\n  warp \d+ waits for .*)+",
     ),
     "missing wgmma wait": (
@@ -90,5 +90,5 @@ def test_is_caught(name, tmp_path, monkeypatch):
 
 def test_a_late_wait_for_the_last_heads_is_caught(tmp_path, monkeypatch):
     inputs = activate("sm90", 90, monkeypatch).qkv(2, 250, 100, 8, 1, 64, dtype=FP8)
-    fault = "sm90/planner.cuh", "early_items", "schedule.items()", "a late portion before the wait"
+    fault = "sm90/planner.cuh", "early_items", "schedule.items()", "what an earlier kernel writes"
     assert_caught(lambda: check(*inputs, backward=False), "sm90_forward", tmp_path, *fault)

@@ -1,4 +1,5 @@
-// The backward's work between its products: from S and dP to P and dS = P * (dP - delta).
+// The softmax's backward, between the GEMMs: P = exp(S - lse) and dS = P * (dP - delta), where
+// delta = sum(dO * O) for each query.
 #pragma once
 
 #include "kernels/attention/softmax.cuh"
@@ -6,25 +7,25 @@
 
 namespace oneflash::attention {
 
-// A query's lse in units of log 2. For an empty row it is +inf, which makes every weight 0.
-OF_DEVICE float reference_of(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2E; }
+// A query's lse in units of log 2. For an empty row it is +inf, which makes P 0.
+OF_DEVICE float lse_log2_of(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2E; }
 
-OF_DEVICE bool is_huge(float reference) {
-  return (ptx::abs(reference) > kHugeScore) & (reference != kInfinity);
+OF_DEVICE bool is_huge(float lse_log2) {
+  return (ptx::abs(lse_log2) > kHugeScore) & (lse_log2 != kInfinity);
 }
 
-// The references and deltas of a fragment whose rows are queries.
-struct RowTerms {
-  float references[2];
+// The lses and deltas of a fragment whose rows are queries.
+struct RowStats {
+  float lses[2];
   float deltas[2];
 
-  OF_DEVICE float reference(int i) const { return references[tile::half_of(i)]; }
+  OF_DEVICE float lse_log2(int i) const { return lses[tile::half_of(i)]; }
   OF_DEVICE float delta(int i) const { return deltas[tile::half_of(i)]; }
 };
 
 // The same where columns are queries, in shared memory.
-struct ColumnTerms {
-  const float* references;
+struct ColumnStats {
+  const float* lses;
   const float* deltas;
 
   // Where a column's term is kept: a lane's four of each 16 columns lie together.
@@ -32,36 +33,36 @@ struct ColumnTerms {
     return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
   }
 
-  OF_DEVICE float reference(int i) const { return read(references, i); }
+  OF_DEVICE float lse_log2(int i) const { return read(lses, i); }
   OF_DEVICE float delta(int i) const { return read(deltas, i); }
 
  private:
-  OF_DEVICE static float read(const float* terms, int i) {
+  OF_DEVICE static float read(const float* stats, int i) {
     const tile::Floats4 four =
-        reinterpret_cast<const tile::Floats4*>(terms)[i / 8 * 4 + ptx::thread_index() % 4];
+        reinterpret_cast<const tile::Floats4*>(stats)[i / 8 * 4 + ptx::thread_index() % 4];
     return four.value[i / 4 % 2 * 2 + i % 2];
   }
 };
 
-// Column terms of which the first `kCount` can be read ahead, to hide shared memory's latency.
+// Column stats of which the first `kCount` can be read ahead, to hide shared memory's latency.
 template <int kCount>
-struct PrefetchedTerms {
+struct PrefetchedStats {
   static_assert(kCount % 2 == 0);
 
-  ColumnTerms stored;
-  float references[kCount];
+  ColumnStats stored;
+  float lses[kCount];
   float deltas[kCount];
 
-  OF_DEVICE void prefetch_references() {
+  OF_DEVICE void prefetch_lses() {
     OF_UNROLL
-    for (int n = 0; n < kCount; ++n) references[n] = stored.reference(n / 2 * 4 + n % 2);
+    for (int n = 0; n < kCount; ++n) lses[n] = stored.lse_log2(n / 2 * 4 + n % 2);
   }
   OF_DEVICE void prefetch_deltas() {
     OF_UNROLL
     for (int n = 0; n < kCount; ++n) deltas[n] = stored.delta(n / 2 * 4 + n % 2);
   }
-  OF_DEVICE float reference(int i) const {
-    return i < 2 * kCount ? references[i / 4 * 2 + i % 2] : stored.reference(i);
+  OF_DEVICE float lse_log2(int i) const {
+    return i < 2 * kCount ? lses[i / 4 * 2 + i % 2] : stored.lse_log2(i);
   }
   OF_DEVICE float delta(int i) const {
     return i < 2 * kCount ? deltas[i / 4 * 2 + i % 2] : stored.delta(i);
@@ -69,14 +70,14 @@ struct PrefetchedTerms {
 };
 
 // With a huge lse, its own rounding outweighs what tells the scores apart. A score within that
-// rounding of it is taken to be the top one, which keeps every weight finite.
-template <int kSize, typename Terms>
-OF_DEVICE void settle_huge_scores(float (&scores)[kSize], const Terms& terms) {
+// rounding of it is taken to be the top one, which keeps P finite.
+template <int kSize, typename Stats>
+OF_DEVICE void settle_huge_scores(float (&scores)[kSize], const Stats& stats) {
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
-    const float reference = terms.reference(i);
-    const float margin = is_huge(reference) ? ptx::abs(reference) * 0x1p-21F : -kInfinity;
-    scores[i] = scores[i] > reference - margin ? reference : scores[i];
+    const float lse_log2 = stats.lse_log2(i);
+    const float margin = is_huge(lse_log2) ? ptx::abs(lse_log2) * 0x1p-21F : -kInfinity;
+    scores[i] = scores[i] > lse_log2 - margin ? lse_log2 : scores[i];
   }
 }
 
@@ -86,7 +87,7 @@ struct GradientBlock {
   ScorePlace<kRowsAreKeys> place;
   RowReach reach;
   int32_t mask_state;
-  bool huge;              // some reference is; the same in the whole warp
+  bool huge;              // some lse is; the same in the whole warp
   bool plain_slopes;      // leave the softcap's slope out of dS
   bool ordinary = false;  // known to need no mask, option or care for huge scores
 };
@@ -96,18 +97,18 @@ OF_PORTABLE constexpr bool subtracts_delta_first(Features features) {
   return features.has(Feature::kDropout) || features.has(Feature::kSoftcap);
 }
 
-// The first half of `weigh_gradients`. It touches `dp` only if `subtracts_delta_first`.
-template <Features kFeatures, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms,
+// The first half of `softmax_backward`. It touches `dp` only if `subtracts_delta_first`.
+template <Features kFeatures, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Stats,
           typename Bias>
-OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Problem& problem,
-                            const GradientBlock<kRowsAreKeys>& block, const Terms& terms,
-                            const FragmentBits<kSize>& kept, const Bias& bias) {
+OF_DEVICE void recompute_probs(float (&scores)[kSize], float (&dp)[kSize], const Problem& problem,
+                               const GradientBlock<kRowsAreKeys>& block, const Stats& stats,
+                               const FragmentBits<kSize>& kept, const Bias& bias) {
   const ScorePlace<kRowsAreKeys>& place = block.place;
   if constexpr (subtracts_delta_first(kFeatures) && kWantsDs) {
     if (problem.dropout.active()) kept.fill_others(dp, 0.0F);
     OF_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      dp[i] = ptx::fma(dp[i], problem.dropout.keep_scale, -terms.delta(i));
+      dp[i] = ptx::fma(dp[i], problem.dropout.keep_scale, -stats.delta(i));
     }
   }
 
@@ -126,7 +127,7 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
       }
       scale = 1.0F;
       add_position_terms<kFeatures>(scores, problem, place, bias);
-      if (block.huge) settle_huge_scores(scores, terms);
+      if (block.huge) settle_huge_scores(scores, stats);
     }
     hide_unseen<kFeatures.has(Feature::kMask)>(scores, block.reach, problem.tile_mask,
                                                block.mask_state, place);
@@ -134,39 +135,39 @@ OF_DEVICE void weigh_scores(float (&scores)[kSize], float (&dp)[kSize], const Pr
 
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
-    scores[i] = ptx::exp2(ptx::fma(scores[i], scale, -terms.reference(i)));
+    scores[i] = ptx::exp2(ptx::fma(scores[i], scale, -stats.lse_log2(i)));
   }
 }
 
 // The second half.
-template <Features kFeatures, bool kWantsDs, int kSize, typename Terms, typename Done>
-OF_DEVICE void weigh_differences(const float (&p)[kSize], float (&dp)[kSize], const Terms& terms,
-                                 Done done) {
+template <Features kFeatures, bool kWantsDs, int kSize, typename Stats, typename Done>
+OF_DEVICE void compute_ds(const float (&p)[kSize], float (&dp)[kSize], const Stats& stats,
+                          Done done) {
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
     if constexpr (kWantsDs)
-      dp[i] = p[i] * (subtracts_delta_first(kFeatures) ? dp[i] : dp[i] - terms.delta(i));
+      dp[i] = p[i] * (subtracts_delta_first(kFeatures) ? dp[i] : dp[i] - stats.delta(i));
     if (i % 2 == 1) done(i - 1);
   }
 }
 
 // Turns `scores` into P and, with `kWantsDs`, `dp` into the gradient of the scaled scores. Calls
 // `done(i)` as soon as values i and i + 1 are ready, so that rounding them frees their registers.
-// Returns the weights that dropout keeps, if it is active: P has neither its zeros nor its scale.
-template <Features kFeatures, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Terms,
+// Returns the scores that dropout keeps, if it is active: P has neither its zeros nor its scale.
+template <Features kFeatures, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Stats,
           typename Done>
-OF_DEVICE FragmentBits<kSize> weigh_gradients(float (&scores)[kSize], float (&dp)[kSize],
-                                              const Problem& problem,
-                                              const GradientBlock<kRowsAreKeys>& block,
-                                              const Terms& terms, Done done) {
+OF_DEVICE FragmentBits<kSize> softmax_backward(float (&scores)[kSize], float (&dp)[kSize],
+                                               const Problem& problem,
+                                               const GradientBlock<kRowsAreKeys>& block,
+                                               const Stats& stats, Done done) {
   FragmentBits<kSize> kept{};
   if (kFeatures.has(Feature::kDropout) && problem.dropout.active()) {
     const DropoutStream stream =
         DropoutStream::of(problem.dropout, block.place.batch, block.place.head);
     kept = kept_bits<kSize>(stream, problem.dropout.threshold, block.place);
   }
-  weigh_scores<kFeatures, kWantsDs>(scores, dp, problem, block, terms, kept, BiasInPlace{});
-  weigh_differences<kFeatures, kWantsDs>(scores, dp, terms, done);
+  recompute_probs<kFeatures, kWantsDs>(scores, dp, problem, block, stats, kept, BiasInPlace{});
+  compute_ds<kFeatures, kWantsDs>(scores, dp, stats, done);
   return kept;
 }
 

@@ -163,18 +163,18 @@ struct KeptMasks {
     }
   }
 
-  OF_DEVICE void apply(uint32_t (&weights)[kSteps][4]) const {
+  OF_DEVICE void apply(uint32_t (&probs)[kSteps][4]) const {
     OF_UNROLL
-    for (int n = 0; n < 4 * kSteps; ++n) weights[n / 4][n % 4] &= word[n / 4][n % 4];
+    for (int n = 0; n < 4 * kSteps; ++n) probs[n / 4][n % 4] &= word[n / 4][n % 4];
   }
 };
 
-// Zeroes the dropped weights of a packed operand.
+// Zeroes the dropped values of P in a packed operand.
 template <int kSteps>
-OF_DEVICE void drop_weights(uint32_t (&weights)[kSteps][4], const FragmentBits<8 * kSteps>& kept) {
+OF_DEVICE void drop_probs(uint32_t (&probs)[kSteps][4], const FragmentBits<8 * kSteps>& kept) {
   OF_UNROLL
   for (int i = 0; i < 8 * kSteps; ++i) {
-    if (!kept.test(i)) tile::zero_in_operand(weights, i);
+    if (!kept.test(i)) tile::zero_in_operand(probs, i);
   }
 }
 

@@ -1,12 +1,12 @@
-// The running softmax of a lane's two rows.
+// The online softmax of a lane's two rows: P = 2^(S - m) and l += sum(P), with S in units of log 2.
 //
-// Weights are 2^(score - reference). The reference need not be the maximum, only near enough to it
-// that nothing overflows. So after a row's first block, no maximum is taken unless a block's sum
-// shows that it has grown too large: the usual step costs one FMA, one exponential and one sum for
-// each score, and leaves the output alone.
+// The running max m may be stale: it only has to be near enough to the true one that nothing
+// overflows. So after a row's first block, no maximum is taken and O is not rescaled, unless the
+// block's sum shows that P has grown too large. The usual step costs one FMA, one exponential and
+// one addition for each score.
 //
-// Weights that will be rounded to FP8 have no range to spare. Their reference keeps the largest
-// between 2^7 and FP8's limit, so each block's maximum is looked at first.
+// A P that will be rounded to FP8 has no range to spare. Its m keeps the largest value between 2^7
+// and FP8's limit, so each block's maximum is looked at first.
 #pragma once
 
 #include "kernels/attention/options.cuh"
@@ -28,32 +28,32 @@ OF_DEVICE float sink_of(const Problem& problem, int32_t head) {
   return kLog2E * tile::load_element(problem.sinks, problem.sinks.offset(0, 0, head));
 }
 
-// `reference` is in units of log 2 and `sum` is the whole row's. It has no branch, so that two rows
-// can share its latencies.
-OF_DEVICE RowResult finish_row_with_sink(const Problem& problem, float sink, float reference,
+// `running_max` is in units of log 2 and `sum` is the whole row's. It has no branch, so that two
+// rows can share its latencies.
+OF_DEVICE RowResult finish_row_with_sink(const Problem& problem, float sink, float running_max,
                                          float sum) {
-  const float top = ptx::max(ptx::max(reference, sink), -0x1.fffffep127F);
-  const float shrink = ptx::exp2(reference - top);
+  const float top = ptx::max(ptx::max(running_max, sink), -0x1.fffffep127F);
+  const float shrink = ptx::exp2(running_max - top);
   sum = ptx::fma(sum, shrink, ptx::exp2(sink - top));
   const float factor = problem.dropout.keep_scale * shrink * ptx::reciprocal(sum);
   const float lse = (top + ptx::log2(sum)) * kLn2;
   return {sum == 0.0F ? 0.0F : factor, sum == 0.0F ? problem.empty_lse : lse};
 }
 
-OF_DEVICE RowResult finish_row(const Problem& problem, int32_t head, float reference, float sum) {
-  return finish_row_with_sink(problem, sink_of(problem, head), reference, sum);
+OF_DEVICE RowResult finish_row(const Problem& problem, int32_t head, float running_max, float sum) {
+  return finish_row_with_sink(problem, sink_of(problem, head), running_max, sum);
 }
 
 class Softmax {
  public:
   OF_DEVICE void reset() {
-    reference_[0] = reference_[1] = -kInfinity;
+    running_max_[0] = running_max_[1] = -kInfinity;
     sum_[0] = sum_[1] = 0.0F;
     unsettled_ = true;
   }
 
   // Takes a block's scores, which times `scale` (positive) are in units of log 2, and hands each
-  // pair of weights to `emit(i, first, second)`. It may hand them over twice; the last counts.
+  // pair of P to `emit(i, first, second)`. It may hand them over twice; the last counts.
   // `shrink(factors)` must scale what has been summed so far.
   template <int kSize, typename Shrink, typename Emit>
   OF_DEVICE void step(float (&scores)[kSize], float scale, Shrink shrink, Emit emit) {
@@ -62,13 +62,13 @@ class Softmax {
   }
 
   // The same, but with one branch before the exponentials of an ordinary block. If `unusual`, which
-  // it must be while `unsettled()`, then the weights are all zero if `is_hidden()`. Otherwise
+  // it must be while `unsettled()`, then P is all zero if `is_hidden()`. Otherwise
   // `adjust()` may rewrite the scores, and returns their scale.
-  template <bool kNarrow, int kSize, typename IsHidden, typename Adjust, typename Shrink,
+  template <bool kFp8, int kSize, typename IsHidden, typename Adjust, typename Shrink,
             typename Emit>
   OF_DEVICE void step_if(bool unusual, IsHidden is_hidden, Adjust adjust, float (&scores)[kSize],
                          float scale, Shrink shrink, Emit emit) {
-    float offset[2] = {reference_[0], reference_[1]};
+    float offset[2] = {running_max_[0], running_max_[1]};
     bool exact = false;
     if (OF_RARELY(unusual)) {
       if (is_hidden()) {
@@ -78,14 +78,14 @@ class Softmax {
       }
       scale = adjust();
       exact = unsettled_;
-      if (!kNarrow && exact) raise_reference(scores, scale, 0.0F, offset, shrink);
+      if (!kFp8 && exact) raise_max(scores, scale, 0.0F, offset, shrink);
     }
-    if constexpr (kNarrow) {
+    if constexpr (kFp8) {
       const auto saturates = [&](int half) {
-        return ptx::fma(lane_top(scores, half), scale, -offset[half]) > kLargestNarrowPower;
+        return ptx::fma(lane_top(scores, half), scale, -offset[half]) > kLargestFp8Power;
       };
       if (OF_RARELY(ptx::any(exact | saturates(0) | saturates(1)))) {
-        raise_reference(scores, scale, kUsualNarrowPower, offset, shrink);
+        raise_max(scores, scale, kUsualFp8Power, offset, shrink);
       }
     }
     float block_sum[2];
@@ -103,8 +103,8 @@ class Softmax {
       block_sum[0] = partial[0] + partial[1];
       block_sum[1] = partial[2] + partial[3];
       const bool grown = !(block_sum[0] <= kLargestSum) | !(block_sum[1] <= kLargestSum);
-      if (kNarrow || !OF_RARELY(ptx::any(grown & !exact))) break;
-      raise_reference(scores, scale, 0.0F, offset, shrink);
+      if (kFp8 || !OF_RARELY(ptx::any(grown & !exact))) break;
+      raise_max(scores, scale, 0.0F, offset, shrink);
     }
     sum_[0] += block_sum[0];
     sum_[1] += block_sum[1];
@@ -113,14 +113,14 @@ class Softmax {
   OF_DEVICE bool unsettled() const { return unsettled_; }
   OF_DEVICE void spoil() { sum_[0] = sum_[1] = kNaN; }
 
-  OF_DEVICE float reference(int half) const { return reference_[half]; }
+  OF_DEVICE float running_max(int half) const { return running_max_[half]; }
   OF_DEVICE const auto& lane_sums() const { return sum_; }
   OF_DEVICE float row_sum(int half) const { return tile::quad_sum(sum_[half]); }
 
  private:
-  static constexpr float kLargestSum = 16384.0F;  // every weight then fits float16
-  static constexpr float kUsualNarrowPower = 7.0F;
-  static constexpr float kLargestNarrowPower = 8.8F;  // FP8 ends at 448
+  static constexpr float kLargestSum = 16384.0F;  // all of P then fits float16
+  static constexpr float kUsualFp8Power = 7.0F;
+  static constexpr float kLargestFp8Power = 8.8F;  // FP8 ends at 448
 
   template <int kSize>
   OF_DEVICE static float lane_top(const float (&scores)[kSize], int half) {
@@ -133,31 +133,32 @@ class Softmax {
     return ptx::max(top[0], top[1]);
   }
 
-  // Raises the reference to `lift` below the block's maximum, and sets `offset` to what to
+  // Raises the running max to `lift` below the block's maximum, and sets `offset` to what to
   // subtract.
   template <int kSize, typename Shrink>
-  OF_DEVICE void raise_reference(float (&scores)[kSize], float& scale, float lift,
-                                 float (&offset)[2], Shrink shrink) {
+  OF_DEVICE void raise_max(float (&scores)[kSize], float& scale, float lift, float (&offset)[2],
+                           Shrink shrink) {
     float factor[2];
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float block_top = tile::quad_max(lane_top(scores, half));
-      const float raised = ptx::max(reference_[half], ptx::multiply(block_top, scale) - lift);
+      const float raised = ptx::max(running_max_[half], ptx::multiply(block_top, scale) - lift);
       offset[half] = raised == -kInfinity ? 0.0F : raised;
-      factor[half] = ptx::exp2(reference_[half] - offset[half]);
-      reference_[half] = raised;
+      factor[half] = ptx::exp2(running_max_[half] - offset[half]);
+      running_max_[half] = raised;
       sum_[half] *= factor[half];
     }
     shrink(factor);
     // Rows that are still empty, or huge, come this way again.
-    unsettled_ = ptx::any(ptx::max(ptx::abs(reference_[0]), ptx::abs(reference_[1])) > kHugeScore);
+    unsettled_ =
+        ptx::any(ptx::max(ptx::abs(running_max_[0]), ptx::abs(running_max_[1])) > kHugeScore);
     if (OF_RARELY(ptx::any(ptx::max(ptx::abs(offset[0]), ptx::abs(offset[1])) > kHugeScore))) {
-      scale_scores(scores, scale);  // rounded as the reference was, so the top one cancels exactly
+      scale_scores(scores, scale);  // rounded as the max was, so the top one cancels exactly
       scale = 1.0F;
     }
   }
 
-  float reference_[2];
+  float running_max_[2];
   float sum_[2];    // this lane's part
   bool unsettled_;  // the same in the whole warp
 };

@@ -4,7 +4,7 @@
 
 #include "kernels/blockwise/engine.cuh"
 #include "kernels/blockwise/results.cuh"
-#include "kernels/blockwise/terms.cuh"
+#include "kernels/blockwise/stats.cuh"
 
 namespace oneflash::blockwise {
 
@@ -25,18 +25,18 @@ class Backward {
   static constexpr bool kByKeys = kSpec.rows_are_keys();
   static constexpr bool kWantsDs = kSpec.dq || kSpec.dk;
   static constexpr int kScores = kSpec.columns / 2;
-  using Weights = typename Products::template Weights<kScores>;
+  using Probs = typename Products::template Probs<kScores>;
 
   OF_DEVICE Backward(const Params& params, const Task& task)
       : params_(params), task_(task), warp_row_(16 * warp_index()) {}
 
   OF_DEVICE int32_t lane_row() const { return task_.item.row + warp_row_ + tile::lane_row(); }
 
-  OF_DEVICE auto term_reader() const {
+  OF_DEVICE auto stats_reader() const {
     if constexpr (kByKeys) {
-      return ColumnTermReader<kSpec.columns>(ptx::shared_memory<typename Layout::Shared>().terms);
+      return ColumnStatsReader<kSpec.columns>(ptx::shared_memory<typename Layout::Shared>().stats);
     } else {
-      return RowTermReader(params_, task_.item, lane_row());
+      return RowStatsReader(params_, task_.item, lane_row());
     }
   }
 
@@ -44,7 +44,7 @@ class Backward {
     const Problem& problem = params_.problem;
     Engine engine(params_, task_, warp_row_);
     Progress<kSpec> progress(problem, task_);
-    auto reader = term_reader();
+    auto reader = stats_reader();
     if (progress.has_next()) {
       engine.start(progress.next());
       if constexpr (kByKeys) reader.fetch(problem, task_, progress.next());
@@ -62,8 +62,8 @@ class Backward {
       float scores[1][kScores] = {};
       float dp[1][kScores] = {};
       engine.score(scores, dp, progress, active);
-      Weights p[1];
-      Weights ds[1];
+      Probs p[1];
+      Probs ds[1];
       if (active) {
         const attention::GradientBlock<kByKeys> work{
             {task_.item.batch, block.head, lane_row(), block.column, task_.band},
@@ -71,20 +71,20 @@ class Backward {
             block.mask_state,
             reader.huge(),
             kSpec.dq && params_.measures_delta};
-        const auto kept = attention::weigh_gradients<kSpec.features, kWantsDs>(
-            scores[0], dp[0], problem, work, reader.terms(), [](int /*i*/) {});
+        const auto kept = attention::softmax_backward<kSpec.features, kWantsDs>(
+            scores[0], dp[0], problem, work, reader.stats(), [](int /*i*/) {});
         if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
           kept.fill_others(scores[0], 0.0F);
         }
         if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias))
           use_ds(dp[0], work.place);
-        set_weights(p[0], scores[0]);
-        set_weights(ds[0], dp[0]);
+        set_probs(p[0], scores[0]);
+        set_probs(ds[0], dp[0]);
       }
-      if constexpr (kSpec.dv) engine.template sum<1>(second_sums_, p, progress, active);
-      if constexpr (kWantsDs) engine.template sum<0>(first_sums_, ds, progress, active);
+      if constexpr (kSpec.dv) engine.template sum<1>(dv_, p, progress, active);
+      if constexpr (kWantsDs) engine.template sum<0>(dqk_, ds, progress, active);
     }
-    write_rows();
+    epilogue();
   }
 
   OF_DEVICE void use_ds(const float (&ds)[kScores], const attention::ScorePlace<false>& place) {
@@ -97,18 +97,18 @@ class Backward {
     }
   }
 
-  OF_DEVICE void write_rows() const {
+  OF_DEVICE void epilogue() const {
     const Problem& problem = params_.problem;
     const Gradients& grad = problem.grad;
     if (kSpec.has(Feature::kCenterKeys) && params_.measures_delta) return write_delta();
     if constexpr (kSpec.dv) {
       const float factor = problem.dropout.keep_scale;
-      store_rows<kSpec, Products>(grad.dv, problem.value_dim, task_, lane_row(), second_sums_[0],
+      store_rows<kSpec, Products>(grad.dv, problem.value_dim, task_, lane_row(), dv_[0],
                                   {factor, factor});
     }
     if constexpr (kWantsDs) {
       store_rows<kSpec, Products>(kSpec.dq ? grad.dq : grad.dk, problem.head_dim, task_, lane_row(),
-                                  first_sums_[0], {problem.scale, problem.scale});
+                                  dqk_[0], {problem.scale, problem.scale});
     }
   }
 
@@ -131,8 +131,8 @@ class Backward {
   const Params& params_;
   const Task& task_;
   int warp_row_;
-  float first_sums_[1][kWantsDs ? Layout::kFirstSlice / 2 : 1] = {};    // dq or dk
-  float second_sums_[1][kSpec.dv ? Layout::kSecondSlice / 2 : 1] = {};  // dv
+  float dqk_[1][kWantsDs ? Layout::kQkSlice / 2 : 1] = {};
+  float dv_[1][kSpec.dv ? Layout::kVdoSlice / 2 : 1] = {};
   float measured_[2] = {};  // see Params::measures_delta
 };
 

@@ -1,6 +1,6 @@
 // An engine feeds operands through shared memory and multiplies them with a back end's `Products`.
-// For each block, every thread calls `score` and then `sum` for the second operand and for the
-// first, as far as the kernel has those results. A warp that is not `active` only helps to load.
+// For each block, every thread calls `score` and then `sum` for V or dO and for
+// Q or K, as far as the kernel has those results. A warp that is not `active` only helps to load.
 #pragma once
 
 #include <type_traits>
@@ -20,8 +20,8 @@ class ResidentEngine {
       : loader_(params, task), slice_(task.slice), warp_row_(warp_row) {}
 
   OF_DEVICE void start(const Block& block) {
-    loader_.template load_rows<typename L::RowsFirst>(at(0), 0);
-    if (!L::kForward) loader_.template load_rows<typename L::RowsSecond>(at(L::kRowsSecondAt), 1);
+    loader_.template load_rows<typename L::RowsQk>(at(0), 0);
+    if (!L::kForward) loader_.template load_rows<typename L::RowsVdo>(at(L::kRowsVdoAt), 1);
     load<L::kForward ? 0 : 1>(block);
   }
 
@@ -33,40 +33,38 @@ class ResidentEngine {
     load<L::kForward ? 1 : 0>(progress.current());
     if constexpr (!L::kForward) {
       if (active) {
-        Products::template add_scores<typename L::RowsSecond, typename L::ColumnsSecond>(
-            second, at(L::kRowsSecondAt), warp_row_, at(L::kColumnsSecondAt));
+        Products::template add_scores<typename L::RowsVdo, typename L::ColumnsVdo>(
+            second, at(L::kRowsVdoAt), warp_row_, at(L::kColumnsVdoAt));
       }
       settle();
       if (!kSpec.dv && progress.has_next()) load<1>(progress.next());
     }
     if (active) {
-      Products::template add_scores<typename L::RowsFirst, typename L::ColumnsFirst>(
-          first, at(0), warp_row_, at(L::kColumnsFirstAt));
+      Products::template add_scores<typename L::RowsQk, typename L::ColumnsQk>(
+          first, at(0), warp_row_, at(L::kColumnsQkAt));
     }
   }
 
-  template <int kWhich, typename Sums, typename Weights>
-  OF_DEVICE void sum(Sums& sums, const Weights& weights, const Progress<kSpec>& progress,
-                     bool active) {
+  template <int kWhich, typename Sums, typename Probs>
+  OF_DEVICE void sum(Sums& sums, const Probs& probs, const Progress<kSpec>& progress, bool active) {
     if (L::kForward || (kWhich == 0 && kSpec.dv)) {
       settle();
       if (progress.has_next()) load<1 - kWhich>(progress.next());
     }
-    if (active) Products::template add_sum<Columns<kWhich>>(sums, 0, weights, columns_at(kWhich));
+    if (active) Products::template add_sum<Columns<kWhich>>(sums, 0, probs, columns_at(kWhich));
   }
 
  private:
   using L = Layout;
   static_assert(kSpec.dk == kSpec.dv);
   template <int kWhich>
-  using Columns =
-      std::conditional_t<kWhich == 0, typename L::ColumnsFirst, typename L::ColumnsSecond>;
+  using Columns = std::conditional_t<kWhich == 0, typename L::ColumnsQk, typename L::ColumnsVdo>;
 
   OF_DEVICE static unsigned char* at(int offset) {
     return ptx::shared_memory<typename L::Shared>().tiles + offset;
   }
   OF_DEVICE static unsigned char* columns_at(int which) {
-    return at(which == 0 ? L::kColumnsFirstAt : L::kColumnsSecondAt);
+    return at(which == 0 ? L::kColumnsQkAt : L::kColumnsVdoAt);
   }
 
   // Completes the loads, and frees the buffer that was last in use.
@@ -100,8 +98,8 @@ class PanelEngine {
       : loader_(params, task),
         slice_(task.slice),
         warp_row_(warp_row),
-        first_steps_(panels_of(params.operands[kQuerySide][0])),
-        score_steps_(first_steps_ +
+        qk_steps_(panels_of(params.operands[kQuerySide][0])),
+        score_steps_(qk_steps_ +
                      (kSpec.dv && !kSpec.dk ? 0 : panels_of(params.operands[kQuerySide][1]))) {}
 
   OF_DEVICE void start(const Block& block) { load(block); }
@@ -115,7 +113,7 @@ class PanelEngine {
       const unsigned char* rows = take_step(progress);
       const unsigned char* columns = rows + Rows::kBytes;
       if (!active) continue;
-      if (step < first_steps_) {
+      if (step < qk_steps_) {
         Products::template add_scores<Rows, Panel>(first, rows, warp_row_, columns);
       } else {
         Products::template add_scores<Rows, Panel>(second, rows, warp_row_, columns);
@@ -123,15 +121,14 @@ class PanelEngine {
     }
   }
 
-  template <int kWhich, typename Sums, typename Weights>
-  OF_DEVICE void sum(Sums& sums, const Weights& weights, const Progress<kSpec>& progress,
-                     bool active) {
+  template <int kWhich, typename Sums, typename Probs>
+  OF_DEVICE void sum(Sums& sums, const Probs& probs, const Progress<kSpec>& progress, bool active) {
     using Pair = tile::SwizzledTile<Panel::kRows, 2 * tile::kPanelWidth>;
     OF_UNROLL
     for (int step = 0; step < kSumSteps; ++step) {
       const unsigned char* columns = take_step(progress);
       if (active) {
-        Products::template add_sum<Pair>(sums, 2 * step * kPanelColumns, weights, columns);
+        Products::template add_sum<Pair>(sums, 2 * step * kPanelColumns, probs, columns);
       }
     }
   }
@@ -141,8 +138,8 @@ class PanelEngine {
   using Panel = typename L::Panel;
   static constexpr int kPanelColumns = tile::kPanelWidth / L::kElementBytes;
   static constexpr int kSumSteps = kSpec.slice / (2 * kPanelColumns);
-  static constexpr int kSecondSumSteps = L::kForward || kSpec.dv ? kSumSteps : 0;
-  static constexpr int kFirstSumSteps = kSpec.dq || kSpec.dk ? kSumSteps : 0;
+  static constexpr int kVdoSumSteps = L::kForward || kSpec.dv ? kSumSteps : 0;
+  static constexpr int kQkSumSteps = kSpec.dq || kSpec.dk ? kSumSteps : 0;
 
   OF_DEVICE static int panels_of(const Operand& operand) {
     return ceil_div(operand.columns, kPanelColumns);
@@ -159,7 +156,7 @@ class PanelEngine {
     ptx::sync_block();
     const unsigned char* loaded = stage();
     stage_offset_ = L::kStageBytes - stage_offset_;
-    const bool last = ++step_ == score_steps_ + kSecondSumSteps + kFirstSumSteps;
+    const bool last = ++step_ == score_steps_ + kVdoSumSteps + kQkSumSteps;
     if (last) step_ = 0;
     if (!last || progress.has_next()) load(last ? progress.next() : progress.current());
     return loaded;
@@ -168,8 +165,8 @@ class PanelEngine {
   OF_DEVICE void load(const Block& block) const {
     const int sum_step = step_ - score_steps_;
     const bool scoring = sum_step < 0;
-    const int which = (scoring ? step_ >= first_steps_ : sum_step < kSecondSumSteps) ? 1 : 0;
-    int column = (step_ - which * first_steps_) * kPanelColumns;
+    const int which = (scoring ? step_ >= qk_steps_ : sum_step < kVdoSumSteps) ? 1 : 0;
+    int column = (step_ - which * qk_steps_) * kPanelColumns;
     unsigned char* target = stage();
     if (scoring) {
       OF_NO_UNROLL
@@ -177,8 +174,7 @@ class PanelEngine {
         loader_.template load_rows<Panel>(target, which, panel * Panel::kRows, column);
       }
     } else {
-      column =
-          slice_ * kSpec.slice + (sum_step - (1 - which) * kSecondSumSteps) * 2 * kPanelColumns;
+      column = slice_ * kSpec.slice + (sum_step - (1 - which) * kVdoSumSteps) * 2 * kPanelColumns;
     }
     OF_NO_UNROLL
     for (int panel = 0; panel < (scoring ? 1 : 2); ++panel, target += Panel::kBytes) {
@@ -190,7 +186,7 @@ class PanelEngine {
   Loader<kSpec> loader_;
   int slice_;
   int warp_row_;
-  int first_steps_;
+  int qk_steps_;
   int score_steps_;
   int step_ = 0;  // the one that is loading
   int stage_offset_ = 0;

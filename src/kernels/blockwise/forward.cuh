@@ -22,7 +22,7 @@ class Forward {
   static constexpr int kWarpRows = kSpec.rows / kSpec.warps;
   static constexpr int kFragments = kWarpRows / 16;
   static constexpr int kScores = kSpec.columns / 2;
-  using Weights = typename Products::template Weights<kScores>;
+  using Probs = typename Products::template Probs<kScores>;
 
   OF_DEVICE Forward(const Problem& problem, const Task& task)
       : problem_(problem), task_(task), warp_row_(warp_index() * kWarpRows) {}
@@ -59,7 +59,7 @@ class Forward {
       float scores[kFragments][kScores] = {};
       float qv_scores[kFragments][kScores] = {};
       engine.score(scores, qv_scores, progress, active);
-      Weights weights[kFragments];
+      Probs probs[kFragments];
       if (active) {
         const bool masked = block.column < clear.begin ||
                             block.column + kSpec.columns > clear.end ||
@@ -67,13 +67,13 @@ class Forward {
         OF_UNROLL
         for (int fragment = 0; fragment < kFragments; ++fragment) {
           if (has_qv) add_qv(scores[fragment], qv_scores[fragment]);
-          weigh(fragment, block, masked, scale, scores[fragment], weights[fragment]);
+          softmax_step(fragment, block, masked, scale, scores[fragment], probs[fragment]);
         }
       }
-      engine.template sum<1>(output_, weights, progress, active);
+      engine.template sum<1>(output_, probs, progress, active);
     }
     OF_UNROLL
-    for (int fragment = 0; fragment < kFragments; ++fragment) write_rows(fragment);
+    for (int fragment = 0; fragment < kFragments; ++fragment) epilogue(fragment);
   }
 
   OF_DEVICE void add_qv(float (&scores)[kScores], const float (&qv_scores)[kScores]) const {
@@ -83,8 +83,8 @@ class Forward {
     for (int i = 0; i < kScores; ++i) scores[i] = scores[i] * k_descale + qv_scores[i] * v_descale;
   }
 
-  OF_DEVICE void weigh(int fragment, const Block& block, bool masked, float scale,
-                       float (&scores)[kScores], Weights& weights) {
+  OF_DEVICE void softmax_step(int fragment, const Block& block, bool masked, float scale,
+                              float (&scores)[kScores], Probs& probs) {
     const attention::ScorePlace<false> place{task_.item.batch, task_.item.head, lane_row(fragment),
                                              block.column, task_.band};
     scale = attention::prepare_scores<kSpec.features>(scores, problem_, scale, place);
@@ -96,16 +96,16 @@ class Forward {
     softmax_[fragment].step(
         scores, scale,
         [&](const float(&factor)[2]) { tile::scale_rows(output_[fragment], factor); },
-        [&](int i, float first, float second) { weights.set_pair(i, first, second); });
+        [&](int i, float first, float second) { probs.set_pair(i, first, second); });
     if (kSpec.has(Feature::kDropout) && problem_.dropout.active()) {
       attention::for_each_dropout<kScores>(dropout_, problem_.dropout.threshold, place,
                                            [&](int i, bool kept) {
-                                             if (!kept) weights.clear(i);
+                                             if (!kept) probs.clear(i);
                                            });
     }
   }
 
-  OF_DEVICE void write_rows(int fragment) const {
+  OF_DEVICE void epilogue(int fragment) const {
     const SequenceSpan& span = task_.item.sequence.queries;
     const attention::Softmax& softmax = softmax_[fragment];
     const bool writes_lse = problem_.lse.present() && task_.slice == 0 && tile::lane_column() == 0;
@@ -114,7 +114,7 @@ class Forward {
     for (int half = 0; half < 2; ++half) {
       const int32_t row = lane_row(fragment) + 8 * half;
       const attention::RowResult result = attention::finish_row(
-          problem_, task_.item.head, softmax.reference(half), softmax.row_sum(half));
+          problem_, task_.item.head, softmax.running_max(half), softmax.row_sum(half));
       factor[half] = result.factor * descale(problem_.v_descale);
       if (writes_lse && row < span.length) {
         *problem_.lse.at<float>(span.entry, span.start + row, task_.item.head) = result.lse;
@@ -129,7 +129,7 @@ class Forward {
   int warp_row_;
   DropoutStream dropout_{};
   attention::Softmax softmax_[kFragments];
-  float output_[kFragments][Layout::kSecondSlice / 2] = {};
+  float output_[kFragments][Layout::kVdoSlice / 2] = {};
 };
 
 }  // namespace oneflash::blockwise

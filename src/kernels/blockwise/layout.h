@@ -1,7 +1,7 @@
 // What the host and the kernels of the mma and simt back ends agree on.
 //
 // A thread block takes one tile of rows and walks through blocks of columns. It multiplies two
-// pairs of operands, the "first" head_dim wide and the "second" value_dim:
+// pairs of operands, "qk" (0), which is head_dim wide, and "vdo" (1), which is value_dim wide:
 //
 //   kernel    rows      their operands   the columns' operands
 //   forward   queries   Q, qv            K, V
@@ -37,7 +37,7 @@ inline constexpr int kKeySide = 1;
 struct Params {
   Problem problem;
   Schedule schedule;
-  Operand operands[2][2];  // by side, then first and second
+  Operand operands[2][2];  // by side, then qk and vdo
   uint32_t first_item;     // of this launch
   int32_t slices;
   bool measures_delta;   // the dq kernel sums P * dP into delta
@@ -47,16 +47,16 @@ struct Params {
 
 // Each query's lse and delta, where queries are columns: for this block and for the next.
 template <int kColumns>
-struct alignas(16) TermBuffers {
-  float references[2][kColumns];
+struct alignas(16) StatsBuffers {
+  float lses[2][kColumns];
   float deltas[2][kColumns];
 };
 
 // Tiles lie end to end as bytes, since their alignment would pad what follows them.
-template <int kTileBytes, int kTermColumns>
+template <int kTileBytes, int kStatsColumns>
 struct alignas(16) SharedTiles {
   unsigned char tiles[kTileBytes];
-  TermBuffers<kTermColumns> terms;
+  StatsBuffers<kStatsColumns> stats;
 };
 template <int kTileBytes>
 struct alignas(16) SharedTiles<kTileBytes, 0> {
@@ -73,11 +73,11 @@ struct Shape : DefaultLayout {
   static constexpr int kThreads = 32 * kSpec.warps;
   static constexpr int kBlocksPerMultiprocessor = kSpec.blocks;
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
-  static constexpr int kTermColumns = kByKeys ? kSpec.columns : 0;
+  static constexpr int kStatsColumns = kByKeys ? kSpec.columns : 0;
 
   // The columns that a thread block holds of dq or dk, and of out or dv.
-  static constexpr int kFirstSlice = kSpec.slice != 0 ? kSpec.slice : kSpec.head_dim;
-  static constexpr int kSecondSlice = kSpec.slice != 0 ? kSpec.slice : kSpec.value_dim;
+  static constexpr int kQkSlice = kSpec.slice != 0 ? kSpec.slice : kSpec.head_dim;
+  static constexpr int kVdoSlice = kSpec.slice != 0 ? kSpec.slice : kSpec.value_dim;
 
   template <int kRows, int kColumns>
   using Tile = tile::SwizzledTile<kRows, kColumns * kElementBytes>;
@@ -87,16 +87,16 @@ struct Shape : DefaultLayout {
 template <KernelSpec kSpec>
 struct ResidentLayout : Shape<kSpec> {
   using S = Shape<kSpec>;
-  using RowsFirst = typename S::template Tile<kSpec.rows, kSpec.head_dim>;
-  using RowsSecond = typename S::template Tile<kSpec.rows, kSpec.value_dim>;
-  using ColumnsFirst = typename S::template Tile<kSpec.columns, kSpec.head_dim>;
-  using ColumnsSecond = typename S::template Tile<kSpec.columns, S::kSecondSlice>;
+  using RowsQk = typename S::template Tile<kSpec.rows, kSpec.head_dim>;
+  using RowsVdo = typename S::template Tile<kSpec.rows, kSpec.value_dim>;
+  using ColumnsQk = typename S::template Tile<kSpec.columns, kSpec.head_dim>;
+  using ColumnsVdo = typename S::template Tile<kSpec.columns, S::kVdoSlice>;
   static_assert(S::kForward || kSpec.slice == 0);
 
-  static constexpr int kRowsSecondAt = RowsFirst::kBytes;
-  static constexpr int kColumnsFirstAt = kRowsSecondAt + (S::kForward ? 0 : RowsSecond::kBytes);
-  static constexpr int kColumnsSecondAt = kColumnsFirstAt + ColumnsFirst::kBytes;
-  using Shared = SharedTiles<kColumnsSecondAt + ColumnsSecond::kBytes, S::kTermColumns>;
+  static constexpr int kRowsVdoAt = RowsQk::kBytes;
+  static constexpr int kColumnsQkAt = kRowsVdoAt + (S::kForward ? 0 : RowsVdo::kBytes);
+  static constexpr int kColumnsVdoAt = kColumnsQkAt + ColumnsQk::kBytes;
+  using Shared = SharedTiles<kColumnsVdoAt + ColumnsVdo::kBytes, S::kStatsColumns>;
 };
 
 // Nothing stays: every operand passes through two stages in panels, so heads may have any size.
@@ -107,7 +107,7 @@ struct PanelLayout : Shape<kSpec> {
 
   static constexpr int kRowPanels = kSpec.rows / Panel::kRows;
   static constexpr int kStageBytes = (kRowPanels + 1) * Panel::kBytes;
-  using Shared = SharedTiles<2 * kStageBytes, Shape<kSpec>::kTermColumns>;
+  using Shared = SharedTiles<2 * kStageBytes, Shape<kSpec>::kStatsColumns>;
 };
 
 }  // namespace oneflash::blockwise

@@ -14,7 +14,7 @@ class Loader {
 
   OF_DEVICE Loader(const Params& params, const Task& task) : params_(params), task_(task) {}
 
-  // `which` is 0 for the first operand and 1 for the second. `row` counts from the task's first.
+  // `which` is 0 for Q or K, and 1 for V or dO. `row` counts from the task's first.
   template <typename Tile>
   OF_DEVICE void load_rows(unsigned char* target, int which, int row = 0, int column = 0) const {
     const SequenceSpan& span = task_.item.rows(S::kByKeys);

@@ -1,13 +1,13 @@
-// Weights on their way into a sum, and sums on their way out.
+// P or dS on its way into a GEMM, and the epilogue.
 #pragma once
 
 #include "kernels/blockwise/task.cuh"
 
 namespace oneflash::blockwise {
 
-// A fragment of weights that stay float32.
+// A fragment that stays float32.
 template <int kSize>
-struct FloatWeights {
+struct FloatProbs {
   float value[kSize];
 
   OF_DEVICE void set_pair(int i, float first, float second) {
@@ -17,10 +17,10 @@ struct FloatWeights {
   OF_DEVICE void clear(int i) { value[i] = 0.0F; }
 };
 
-template <typename Weights, int kSize>
-OF_DEVICE void set_weights(Weights& weights, const float (&fragment)[kSize]) {
+template <typename Probs, int kSize>
+OF_DEVICE void set_probs(Probs& probs, const float (&fragment)[kSize]) {
   OF_UNROLL
-  for (int i = 0; i < kSize; i += 2) weights.set_pair(i, fragment[i], fragment[i + 1]);
+  for (int i = 0; i < kSize; i += 2) probs.set_pair(i, fragment[i], fragment[i + 1]);
 }
 
 // Writes a lane's two rows of the task's slice of `tensor`, each times its factor.

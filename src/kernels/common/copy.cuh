@@ -34,7 +34,7 @@ struct Convert {
   OF_DEVICE static void run(const Params& params) {
     constexpr int kLanes = CopyParams::kConvertingLanes;
     constexpr int kInFlight = 2;
-    start_early();
+    pdl_begin();
     const Extents& extents = params.extents;
     const int pieces = extents.columns / 8;
     for (int64_t index = grid_thread() / kLanes; index < extents.vectors();

@@ -13,10 +13,10 @@ OF_DEVICE int64_t grid_thread() {
 }
 OF_DEVICE int64_t grid_threads() { return int64_t{ptx::grid_size()} * kThreads; }
 
-// For a kernel that is launched early. The next one may then set itself up beside this one.
-OF_DEVICE void start_early() {
-  ptx::admit_next_kernel();
-  ptx::await_earlier_kernels();
+// For a kernel that is launched with PDL. The next one may then set itself up beside this one.
+OF_DEVICE void pdl_begin() {
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 }
 
 // Sums over each group of `lanes` neighbours, a power of two.

@@ -10,10 +10,10 @@ namespace oneflash::common {
 template <int kPieceThreads, typename Visit>
 OF_DEVICE void for_each_piece(const Portion& portion, Visit visit) {
   if (portion.runs_beside) {
-    ptx::await_earlier_kernels();  // the next kernel relies on them without waiting
-    ptx::admit_next_kernel();
+    ptx::pdl_wait();  // the next kernel relies on them without waiting
+    ptx::pdl_launch_dependents();
   } else {
-    start_early();
+    pdl_begin();
   }
   const int64_t step = int64_t{ptx::grid_size()} * (Portion::kThreads / kPieceThreads);
   OF_NO_UNROLL

@@ -14,7 +14,7 @@ struct Prepare {
 
   OF_DEVICE static void run(const Params& params) {
     const Schedule& schedule = params.schedule;
-    start_early();
+    pdl_begin();
     if (ptx::block_index() != 0) {
       fill_rows(params, grid_thread() - kThreads, grid_threads() - kThreads, false);
       return;

@@ -13,7 +13,7 @@ struct Attend {
   using Params = decode::Params;
 
   OF_DEVICE static void run(const Params& params) {
-    with_known_facts<kSpec>(params, [](const Params& known) { work_through_share(known); });
+    with_known_facts<kSpec>(params, [](const Params& known) { run_split(known); });
   }
 
  private:
@@ -23,69 +23,71 @@ struct Attend {
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
-  OF_DEVICE static void work_through_share(const Params& params) {
+  OF_DEVICE static void run_split(const Params& params) {
     bool guesses = is_plain(kSpec) && params.guesses;
     if (guesses) ptx::begin_guessing();
-    for (; !try_share(params, guesses) && guesses; guesses = false) {
+    for (; !try_split(params, guesses) && guesses; guesses = false) {
       ptx::copy_wait<0>();
       ptx::sync_block();
     }
   }
 
   // Returns false if it guessed wrong.
-  OF_DEVICE static bool try_share(const Params& params, bool guesses) {
+  OF_DEVICE static bool try_split(const Params& params, bool guesses) {
     const auto block = static_cast<int32_t>(ptx::block_index());
-    const int32_t team = params.team_size.quotient(block);
-    const int32_t member = params.team_size.remainder(block);
+    const int32_t split = params.split_blocks.quotient(block);
+    const int32_t member = params.split_blocks.remainder(block);
     const bool leads = member == 0 && ptx::thread_index() == 0;
-    const auto span = Share<kSpec>::find(params, team, guesses);
+    const auto span = SplitKv<kSpec>::find(params, split, guesses);
     Guess<kSpec> guess(params.problem, guesses, span.measured);
     bool noted = false;
-    const auto visit = [&](const Piece& piece) {
-      const PackedRows rows =
-          PackedRows::of(params, piece.batch, piece.sequence.queries, piece.row, member);
+    const auto visit = [&](const Segment& segment) {
+      const PackGqaRows rows =
+          PackGqaRows::of(params, segment.batch, segment.sequence.queries, segment.row, member);
       if (!is_plain(kSpec) && rows.count() == 0) return true;
-      guess.prefetch(piece, rows.kv_head);
-      if (const Range keys = piece.new_keys(params, L::kBlockKeys); !keys.empty()) {
+      guess.prefetch(segment, rows.kv_head);
+      if (const Range keys = segment.new_keys(params, L::kBlockKeys); !keys.empty()) {
         guess.await();
         if (!guess.was_right()) return false;
-        write_new_keys(params, piece, keys, rows.kv_head);
+        write_new_keys(params, segment, keys, rows.kv_head);
       }
-      Stream stream(params.problem, piece, rows.kv_head);
+      Stream stream(params.problem, segment, rows.kv_head);
       stream.start([&] {
         guess.await();
         QueryTile<kSpec>::start_copy(params, rows);  // first, so as not to queue behind the keys
       });
       if (!guess.was_right()) return false;
-      if (leads) noted |= piece.note_join(params, team);
-      attend(params, piece, rows, stream);
-      write_rows(params, rows,
-                 piece.is_whole()
-                     ? nullptr
-                     : params.partials + params.partial_offset(team, piece.slot(), member, 0));
+      if (leads) noted |= segment.note_combine(params, split);
+      attend(params, segment, rows, stream);
+      epilogue(params, rows,
+               segment.is_whole()
+                   ? nullptr
+                   : params.partials + params.partial_offset(split, segment.slot(), member, 0));
       return true;
     };
-    if (!Share<kSpec>::for_each_piece(params, span, visit)) return false;
-    guess.await();  // where there was no piece
+    if (!SplitKv<kSpec>::for_each_segment(params, span, visit)) return false;
+    guess.await();  // where there was no segment
     if (!guess.was_right()) return false;
-    if (leads && !noted && params.splits && !params.joins_by_sequence) params.joins[team] = {};
+    if (leads && !noted && params.split_kv && !params.combines_by_sequence)
+      params.combines[split] = {};
     return true;
   }
 
   // Each block writes the new keys that it is about to read.
-  OF_DEVICE static void write_new_keys(const Params& params, const Piece& piece, Range keys,
+  OF_DEVICE static void write_new_keys(const Params& params, const Segment& segment, Range keys,
                                        int32_t kv_head) {
     const Problem& problem = params.problem;
     const int32_t added = problem.append.layout.rows;
-    const int32_t old_keys = piece.sequence.keys.length - added;
+    const int32_t old_keys = segment.sequence.keys.length - added;
     OF_NO_UNROLL
     for (int32_t key = keys.begin + Stream::warp(); key < keys.end; key += kWarps) {
-      const common::VectorPlace place{piece.batch, key - old_keys, kv_head};
+      const common::VectorPlace place{segment.batch, key - old_keys, kv_head};
       if (params.copies_inputs) {
         common::copy_new_key<L::kElementBytes>(problem, place,
-                                               locate_key(problem, piece.sequence.keys, key));
+                                               locate_key(problem, segment.sequence.keys, key));
       } else {
-        common::write_new_key(problem, place, piece.batch, piece.sequence.keys, added, place.row);
+        common::write_new_key(problem, place, segment.batch, segment.sequence.keys, added,
+                              place.row);
       }
     }
     ptx::sync_block();
@@ -114,17 +116,18 @@ struct Attend {
     }
   }
 
-  // What a lane knows of its two rows. Unlike elsewhere they may be different heads of one token.
+  // The scales, slopes and visible keys of a lane's two rows. Unlike elsewhere they may be
+  // different heads of one token.
   struct LaneRows {
     attention::RowReach reach;
     float scales[2];
     float slopes[2];  // of ALiBi, in units of log 2
     int32_t positions[2];
 
-    OF_DEVICE static LaneRows of(const Problem& problem, const Piece& piece,
-                                 const PackedRows& rows) {
+    OF_DEVICE static LaneRows of(const Problem& problem, const Segment& segment,
+                                 const PackGqaRows& rows) {
       const Band band{problem.window, rows.queries.length,
-                      piece.sequence.valid() ? piece.sequence.keys.length : 0};
+                      segment.sequence.valid() ? segment.sequence.keys.length : 0};
       const float scale = problem.scale *
                           tile::descale_of(problem.q_descale, rows.batch, rows.kv_head) *
                           tile::descale_of(problem.k_descale, rows.batch, rows.kv_head);
@@ -133,7 +136,7 @@ struct Attend {
       for (int half = 0; half < 2; ++half) {
         const int row = min_of(tile::lane_row() + 8 * half, rows.count() - 1);
         lane.reach.columns[half] = band.keys_of(rows.token(row));
-        lane.scales[half] = scale * (Stream::kNarrow ? shared().query_scales[row] : 1.0F) *
+        lane.scales[half] = scale * (Stream::kFp8 ? shared().query_scales[row] : 1.0F) *
                             (problem.softcap != 0.0F ? 1.0F : kLog2E);
         lane.positions[half] = rows.token(row) + band.shift();
         if (problem.alibi_slopes.present()) {
@@ -172,12 +175,12 @@ struct Attend {
   };
 
   // Leaves each stream's result in shared memory.
-  OF_DEVICE static void attend(const Params& params, const Piece& piece, const PackedRows& rows,
-                               Stream& stream) {
+  OF_DEVICE static void attend(const Params& params, const Segment& segment,
+                               const PackGqaRows& rows, Stream& stream) {
     const Problem& problem = params.problem;
-    if (Stream::kNarrow || !params.copies_inputs) QueryTile<kSpec>::convert(params, piece, rows);
-    if constexpr (Stream::kNarrow) ptx::sync_block();  // for the queries' scales
-    const LaneRows lane = LaneRows::of(problem, piece, rows);
+    if (Stream::kFp8 || !params.copies_inputs) QueryTile<kSpec>::convert(params, segment, rows);
+    if constexpr (Stream::kFp8) ptx::sync_block();  // for the queries' scales
+    const LaneRows lane = LaneRows::of(problem, segment, rows);
     ptx::copy_wait<kSpec.stages>();
     ptx::sync_block();
     typename Stream::Queries queries;
@@ -187,36 +190,36 @@ struct Attend {
     attention::Softmax softmax{};
     softmax.reset();
     int stage = 0;
-    for (int32_t block = piece.blocks.begin; block < piece.blocks.end; ++block) {
+    for (int32_t block = segment.blocks.begin; block < segment.blocks.end; ++block) {
       ptx::copy_wait<kSpec.stages - 1>();
       ptx::sync_warp();
       Scores scores;
-      Stream::multiply_keys(scores, queries, stage);
+      Stream::gemm_qk(scores, queries, stage);
       if constexpr (L::kSlices > 1) add_slices(scores, block);
       lane.adjust(scores, problem, Stream::first_key(block));
-      typename Stream::Weights weights;
+      typename Stream::Probs probs;
       softmax.step(
           scores, 1.0F, [&](const float(&factor)[2]) { tile::scale_rows(sums, factor); },
           [&](int i, float first, float second) {
-            tile::pack_into_operand<Stream::kProductType>(weights, i, first, second);
+            tile::pack_into_operand<Stream::kProductType>(probs, i, first, second);
           });
-      Stream::add_values(sums, weights, stage);
+      Stream::gemm_pv(sums, probs, stage);
       ptx::sync_warp();
       stream.fetch(block + kSpec.stages, stage);
       stage = stage + 1 == kSpec.stages ? 0 : stage + 1;
     }
-    if (stream.is_spoiled() || !piece.sequence.valid()) softmax.spoil();
+    if (stream.is_spoiled() || !segment.sequence.valid()) softmax.spoil();
 
     ptx::sync_block();  // the results take the rings' place
     auto& result = shared().results[Stream::warp() / L::kSlices];
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = tile::lane_row() + 8 * half;
-      const float weight = softmax.row_sum(half);
+      const float row_sum = softmax.row_sum(half);
       if (row >= rows.count()) continue;
       if (tile::lane_column() == 0 && Stream::slice() == 0) {
-        result.references[row] = softmax.reference(half);
-        result.weights[row] = weight;
+        result.running_maxes[row] = softmax.running_max(half);
+        result.row_sums[row] = row_sum;
       }
       OF_UNROLL
       for (int n = 0; n < L::kValueColumns / 4; ++n) {
@@ -228,7 +231,7 @@ struct Attend {
   }
 
   // Adds up the streams, into `partials` if there are any and otherwise into the output.
-  OF_DEVICE static void write_rows(const Params& params, const PackedRows& rows, float* partials) {
+  OF_DEVICE static void epilogue(const Params& params, const PackGqaRows& rows, float* partials) {
     constexpr int kFours = kSpec.value_dim / 4;
     const int32_t columns = params.problem.value_dim;
     for (int index = ptx::thread_index(); index < rows.count() * kFours; index += L::kThreads) {
@@ -240,7 +243,7 @@ struct Attend {
       for (int stream = 0; stream < L::kStreams; ++stream) {
         const auto& result = shared().results[stream];
         parts[stream] = {*reinterpret_cast<const tile::Floats4*>(&result.sums[row][column]),
-                         result.references[row], result.weights[row]};
+                         result.running_maxes[row], result.row_sums[row]};
       }
       const PartialRow whole = PartialRow::sum(parts);
       if (partials == nullptr) {
@@ -249,9 +252,9 @@ struct Attend {
       }
       auto* fours = reinterpret_cast<tile::Floats4*>(partials + row * params.partial_floats());
       fours[column / 4] = whole.sums;
-      if (column == 0) fours[columns / 4] = {{whole.reference, whole.weight}};
+      if (column == 0) fours[columns / 4] = {{whole.running_max, whole.row_sum}};
     }
-    ptx::sync_block();  // the next piece overwrites the results
+    ptx::sync_block();  // the next segment overwrites the results
   }
 };
 

@@ -1,12 +1,12 @@
 // Keeps memory busy while the kernels before this one finish, and while this one starts.
 //
-// A thread block works out its share before its wait for them, from lengths that may yet change,
+// A thread block works out its split before its wait for them, from lengths that may yet change,
 // and asks L2 for its first keys. Any length leads into the cache, so that is safe. After the wait
 // it starts to load at once, and meanwhile reads the lengths again. It writes nothing until they
 // are known to be the same, and otherwise starts over.
 #pragma once
 
-#include "kernels/decode/share.cuh"
+#include "kernels/decode/split_kv.cuh"
 #include "kernels/ptx/copy.cuh"
 
 namespace oneflash::decode {
@@ -21,13 +21,13 @@ class Guess {
   OF_DEVICE Guess(const Problem& problem, bool made, const SequenceSpan& keys)
       : problem_(problem), unchecked_(made), length_(keys.valid ? keys.length : -1) {}
 
-  // More than half of a short piece would only hold up the kernels before.
-  OF_DEVICE void prefetch(const Piece& piece, int32_t kv_head) const {
-    const Range keys = piece.own_keys(L::kBlockKeys);
+  // More than half of a short segment would only hold up the kernels before.
+  OF_DEVICE void prefetch(const Segment& segment, int32_t kv_head) const {
+    const Range keys = segment.own_keys(L::kBlockKeys);
     const int32_t count = unchecked_ ? min_of(keys.size() / 2, kMostKeys) : 0;
     OF_NO_UNROLL
     for (int32_t n = ptx::thread_index(); n < count; n += L::kThreads) {
-      const KeySlot slot = locate_key(problem_, piece.sequence.keys, keys.begin + n);
+      const KeySlot slot = locate_key(problem_, segment.sequence.keys, keys.begin + n);
       if (!slot.valid) continue;
       prefetch_row<kSpec.head_dim>(problem_.k, problem_.head_dim, slot, kv_head);
       prefetch_row<kSpec.value_dim>(problem_.v, problem_.value_dim, slot, kv_head);
@@ -37,8 +37,8 @@ class Guess {
   // Waits for the earlier kernels. Loads that follow do not hold up that of the lengths.
   OF_DEVICE void await() {
     if (!unchecked_) return;
-    ptx::await_earlier_kernels();
-    ptx::admit_next_kernel();
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
     if (!checks_a_length()) return;
     const IndexArray& used = problem_.keys.used;
     true_length_ = static_cast<const int32_t*>(used.data)[ptx::thread_index() * used.stride];

@@ -1,9 +1,11 @@
 // What the host and the decode kernels agree on.
 //
-// With few queries, attention is a matter of reading the cache once at full speed. The query heads
-// of a key head are packed into the 16 rows of a tensor-core tile. The keys of the whole batch are
-// cut into equal shares, one for each "team" of thread blocks; a team has a block for each key
-// head, so that neighbouring bytes are read at about the same time.
+// With few queries, attention is a matter of reading the KV cache once at full speed.
+//  - GQA packing: the query heads of a key head, for all new tokens, are the 16 rows of one mma
+//  tile.
+//  - Split-KV: the keys of the whole batch are cut into equal "splits". Each split has one thread
+//    block for each key head, so that neighbouring bytes are read at about the same time.
+//  - A combine kernel merges the partial results of the sequences that span several splits.
 #pragma once
 
 #include <type_traits>
@@ -17,54 +19,54 @@ namespace oneflash::decode {
 inline constexpr int kRows = 16;  // row = token * group + head in the group
 inline constexpr int kWarps = 4;
 inline constexpr int kCharge = 2;         // for starting on a sequence, in blocks of keys
-inline constexpr int kPartsInFlight = 5;  // for each lane that joins
+inline constexpr int kPartsInFlight = 5;  // for each lane that combines
 
 // What there is to do for one sequence.
 struct Work {
   Sequence sequence;
   Range keys;      // those that any query sees
   Range blocks;    // never empty
-  int32_t groups;  // of rows, each as many as a team has
+  int32_t groups;  // of rows, each as many as a split has
 };
 
-// Rows of one sequence that several teams have worked on.
-struct alignas(16) Join {
+// Rows of one sequence that several splits have worked on.
+struct alignas(16) Combine {
   int32_t sequence;
-  int32_t row;  // the first, for the team's first block
-  int32_t first_team;
-  int32_t teams;  // 0 for nothing to do
+  int32_t row;  // the first, for the split's first block
+  int32_t first_split;
+  int32_t splits;  // 0 for nothing to do
 
-  constexpr bool operator==(const Join&) const = default;
+  constexpr bool operator==(const Combine&) const = default;
 };
 
 struct Params {
   Problem problem;
   tile::Divisor group;      // the problem's
-  tile::Divisor row_tiles;  // a team has this many blocks for each key head
-  tile::Divisor team_size;
-  tile::Divisor teams;
-  bool splits;         // if not, a team takes whole sequences
+  tile::Divisor row_tiles;  // a split has this many blocks for each key head
+  tile::Divisor split_blocks;
+  tile::Divisor splits;
+  bool split_kv;       // if not, a split takes whole sequences
   bool guesses;        // see guess.cuh
   bool appends;        // the kernel writes the new keys and rotates the queries itself
   bool copies_inputs;  // the queries and those new keys are operands as they stand
 
-  // A team leaves at most two partial results: of a sequence that it continues (slot 0), and of one
-  // that it starts (slot 1). Each row is its sums, then its reference and its total weight.
+  // A split leaves at most two partial results: of a sequence that it continues (slot 0), and of
+  // one that it starts (slot 1). Each row is its sums, then its running max and its softmax sum.
   float* partials;
-  Join* joins;  // one for each sequence or for each team
-  int32_t join_count;
-  bool joins_by_sequence;
-  tile::Divisor join_rows;    // the most that a block has
-  tile::Divisor join_strips;  // of a row's columns, each for one warp
-  int32_t strip_lanes_log2;   // of the lanes that cover a strip; the others take other parts
+  Combine* combines;  // one for each sequence or for each split
+  int32_t combine_count;
+  bool combines_by_sequence;
+  tile::Divisor combine_rows;    // the most that a block has
+  tile::Divisor combine_strips;  // of a row's columns, each for one warp
+  int32_t strip_lanes_log2;      // of the lanes that cover a strip; the others take other parts
 
-  OF_PORTABLE constexpr int32_t team_rows() const { return row_tiles.value() * kRows; }
+  OF_PORTABLE constexpr int32_t split_rows() const { return row_tiles.value() * kRows; }
   OF_PORTABLE constexpr int32_t partial_floats() const { return problem.value_dim + 4; }
 
-  // Only resident teams split, so this is small.
-  OF_PORTABLE constexpr int32_t partial_offset(int32_t team, int slot, int32_t member,
+  // There are no more splits than fit the GPU at once, so this is small.
+  OF_PORTABLE constexpr int32_t partial_offset(int32_t split, int slot, int32_t member,
                                                int row) const {
-    return (((team * 2 + slot) * team_size.value() + member) * kRows + row) * partial_floats();
+    return (((split * 2 + slot) * split_blocks.value() + member) * kRows + row) * partial_floats();
   }
 };
 
@@ -125,7 +127,7 @@ struct alignas(128) StepTile {
 
 // The spec's `columns` are the keys of a warp's step. With `slice`, the warps share each step's
 // keys and take that many columns of V each, with a like part of K; otherwise each has keys of its
-// own. With qv, the scores also have a term in V.
+// own. With qv (MLA), the scores also have a term in V.
 template <KernelSpec kSpec>
 struct Layout : DefaultLayout {
   static constexpr int kThreads = 32 * kWarps;
@@ -142,7 +144,7 @@ struct Layout : DefaultLayout {
       kSpec.head_dim + (kSpec.has(Feature::kQv) ? kSpec.value_dim : 0);
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
 
-  using Position = std::conditional_t<!is_plain(kSpec), int64_t, int32_t>;  // see share.cuh
+  using Position = std::conditional_t<!is_plain(kSpec), int64_t, int32_t>;  // see split_kv.cuh
 
   // Two steps of the slices' partial scores.
   static constexpr int kExchangeFloats = kSlices > 1 ? kThreads* kSpec.columns : 4;
@@ -156,8 +158,8 @@ struct Layout : DefaultLayout {
 
   struct alignas(16) Result {
     float sums[kRows][kSpec.value_dim + 8];
-    float references[kRows];
-    float weights[kRows];
+    float running_maxes[kRows];
+    float row_sums[kRows];
   };
 
   struct Shared {
@@ -178,7 +180,7 @@ struct Layout : DefaultLayout {
 };
 
 template <KernelSpec>
-struct JoinLayout : DefaultLayout {
+struct CombineLayout : DefaultLayout {
   static constexpr int kThreads = 32 * kWarps;
 };
 

@@ -5,7 +5,7 @@ set(attend KERNEL decode::Attend SOURCE decode/attend.cuh LAYOUT decode::Layout
 set(options ${sequences} ${caches} block_table odd_pages chunk softcap alibi_slopes descales
             mixed_types any_layout)
 
-# The limit leaves room for a block of the join beside two of these, so that it can start early.
+# The limit leaves room for a block of the combine beside two of these, so that it can start early.
 oneflash_kernels(decode ${attend} DTYPES bf16 f16 MOST_REGISTERS 216
                  FEATURES window sinks seqused_k block_table odd_pages append SPECS
   "head_dim=64 value_dim=64 columns=32 blocks=2"
@@ -21,7 +21,7 @@ oneflash_kernels(decode ${attend} DTYPES e4m3 FEATURES ${options} fp8 TAG option
 oneflash_kernels(decode_mla ${attend} DTYPES bf16 f16 FEATURES ${options} qv SPECS
   "head_dim=64 value_dim=512 columns=16 slice=128 stages=3 blocks=2")
 
-set(join KERNEL decode::JoinParts SOURCE decode/join.cuh LAYOUT decode::JoinLayout
+set(combine KERNEL decode::CombineSplits SOURCE decode/combine.cuh LAYOUT decode::CombineLayout
          LAYOUT_SOURCE decode/layout.h SM 80 999)
-oneflash_kernels(decode_plain_join ${join} DTYPES bf16 f16 FEATURES sinks)
-oneflash_kernels(decode_join ${join} FEATURES ${options})
+oneflash_kernels(decode_plain_combine ${combine} DTYPES bf16 f16 FEATURES sinks)
+oneflash_kernels(decode_combine ${combine} FEATURES ${options})

@@ -14,10 +14,10 @@ class QueryTile {
   using Stream = KeyStream<kSpec>;
 
   // Starts to load the queries, if they are operands as they stand.
-  OF_DEVICE static void start_copy(const Params& params, const PackedRows& rows) {
+  OF_DEVICE static void start_copy(const Params& params, const PackGqaRows& rows) {
     const Problem& problem = params.problem;
     constexpr int kPieces = L::kQueryColumns / 8;
-    const int count = !Stream::kNarrow && params.copies_inputs ? rows.count() * kPieces : 0;
+    const int count = !Stream::kFp8 && params.copies_inputs ? rows.count() * kPieces : 0;
     OF_NO_UNROLL
     for (int index = ptx::thread_index(); index < count; index += L::kThreads) {
       const int row = index / kPieces;
@@ -34,10 +34,12 @@ class QueryTile {
   }
 
   // Otherwise this makes operands of them, a row to each warp.
-  OF_DEVICE static void convert(const Params& params, const Piece& piece, const PackedRows& rows) {
+  OF_DEVICE static void convert(const Params& params, const Segment& segment,
+                                const PackGqaRows& rows) {
     constexpr int kPerLane = L::kQueryColumns / 32;
     const Problem& problem = params.problem;
-    const bool rotates = params.appends && problem.append.rotary_dim != 0 && piece.sequence.valid();
+    const bool rotates =
+        params.appends && problem.append.rotary_dim != 0 && segment.sequence.valid();
     OF_NO_UNROLL
     for (int row = Stream::warp(); row < rows.count(); row += kWarps) {
       float values[kPerLane];
@@ -47,7 +49,7 @@ class QueryTile {
                                   rows.offset(problem.qv, row), problem.value_dim);
       }
       if (rotates) {
-        const int64_t position = rotary_position(problem, piece.batch) +
+        const int64_t position = rotary_position(problem, segment.batch) +
                                  (problem.append.queries_advance ? rows.token(row) : 0);
         OF_UNROLL
         for (int n = 0; n < kSpec.head_dim / 32; ++n) {
@@ -57,8 +59,8 @@ class QueryTile {
                                               rows.offset(problem.q, row), column, position);
         }
       }
-      const float shrink = Stream::kNarrow ? power_that_fits_f16(values) : 1.0F;
-      if (Stream::kNarrow && tile::lane() == 0) shared().query_scales[row] = shrink;
+      const float shrink = Stream::kFp8 ? power_that_fits_f16(values) : 1.0F;
+      if (Stream::kFp8 && tile::lane() == 0) shared().query_scales[row] = shrink;
       OF_UNROLL
       for (int n = 0; n < kPerLane; ++n) {
         shared().queries[row][Stream::query_slot(32 * n + tile::lane())] = static_cast<uint16_t>(
@@ -100,7 +102,7 @@ class QueryTile {
         values[n] = column < columns ? value : 0.0F;
       }
     };
-    if (!Stream::kNarrow || tensor.dtype == kSpec.dtype) {
+    if (!Stream::kFp8 || tensor.dtype == kSpec.dtype) {
       read_as(kSpec.dtype);
     } else if (tensor.dtype == DType::kF16) {
       read_as(DType::kF16);

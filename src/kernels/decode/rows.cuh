@@ -9,23 +9,23 @@ namespace oneflash::decode {
 // Four columns of a row, over some of its keys.
 struct PartialRow {
   tile::Floats4 sums{};
-  float reference = -kInfinity;
-  float weight = 0.0F;
+  float running_max = -kInfinity;
+  float row_sum = 0.0F;
 
   template <int kCount>
   OF_DEVICE static PartialRow sum(const PartialRow (&parts)[kCount]) {
     PartialRow total;
     OF_UNROLL
     for (int n = 0; n < kCount; ++n) {
-      total.reference = ptx::max(total.reference, parts[n].reference);
+      total.running_max = ptx::max(total.running_max, parts[n].running_max);
     }
     OF_UNROLL
     for (int n = 0; n < kCount; ++n) {
       const PartialRow& part = parts[n];
-      const float share = part.share_at(total.reference);
+      const float share = part.factor_at(total.running_max);
       OF_UNROLL
       for (int i = 0; i < 4; ++i) total.sums.value[i] += part.sums.value[i] * share;
-      total.weight += part.weight * share;
+      total.row_sum += part.row_sum * share;
     }
     return total;
   }
@@ -35,34 +35,35 @@ struct PartialRow {
     PartialRow total = *this;
     OF_NO_UNROLL
     for (int distance = period; distance < 32; distance *= 2) {
-      total.reference = ptx::max(total.reference, ptx::shuffle_xor(total.reference, distance));
+      total.running_max =
+          ptx::max(total.running_max, ptx::shuffle_xor(total.running_max, distance));
     }
-    const float share = share_at(total.reference);
+    const float share = factor_at(total.running_max);
     for (float& sum : total.sums.value) sum *= share;
-    total.weight *= share;
+    total.row_sum *= share;
     OF_NO_UNROLL
     for (int distance = period; distance < 32; distance *= 2) {
       for (float& sum : total.sums.value) sum += ptx::shuffle_xor(sum, distance);
-      total.weight += ptx::shuffle_xor(total.weight, distance);
+      total.row_sum += ptx::shuffle_xor(total.row_sum, distance);
     }
     return total;
   }
 
-  OF_DEVICE float share_at(float higher_reference) const {
-    return reference == higher_reference ? 1.0F : ptx::exp2(reference - higher_reference);
+  OF_DEVICE float factor_at(float higher_max) const {
+    return running_max == higher_max ? 1.0F : ptx::exp2(running_max - higher_max);
   }
 };
 
-struct PackedRows {
+struct PackGqaRows {
   const Params& params;
   int32_t batch;
   SequenceSpan queries;
   int32_t kv_head;
   int32_t first;
 
-  // For the team's block `member`, where the team's first row is `row`.
-  OF_DEVICE static PackedRows of(const Params& params, int32_t batch, const SequenceSpan& queries,
-                                 int32_t row, int32_t member) {
+  // For the split's block `member`, where the split's first row is `row`.
+  OF_DEVICE static PackGqaRows of(const Params& params, int32_t batch, const SequenceSpan& queries,
+                                  int32_t row, int32_t member) {
     return {params, batch, queries, params.row_tiles.quotient(member),
             row + params.row_tiles.remainder(member) * kRows};
   }
@@ -82,7 +83,7 @@ struct PackedRows {
   OF_DEVICE void finish(int row, int32_t column, const PartialRow& whole) const {
     const Problem& problem = params.problem;
     const attention::RowResult result =
-        attention::finish_row(problem, head(row), whole.reference, whole.weight);
+        attention::finish_row(problem, head(row), whole.running_max, whole.row_sum);
     const float factor = result.factor * tile::descale_of(problem.v_descale, batch, kv_head);
     const int64_t out = offset(problem.out, row);
     OF_UNROLL

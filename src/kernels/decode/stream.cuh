@@ -2,7 +2,7 @@
 // so the steady state has no barrier.
 #pragma once
 
-#include "kernels/decode/share.cuh"
+#include "kernels/decode/split_kv.cuh"
 #include "kernels/ptx/copy.cuh"
 #include "kernels/ptx/matrix.cuh"
 #include "kernels/ptx/mma.cuh"
@@ -13,34 +13,33 @@ template <KernelSpec kSpec>
 class KeyStream {
  public:
   using L = Layout<kSpec>;
-  static constexpr bool kNarrow = kSpec.dtype == DType::kE4M3;
+  static constexpr bool kFp8 = kSpec.dtype == DType::kE4M3;
   // An 8-bit cache is widened to float16, whatever the queries' type.
-  static constexpr DType kProductType = kNarrow ? DType::kF16 : kSpec.dtype;
+  static constexpr DType kProductType = kFp8 ? DType::kF16 : kSpec.dtype;
   static constexpr int kKeySteps = L::kKeyColumns / 16;
   static constexpr int kQuerySteps =
       kKeySteps + (kSpec.has(Feature::kQv) ? L::kValueColumns / 16 : 0);
 
   using Queries = uint32_t[kQuerySteps][4];
   using Scores = float[kSpec.columns / 2];
-  using Weights = uint32_t[kSpec.columns / 16][4];
+  using Probs = uint32_t[kSpec.columns / 16][4];
   using Sums = float[L::kValueColumns / 2];
 
   // Where a query's column must be stored to meet its key's. A lane reads four neighbouring bytes,
   // which the tensor cores take for columns 2q, 2q + 1, 2q + 8 and 2q + 9.
   OF_PORTABLE static constexpr int query_slot(int column) {
-    return kNarrow ? column / 16 * 16 + column / 2 % 2 * 8 + column % 16 / 4 * 2 + column % 2
-                   : column;
+    return kFp8 ? column / 16 * 16 + column / 2 % 2 * 8 + column % 16 / 4 * 2 + column % 2 : column;
   }
 
   // The column of value i of the sums. Bytes are transposed in pairs, which parts even from odd.
   OF_DEVICE static int sum_column(int i) {
-    if (kNarrow) return i / 8 * 16 + 2 * (tile::lane_column() + i % 2) + i / 4 % 2;
+    if (kFp8) return i / 8 * 16 + 2 * (tile::lane_column() + i % 2) + i / 4 % 2;
     return tile::lane_column() + tile::column_of(i);
   }
 
-  OF_DEVICE KeyStream(const Problem& problem, const Piece& piece, int32_t kv_head)
+  OF_DEVICE KeyStream(const Problem& problem, const Segment& segment, int32_t kv_head)
       : problem_(problem),
-        piece_(piece),
+        segment_(segment),
         kv_head_(kv_head),
         whole_rows_(!problem.cache.paged() && problem.head_dim == kSpec.head_dim &&
                     problem.value_dim == kSpec.value_dim) {}
@@ -61,18 +60,19 @@ class KeyStream {
     for (int stage = 0; stage < kSpec.stages; ++stage) {
       if (stage == 0) {
         before();
-        if (looks_ahead()) next_slot_ = locate(piece_.blocks.begin);
+        if (looks_ahead()) next_slot_ = locate(segment_.blocks.begin);
       }
-      fetch(piece_.blocks.begin + stage, stage);
+      fetch(segment_.blocks.begin + stage, stage);
     }
   }
 
   // Starts to load a block, each in turn. Keys that no query sees become zeros.
   OF_DEVICE void fetch(int32_t block, int stage) {
     const int32_t key = first_key(block);
-    if (block >= piece_.blocks.end) {
+    if (block >= segment_.blocks.end) {
       // The empty group keeps the count of pending ones the same.
-    } else if (whole_rows_ && piece_.keys.begin <= key && key + kSpec.columns <= piece_.keys.end) {
+    } else if (whole_rows_ && segment_.keys.begin <= key &&
+               key + kSpec.columns <= segment_.keys.end) {
       copy_adjacent_rows<L::kKeyColumns>(keys(stage), problem_.k, key);
       copy_adjacent_rows<L::kValueColumns>(values(stage), problem_.v, key);
     } else {
@@ -85,7 +85,7 @@ class KeyStream {
     ptx::copy_commit();
   }
 
-  OF_DEVICE static void multiply_keys(Scores& scores, const Queries& queries, int stage) {
+  OF_DEVICE static void gemm_qk(Scores& scores, const Queries& queries, int stage) {
     OF_UNROLL
     for (int i = 0; i < kSpec.columns / 2; ++i) scores[i] = 0.0F;
     add_scores<L::kKeyColumns>(scores, queries, keys(stage));
@@ -94,7 +94,7 @@ class KeyStream {
     }
   }
 
-  OF_DEVICE static void add_values(Sums& sums, const Weights& weights, int stage) {
+  OF_DEVICE static void gemm_pv(Sums& sums, const Probs& probs, int stage) {
     using Tile = TileOf<L::kValueColumns>;
     const uint32_t lane_address =
         values(stage) + Tile::offset(tile::lane() % 16, tile::lane() / 16 * 16);
@@ -106,14 +106,14 @@ class KeyStream {
         ptx::load_matrices_transposed(b, Tile::moved(lane_address, step, piece));
         OF_UNROLL
         for (int half = 0; half < 2; ++half) {
-          if constexpr (kNarrow) {
+          if constexpr (kFp8) {
             const uint32_t low = ptx::permute_bytes(b[2 * half], 0, 0x3120);
             const uint32_t high = ptx::permute_bytes(b[2 * half + 1], 0, 0x3120);
             float* sum = sums + 16 * piece + 8 * half;
-            ptx::mma<kProductType>(sum, weights[step], widen(low, 0), widen(high, 0));
-            ptx::mma<kProductType>(sum + 4, weights[step], widen(low, 1), widen(high, 1));
+            ptx::mma<kProductType>(sum, probs[step], widen(low, 0), widen(high, 0));
+            ptx::mma<kProductType>(sum + 4, probs[step], widen(low, 1), widen(high, 1));
           } else {
-            ptx::mma<kProductType>(sums + 8 * piece + 4 * half, weights[step], b[2 * half],
+            ptx::mma<kProductType>(sums + 8 * piece + 4 * half, probs[step], b[2 * half],
                                    b[2 * half + 1]);
           }
         }
@@ -143,10 +143,10 @@ class KeyStream {
 
   // Lane n gets the slot of the warp's key n.
   OF_DEVICE KeySlot locate(int32_t block) {
-    if (block >= piece_.blocks.end) return {};
+    if (block >= segment_.blocks.end) return {};
     const int32_t key = first_key(block) + tile::lane();
-    if (tile::lane() >= kSpec.columns || !piece_.keys.contains(key)) return {};
-    const KeySlot slot = locate_key(problem_, piece_.sequence.keys, key);
+    if (tile::lane() >= kSpec.columns || !segment_.keys.contains(key)) return {};
+    const KeySlot slot = locate_key(problem_, segment_.sequence.keys, key);
     spoiled_ = spoiled_ || !slot.valid;
     return slot;
   }
@@ -190,7 +190,7 @@ class KeyStream {
 
   template <int kColumns>
   OF_DEVICE void copy_adjacent_rows(uint32_t target, const Tensor& tensor, int32_t key) const {
-    const SequenceSpan& span = piece_.sequence.keys;
+    const SequenceSpan& span = segment_.sequence.keys;
     const auto* first = static_cast<const unsigned char*>(tensor.data) +
                         tensor.offset(span.entry, span.start + key, kv_head_) * L::kElementBytes;
     copy_found_rows<kColumns>(target, [&](int row) {
@@ -213,7 +213,7 @@ class KeyStream {
         OF_UNROLL
         for (int half = 0; half < 2; ++half) {
           float* score = scores + 8 * step + 4 * half;
-          if constexpr (kNarrow) {
+          if constexpr (kFp8) {
             OF_UNROLL
             for (int n = 0; n < 2; ++n) {
               ptx::mma<kProductType>(score, queries[2 * piece + n], widen(b[2 * half + n], 0),
@@ -228,7 +228,7 @@ class KeyStream {
   }
 
   const Problem& problem_;
-  const Piece& piece_;
+  const Segment& segment_;
   int32_t kv_head_;
   bool whole_rows_;  // rows are evenly spaced, and fill the tile
   bool spoiled_ = false;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/blockwise/loader.cuh"
-#include "kernels/blockwise/terms.cuh"
+#include "kernels/blockwise/stats.cuh"
 #include "kernels/mma/layout.h"
 #include "kernels/mma/operands.cuh"
 
@@ -14,7 +14,7 @@ namespace oneflash::mma {
 
 // A warp's piece of a kRows x kColumns result: `kWarpRows` adjacent rows, and its share of columns.
 template <int kWarps, int kRows, int kColumns, int kWarpRows>
-struct Piece {
+struct WarpTile {
   static constexpr int kFragments = kWarpRows / 16;
   static constexpr int kColumnWarps = kWarps / (kRows / kWarpRows);
   static constexpr int kParts = kColumns / 16 / kColumnWarps;
@@ -47,17 +47,17 @@ class FusedBackward {
 
   // Masks need 32 adjacent columns in a warp. The other results take every n-th strip of 16.
   static constexpr int kScoreRows = kSpec.rows * kSpec.columns >= kWarps * 32 * 32 ? 32 : 16;
-  using Scores = Piece<kWarps, kSpec.rows, kSpec.columns, kScoreRows>;
-  using Dk = Piece<kWarps, kSpec.rows, kSpec.head_dim, 32>;
-  using Dv = Piece<kWarps, kSpec.rows, kSpec.value_dim, 32>;
+  using Scores = WarpTile<kWarps, kSpec.rows, kSpec.columns, kScoreRows>;
+  using Dk = WarpTile<kWarps, kSpec.rows, kSpec.head_dim, 32>;
+  using Dv = WarpTile<kWarps, kSpec.rows, kSpec.value_dim, 32>;
   static constexpr int kDqRows = kSpec.columns * kSpec.head_dim >= kWarps * 32 * 32 ? 32 : 16;
-  using Dq = Piece<kWarps, kSpec.columns, kSpec.head_dim, kDqRows>;
+  using Dq = WarpTile<kWarps, kSpec.columns, kSpec.head_dim, kDqRows>;
 
   OF_DEVICE FusedBackward(const Params& params, const blockwise::Task& task)
       : params_(params),
         task_(task),
         loader_(params, task),
-        terms_(ptx::shared_memory<typename L::Shared>().terms),
+        stats_(ptx::shared_memory<typename L::Shared>().stats),
         warp_(blockwise::warp_index()) {}
 
   OF_DEVICE static unsigned char* at(int offset) {
@@ -82,7 +82,7 @@ class FusedBackward {
     while (progress.advance(problem, task_)) {
       const unsigned char* queries = at(stage);
       const unsigned char* douts = queries + L::Queries::kBytes;
-      terms_.publish();
+      stats_.publish();
       ptx::copy_wait<0>();
       ptx::sync_block();
       // Loading the last block twice saves a branch, so that the addresses are worked out while
@@ -95,11 +95,11 @@ class FusedBackward {
       if constexpr (kSpec.stages == 2 && !kLoadsEarly) load_queries(ahead, stage);
       Scores dp;
       multiply_rows<typename L::Values, typename L::Douts>(dp, at(L::kValuesAt), douts);
-      weigh(progress.current(), reach, scores, dp);
+      softmax_step(progress.current(), reach, scores, dp);
       ptx::sync_block();
 
-      add_weighted<typename L::Douts>(dv_, 0, douts);
-      add_weighted<typename L::Queries>(dk_, kStripsOfP, queries);
+      gemm_accumulate<typename L::Douts>(dv_, 0, douts);
+      gemm_accumulate<typename L::Queries>(dk_, kStripsOfP, queries);
       if constexpr (kSpec.stages == 1) {
         ptx::sync_block();
         load_queries(ahead, stage);
@@ -115,7 +115,7 @@ class FusedBackward {
     loader_.template load_columns<typename L::Queries>(at(stage), 0, block);
     loader_.template load_columns<typename L::Douts>(at(stage + L::Queries::kBytes), 1, block);
     ptx::copy_commit();
-    if (warp_ < ceil_div(kSpec.columns, 32)) terms_.fetch(params_.problem, task_, block);
+    if (warp_ < ceil_div(kSpec.columns, 32)) stats_.fetch(params_.problem, task_, block);
   }
 
   // From the tile's first.
@@ -145,11 +145,12 @@ class FusedBackward {
   }
 
   // Leaves the block's P and dS in shared memory.
-  OF_DEVICE void weigh(const Block& block, const attention::RowReach (&reach)[Scores::kFragments],
-                       Scores& scores, Scores& dp) const {
+  OF_DEVICE void softmax_step(const Block& block,
+                              const attention::RowReach (&reach)[Scores::kFragments],
+                              Scores& scores, Scores& dp) const {
     const Problem& problem = params_.problem;
     const int column = score_column();
-    const bool huge = terms_.huge();
+    const bool huge = stats_.huge();
     OF_UNROLL
     for (int fragment = 0; fragment < Scores::kFragments; ++fragment) {
       const attention::GradientBlock<true> work{
@@ -160,34 +161,33 @@ class FusedBackward {
           huge,
           false};
       auto& p = scores.values[fragment];
-      const auto kept = attention::weigh_gradients<kSpec.features, true>(
-          p, dp.values[fragment], problem, work, terms_.terms(column), [](int /*i*/) {});
+      const auto kept = attention::softmax_backward<kSpec.features, true>(
+          p, dp.values[fragment], problem, work, stats_.stats(column), [](int /*i*/) {});
       if (kSpec.has(Feature::kDropout) && problem.dropout.active()) kept.fill_others(p, 0.0F);
-      store_weights(p, fragment, column);
-      store_weights(dp.values[fragment], fragment, kSpec.columns + column);
+      store_probs(p, fragment, column);
+      store_probs(dp.values[fragment], fragment, kSpec.columns + column);
     }
   }
 
   template <int kSize>
-  OF_DEVICE void store_weights(const float (&weights)[kSize], int fragment, int column) const {
+  OF_DEVICE void store_probs(const float (&probs)[kSize], int fragment, int column) const {
     static_assert(4 * kSize <= tile::kPanelWidth);
-    const uint32_t lane_offset =
-        L::Weights::offset(score_row(0), 2 * (column + tile::lane_column()));
+    const uint32_t lane_offset = L::Probs::offset(score_row(0), 2 * (column + tile::lane_column()));
     OF_UNROLL
     for (int i = 0; i < kSize; i += 2) {
       const int row = 16 * fragment + 8 * tile::half_of(i);
-      *reinterpret_cast<uint32_t*>(at(L::kWeightsAt + row * tile::kPanelWidth) +
+      *reinterpret_cast<uint32_t*>(at(L::kProbsAt + row * tile::kPanelWidth) +
                                    (lane_offset ^ 2 * tile::column_of(i))) =
-          tile::pack_pair<kType>(weights[i], weights[i + 1]);
+          tile::pack_pair<kType>(probs[i], probs[i + 1]);
     }
   }
 
   // sums += P or dS, whichever starts at `strip`, times `operand`.
   template <typename Operand, typename Sums>
-  OF_DEVICE void add_weighted(Sums& sums, int strip, const unsigned char* operand) const {
+  OF_DEVICE void gemm_accumulate(Sums& sums, int strip, const unsigned char* operand) const {
     multiply<kType, kStripsOfP, Sums::kParts>(
         sums.values,
-        TileReader<typename L::Weights, Role::kA>(at(L::kWeightsAt), Sums::first_row(warp_), strip),
+        TileReader<typename L::Probs, Role::kA>(at(L::kProbsAt), Sums::first_row(warp_), strip),
         TileReader<Operand, Role::kTransposedB, Sums::kColumnWarps>(operand, 0,
                                                                     Sums::column_warp(warp_)));
   }
@@ -197,8 +197,8 @@ class FusedBackward {
     Dq dq;
     multiply<kType, kSpec.rows / 16, Dq::kParts>(
         dq.values,
-        TileReader<typename L::Weights, Role::kTransposedA>(at(L::kWeightsAt), 0,
-                                                            kStripsOfP + Dq::first_row(warp_) / 16),
+        TileReader<typename L::Probs, Role::kTransposedA>(at(L::kProbsAt), 0,
+                                                          kStripsOfP + Dq::first_row(warp_) / 16),
         TileReader<typename L::Keys, Role::kTransposedB, Dq::kColumnWarps>(at(0), 0,
                                                                            Dq::column_warp(warp_)));
 
@@ -244,7 +244,7 @@ class FusedBackward {
   const Params& params_;
   const blockwise::Task& task_;
   blockwise::Loader<kSpec> loader_;
-  blockwise::ColumnTermReader<kSpec.columns> terms_;
+  blockwise::ColumnStatsReader<kSpec.columns> stats_;
   int warp_;
   Dk dk_;
   Dv dv_;

@@ -20,11 +20,11 @@ class FusedFloatEngine : public blockwise::ResidentEngine<kSpec, Products<DType:
 
   // The barrier before the sum of dk also completes dS.
   template <int kWhich, typename Sums, int kSize>
-  OF_DEVICE void sum(Sums& sums, const blockwise::FloatWeights<kSize> (&weights)[1],
+  OF_DEVICE void sum(Sums& sums, const blockwise::FloatProbs<kSize> (&probs)[1],
                      const blockwise::Progress<kSpec>& progress, bool active) {
     const bool wants_dq = kWhich == 0 && params_.dq_sums != nullptr;
-    if (wants_dq) store_transposed(weights[0].value, active);
-    Base::template sum<kWhich>(sums, weights, progress, active);
+    if (wants_dq) store_transposed(probs[0].value, active);
+    Base::template sum<kWhich>(sums, probs, progress, active);
     if (wants_dq) add_to_dq(progress.current());
   }
 
@@ -52,7 +52,7 @@ class FusedFloatEngine : public blockwise::ResidentEngine<kSpec, Products<DType:
   OF_DEVICE void add_to_dq(const blockwise::Block& block) const {
     const int warp = warp_row_ / 16;
     const int row = warp % kQueryWarps * 16 + tile::lane_row();
-    blockwise::FloatWeights<kSpec.rows / 2> ds[1];
+    blockwise::FloatProbs<kSpec.rows / 2> ds[1];
     OF_UNROLL
     for (int i = 0; i < kSpec.rows / 2; i += 2) {
       const auto pair = *reinterpret_cast<const tile::Words2*>(

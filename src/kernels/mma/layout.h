@@ -12,11 +12,11 @@ struct FusedLayout : blockwise::Shape<kSpec> {
   using Values = typename S::template Tile<kSpec.rows, kSpec.value_dim>;
   using Queries = typename S::template Tile<kSpec.columns, kSpec.head_dim>;
   using Douts = typename S::template Tile<kSpec.columns, kSpec.value_dim>;
-  using Weights = typename S::template Tile<kSpec.rows, 2 * kSpec.columns>;  // P beside dS
+  using Probs = typename S::template Tile<kSpec.rows, 2 * kSpec.columns>;  // P beside dS
 
   static constexpr int kValuesAt = Keys::kBytes;
-  static constexpr int kWeightsAt = kValuesAt + Values::kBytes;
-  static constexpr int kStagesAt = kWeightsAt + Weights::kBytes;
+  static constexpr int kProbsAt = kValuesAt + Values::kBytes;
+  static constexpr int kStagesAt = kProbsAt + Probs::kBytes;
   static constexpr int kStageBytes = Queries::kBytes + Douts::kBytes;
   using Shared = blockwise::SharedTiles<kStagesAt + kSpec.stages * kStageBytes, kSpec.columns>;
 };

@@ -10,7 +10,7 @@ namespace oneflash::mma {
 template <DType kType>
 struct Products {
   template <int kSize>
-  struct Weights {
+  struct Probs {
     uint32_t pair[kSize / 2];
 
     OF_DEVICE void set_pair(int i, float first, float second) {
@@ -28,9 +28,9 @@ struct Products {
 
   template <typename Values, int kFragments, int kSumSize, int kSize>
   OF_DEVICE static void add_sum(float (&sums)[kFragments][kSumSize], int first_column,
-                                const Weights<kSize> (&weights)[kFragments],
+                                const Probs<kSize> (&probs)[kFragments],
                                 const unsigned char* values) {
-    multiply<kType, kSize / 8, Values::kRowSteps>(sums, WeightReader<kSize>{weights},
+    multiply<kType, kSize / 8, Values::kRowSteps>(sums, ProbsReader<kSize>{probs},
                                                   TileReader<Values, Role::kTransposedB>(values),
                                                   first_column / 2);
   }
@@ -45,12 +45,12 @@ struct Products {
  private:
   // A fragment's pairs are an A operand as they stand.
   template <int kSize>
-  struct WeightReader {
-    const Weights<kSize>* weights;
+  struct ProbsReader {
+    const Probs<kSize>* probs;
 
     OF_DEVICE void read(uint32_t (&registers)[4], int step, int fragment) const {
       OF_UNROLL
-      for (int i = 0; i < 4; ++i) registers[i] = weights[fragment].pair[4 * step + i];
+      for (int i = 0; i < 4; ++i) registers[i] = probs[fragment].pair[4 * step + i];
     }
   };
 };
@@ -61,7 +61,7 @@ struct Products {
 template <>
 struct Products<DType::kF32> {
   template <int kSize>
-  using Weights = blockwise::FloatWeights<kSize>;
+  using Probs = blockwise::FloatProbs<kSize>;
 
   template <typename Rows, typename Columns, int kSize>
   OF_DEVICE static void add_scores(float (&scores)[1][kSize], const unsigned char* rows,
@@ -91,7 +91,7 @@ struct Products<DType::kF32> {
   // columns of a sum it ends up with the eight from 8 * (lane % 4).
   template <typename Values, int kSumSize, int kSize>
   OF_DEVICE static void add_sum(float (&sums)[1][kSumSize], int first_column,
-                                const Weights<kSize> (&weights)[1], const unsigned char* values) {
+                                const Probs<kSize> (&probs)[1], const unsigned char* values) {
     const unsigned char* even = values + Values::offset(tile::lane_column(), 16 * tile::lane_row());
     const unsigned char* odd =
         values + Values::offset(tile::lane_column() + 1, 16 * tile::lane_row());
@@ -101,7 +101,7 @@ struct Products<DType::kF32> {
       float small[16] = {};
       OF_UNROLL
       for (int step = 0; step < kSize / 4; ++step) {
-        const float* p = weights[0].value + 4 * step;
+        const float* p = probs[0].value + 4 * step;
         const Split left(
             {ptx::bits_of(p[0]), ptx::bits_of(p[2]), ptx::bits_of(p[1]), ptx::bits_of(p[3])});
         const int offset = Values::offset(8 * step, panel * tile::kPanelWidth);

@@ -74,14 +74,14 @@ OF_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(~0U, predicate)
 OF_DEVICE uint32_t atomic_add(uint32_t* target, uint32_t value) { return atomicAdd(target, value); }
 OF_DEVICE float atomic_add(float* target, float value) { return atomicAdd(target, value); }
 
-// From sm_90, a kernel can be set going before the earlier ones of its stream have ended. It must
-// then wait for them before it touches global memory.
-OF_DEVICE void await_earlier_kernels() {
+// Programmatic dependent launch (PDL): from sm_90, a kernel can be set going before the earlier
+// ones of its stream have ended. It must then wait for them before it touches global memory.
+OF_DEVICE void pdl_wait() {
   if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 // Marks a thread that reads before that wait all the same, and trusts nothing that it finds.
 OF_DEVICE void begin_guessing() {}
-OF_DEVICE void admit_next_kernel() {
+OF_DEVICE void pdl_launch_dependents() {
   if constexpr (kArchitecture >= 90) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 

@@ -59,7 +59,7 @@ class BiasGradient {
     const int32_t row = task.item.row + warp_row + tile::lane_row();
     Engine<kSpec> engine(params, task, warp_row);
     engine.start(progress.next());
-    const blockwise::RowTermReader reader(params, task.item, row);
+    const blockwise::RowStatsReader reader(params, task.item, row);
     const auto reach = attention::RowReach::of<false>(task.band, row);
     while (progress.advance(problem, task)) {
       const blockwise::Block& block = progress.current();
@@ -73,11 +73,11 @@ class BiasGradient {
           block.mask_state,
           reader.huge(),
           true};
-      attention::weigh_gradients<kSpec.features, true>(scores[0], ds[0], problem, work,
-                                                       reader.terms(), [&](int i) {
-                                                         sums[i] += ds[0][i];
-                                                         sums[i + 1] += ds[0][i + 1];
-                                                       });
+      attention::softmax_backward<kSpec.features, true>(scores[0], ds[0], problem, work,
+                                                        reader.stats(), [&](int i) {
+                                                          sums[i] += ds[0][i];
+                                                          sums[i + 1] += ds[0][i + 1];
+                                                        });
     }
     ptx::sync_block();  // the stages are written again
   }

@@ -8,7 +8,7 @@ namespace oneflash::simt {
 
 struct Products {
   template <int kSize>
-  using Weights = blockwise::FloatWeights<kSize>;
+  using Probs = blockwise::FloatProbs<kSize>;
 
   // scores += the warp's rows of `rows`, from `first_row`, times the transpose of `columns`.
   template <typename Rows, typename Columns, int kFragments, int kSize>
@@ -38,7 +38,7 @@ struct Products {
   // the four from 4 * (lane % 4), so that it reads them at once.
   template <typename Values, int kFragments, int kSumSize, int kSize>
   OF_DEVICE static void add_sum(float (&sums)[kFragments][kSumSize], int first_column,
-                                const Weights<kSize> (&weights)[kFragments],
+                                const Probs<kSize> (&probs)[kFragments],
                                 const unsigned char* values) {
     const int quad_lane = ptx::thread_index() % 4;
     OF_NO_UNROLL
@@ -48,7 +48,7 @@ struct Products {
         float weight[2 * kFragments];
         OF_UNROLL
         for (int row = 0; row < 2 * kFragments; ++row) {
-          weight[row] = ptx::shuffle(weights[row / 2].value[index_of(row % 2, key)],
+          weight[row] = ptx::shuffle(probs[row / 2].value[index_of(row % 2, key)],
                                      tile::lane() - quad_lane + owner);
         }
         OF_UNROLL

@@ -17,7 +17,7 @@ struct Backward {
   using Params = sm90::Params;
 
   OF_DEVICE static void run(const Params& params) {
-    run_roles<kSpec>(params, [&](Consumer<kSpec>& consumer) { consume(params, consumer); });
+    run_roles<kSpec>(params, [&](Consumer<kSpec>& consumer) { mainloop(params, consumer); });
   }
 
  private:
@@ -25,11 +25,11 @@ struct Backward {
   using Scores = typename Steps::Scores;
   using Sums = typename Steps::Sums;
   using Outlook = typename Steps::Outlook;
-  using Weighed = typename Steps::Weighed;
+  using GemmOperands = typename Steps::GemmOperands;
   static constexpr bool kWantsDs = Steps::kWantsDs;
   static constexpr bool kOverlaps = Steps::kOverlaps;
 
-  OF_DEVICE static void consume(const Params& params, Consumer<kSpec>& consumer) {
+  OF_DEVICE static void mainloop(const Params& params, Consumer<kSpec>& consumer) {
     typename Steps::Rows rows{};
     Sums sums{};
     const bool makes_delta = can_make_delta(kSpec) && params.makes_delta;
@@ -38,8 +38,8 @@ struct Backward {
       const bool exists = consumer.next_tile();
       if (kSpec.dq && exists) rows.fetch(params, consumer.tile(), consumer.lane_row());
       if (makes_delta && exists) {
-        consumer.first.await();
-        out_stage = consumer.first.advance();
+        consumer.qk.await();
+        out_stage = consumer.qk.advance();
       }
       return exists;
     };
@@ -47,9 +47,9 @@ struct Backward {
       const WorkItem& item = consumer.tile().item;
       if constexpr (can_make_delta(kSpec)) {
         if (makes_delta) {
-          consumer.multiply_rows(rows.terms.deltas, out_stage);
-          Steps::finish_deltas(params.problem.grad, item, consumer.lane_row(), rows.terms.deltas);
-          consumer.first.release(out_stage);
+          consumer.multiply_rows(rows.stats.deltas, out_stage);
+          Steps::finish_deltas(params.problem.grad, item, consumer.lane_row(), rows.stats.deltas);
+          consumer.qk.release(out_stage);
           sums = {};  // tells the compiler that their registers were free
         }
       }
@@ -58,78 +58,78 @@ struct Backward {
     if (!next_tile()) return;
     Scores scores = {};
     Scores dp = {};
-    consumer.first.await();
-    if (kWantsDs) consumer.second.await();
-    consumer.take_turn();
-    consumer.template issue_scores<0>(scores);
-    if constexpr (kWantsDs) consumer.template issue_scores<1>(dp);
-    consumer.pass_turn();
+    consumer.qk.await();
+    if (kWantsDs) consumer.vdo.await();
+    consumer.ping_pong_wait();
+    consumer.gemm_qk(scores);
+    if constexpr (kWantsDs) consumer.gemm_dp(dp);
+    consumer.ping_pong_arrive();
     begin_tile();
     Outlook outlook = Steps::look_ahead(params.problem, consumer, rows);
-    await_products<0>(scores, dp);
+    await_gemms<0>(scores, dp);
 
     bool more = true;
     for (bool fresh = true; more;) {
-      Weighed weighed;
-      Steps::weigh(params, consumer, rows, outlook, scores, dp, sums, weighed);
-      more = take_turn(consumer, next_tile, outlook, fresh, weighed, sums, scores, dp);
+      GemmOperands operands;
+      Steps::softmax_step(params, consumer, rows, outlook, scores, dp, sums, operands);
+      more = issue_gemms(consumer, next_tile, outlook, fresh, operands, sums, scores, dp);
       fresh = outlook.block.is_last();
       if (OF_RARELY(fresh)) {
-        Steps::write_rows(params, consumer, sums);
+        Steps::epilogue(params, consumer, sums);
         if (more) begin_tile();
       }
       outlook = Steps::look_ahead(params.problem, consumer, rows);
-      await_products<kOverlaps ? 1 : 0>(scores);
+      await_gemms<kOverlaps ? 1 : 0>(scores);
       if constexpr (kWantsDs && !kOverlaps) pin_all(dp);
     }
-    if constexpr (kOverlaps) await_products<0>(dp);
+    if constexpr (kOverlaps) await_gemms<0>(dp);
   }
 
   // Sums a block, and leaves the next one's S and dP in flight. Returns false if there is none;
   // they are then computed from stale operands, as in the forward.
   template <typename NextTile>
-  OF_DEVICE static bool take_turn(Consumer<kSpec>& consumer, NextTile next_tile,
-                                  const Outlook& outlook, bool fresh, Weighed& weighed, Sums& sums,
-                                  Scores& scores, Scores& dp) {
+  OF_DEVICE static bool issue_gemms(Consumer<kSpec>& consumer, NextTile next_tile,
+                                    const Outlook& outlook, bool fresh, GemmOperands& operands,
+                                    Sums& sums, Scores& scores, Scores& dp) {
     constexpr bool kLate = Consumer<kSpec>::kResidentsComeLate || kSpec.stages < 3;
     bool more = true;
-    const auto await_first = [&] {
+    const auto await_qk = [&] {
       if (outlook.block.is_last()) more = next_tile();
-      if (more) consumer.first.await();
+      if (more) consumer.qk.await();
     };
     if (OF_RARELY(!outlook.ready)) {
-      if (!kLate) await_first();
-      if (!kWantsDs || (!kLate && more)) consumer.second.await();
+      if (!kLate) await_qk();
+      if (!kWantsDs || (!kLate && more)) consumer.vdo.await();
     }
-    const uint32_t second_stage = kWantsDs ? outlook.second_stage : consumer.second.advance();
+    const uint32_t vdo_stage = kWantsDs ? outlook.vdo_stage : consumer.vdo.advance();
     if constexpr (kSpec.dv && kWantsDs) {
-      consumer.take_turn(consumer.zero_after(weighed.p, weighed.ds));
+      consumer.ping_pong_wait(consumer.zero_after(operands.p, operands.ds));
     } else {
-      consumer.take_turn(consumer.zero_after(kWantsDs ? weighed.ds : weighed.p));
+      consumer.ping_pong_wait(consumer.zero_after(kWantsDs ? operands.ds : operands.p));
     }
 
     // Each wait frees registers for the product after it, while the one before still runs.
-    const auto finish_second = [&] {
-      await_products<1>(sums.second, weighed.p);
-      consumer.second.release(second_stage);
+    const auto finish_dv = [&] {
+      await_gemms<1>(sums.dv, operands.p);
+      consumer.vdo.release(vdo_stage);
     };
     if constexpr (kSpec.dv) {
-      consumer.template issue_sum<1>(sums.second, weighed.p, second_stage, fresh);
+      consumer.gemm_pv(sums.dv, operands.p, vdo_stage, fresh);
     }
     if constexpr (kWantsDs) {
-      consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
+      consumer.gemm_ds(sums.dqk, operands.ds, outlook.qk_stage, fresh);
     }
-    if constexpr (kSpec.dv && kWantsDs) finish_second();
-    if (kLate && OF_RARELY(!outlook.ready)) await_first();
-    consumer.template issue_scores<0>(scores);
+    if constexpr (kSpec.dv && kWantsDs) finish_dv();
+    if (kLate && OF_RARELY(!outlook.ready)) await_qk();
+    consumer.gemm_qk(scores);
     if constexpr (kWantsDs) {
-      await_products<1>(sums.first, weighed.ds);
-      consumer.first.release(outlook.first_stage);
-      if (kLate && OF_RARELY(!outlook.ready && more)) consumer.second.await();
-      consumer.template issue_scores<1>(dp);
+      await_gemms<1>(sums.dqk, operands.ds);
+      consumer.qk.release(outlook.qk_stage);
+      if (kLate && OF_RARELY(!outlook.ready && more)) consumer.vdo.await();
+      consumer.gemm_dp(dp);
     }
-    consumer.pass_turn();
-    if constexpr (!kWantsDs) finish_second();
+    consumer.ping_pong_arrive();
+    if constexpr (!kWantsDs) finish_dv();
     return more;
   }
 };

@@ -1,7 +1,7 @@
 // What a consumer does between its turns in the backward pass.
 //
-// With rows as the resident side, every backward kernel computes S = first * first^T and
-// dP = second * second^T, and then sums dS * first (dq or dk) and P * second (dv).
+// Every backward kernel computes S = Q K^T and dP = dO V^T, transposed if its rows are keys, and
+// from them P and dS. It then sums dQ += dS K, or dK += dS^T Q and dV += P^T dO.
 #pragma once
 
 #include "kernels/attention/gradient.cuh"
@@ -14,26 +14,25 @@ struct BackwardSteps {
   using Layout = sm90::Layout<kSpec>;
   static constexpr bool kByKeys = kSpec.rows_are_keys();
   static constexpr bool kWantsDs = kSpec.dq || kSpec.dk;
-  static_assert(!(kWantsDs && kSpec.dv) || Layout::kSecondStages > 1,
-                "a turn holds two blocks of dO");
+  static_assert(!(kWantsDs && kSpec.dv) || Layout::kVdoStages > 1, "a turn holds two blocks of dO");
 
   static constexpr bool kOverlaps = kWantsDs && kSpec.overlap;
   using Scores = float[kSpec.columns / 2];
-  using Weights = uint32_t[kSpec.columns / 16][4];
+  using Probs = uint32_t[kSpec.columns / 16][4];
 
   struct Sums {
-    float first[kWantsDs ? kSpec.head_dim / 2 : 1];    // dq or dk
-    float second[kSpec.dv ? kSpec.value_dim / 2 : 1];  // dv
-    float measured[2];                                 // see Params::measures_delta
+    float dqk[kWantsDs ? kSpec.head_dim / 2 : 1];
+    float dv[kSpec.dv ? kSpec.value_dim / 2 : 1];
+    float measured[2];  // see Params::measures_delta
   };
 
-  // What a lane knows of the tile in hand.
+  // The visible columns of the lane's two rows, and for queries their lse and delta.
   struct Rows {
     attention::RowReach reach;
-    attention::RowTerms terms;  // where rows are queries
+    attention::RowStats stats;  // where rows are queries
     bool huge;
 
-    // Starts reading the terms, so that a turn hides the latency.
+    // Starts reading the stats, so that a turn hides the latency.
     OF_DEVICE void fetch(const Params& params, const Tile& tile, int lane_row) {
       const Problem& problem = params.problem;
       const Range rows{0, tile.item.sequence.queries.length};
@@ -42,9 +41,8 @@ struct BackwardSteps {
       OF_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int32_t row = tile.item.row + lane_row + 8 * half;
-        terms.references[half] =
-            rows.contains(row) ? tile.lse[row * problem.lse.row_stride] : kInfinity;
-        terms.deltas[half] = rows.contains(row) && has_delta
+        stats.lses[half] = rows.contains(row) ? tile.lse[row * problem.lse.row_stride] : kInfinity;
+        stats.deltas[half] = rows.contains(row) && has_delta
                                  ? tile.delta[row * problem.grad.delta.row_stride]
                                  : 0.0F;
       }
@@ -57,32 +55,31 @@ struct BackwardSteps {
         reach.exclude_rows_from(item.sequence.keys.length, item.row + lane_row);
       }
       if constexpr (!kByKeys) {
-        for (float& reference : terms.references) reference = attention::reference_of(reference);
-        huge = ptx::any(attention::is_huge(terms.references[0]) |
-                        attention::is_huge(terms.references[1]));
+        for (float& lse_log2 : stats.lses) lse_log2 = attention::lse_log2_of(lse_log2);
+        huge = ptx::any(attention::is_huge(stats.lses[0]) | attention::is_huge(stats.lses[1]));
       }
     }
   };
 
-  using Terms =
-      std::conditional_t<kByKeys, attention::PrefetchedTerms<kSpec.prefetch>, attention::RowTerms>;
+  using Stats =
+      std::conditional_t<kByKeys, attention::PrefetchedStats<kSpec.prefetch>, attention::RowStats>;
 
   // What can be settled about a block while its scores are still being computed.
   struct Outlook {
     Block block;
-    Terms terms;
+    Stats stats;
     attention::FragmentBits<kSpec.columns / 2> kept;
-    uint32_t first_stage;
-    uint32_t second_stage;
+    uint32_t qk_stage;
+    uint32_t vdo_stage;
     bool huge;
     bool ordinary;
     bool ready;  // the next turn's operands have arrived
   };
 
-  // The weights of a block, as operands.
-  struct Weighed {
-    Weights p;
-    Weights ds;
+  // P and dS, rounded to A operands.
+  struct GemmOperands {
+    Probs p;
+    Probs ds;
   };
 
   // Unless there is a block, the streams stay where they are and the result is meaningless.
@@ -92,17 +89,16 @@ struct BackwardSteps {
     const Block& block = outlook.block;
     outlook.kept = draw_dropout(problem, consumer, block);
     if constexpr (kByKeys) {
-      const auto& terms =
-          ptx::shared_memory<typename Layout::Shared>().terms[consumer.first.stage()];
-      outlook.terms.stored = {terms.references, terms.deltas};
-      outlook.terms.prefetch_references();
+      const auto& stats = ptx::shared_memory<typename Layout::Shared>().stats[consumer.qk.stage()];
+      outlook.stats.stored = {stats.lses, stats.deltas};
+      outlook.stats.prefetch_lses();
     } else {
-      outlook.terms = rows.terms;
+      outlook.stats = rows.stats;
     }
-    outlook.first_stage = exists ? consumer.first.advance() : 0;
-    // Without dP, the second operand is first needed in the next turn.
-    if constexpr (kWantsDs) outlook.second_stage = exists ? consumer.second.advance() : 0;
-    const bool arrived = consumer.first.has_arrived() & consumer.second.has_arrived();
+    outlook.qk_stage = exists ? consumer.qk.advance() : 0;
+    // Without dP, dO is first needed in the next turn.
+    if constexpr (kWantsDs) outlook.vdo_stage = exists ? consumer.vdo.advance() : 0;
+    const bool arrived = consumer.qk.has_arrived() & consumer.vdo.has_arrived();
     outlook.ready = !ptx::any(block.is_last() | !arrived);
     outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;
     outlook.ordinary = !ptx::any(
@@ -112,39 +108,40 @@ struct BackwardSteps {
     return outlook;
   }
 
-  OF_DEVICE static void weigh(const Params& params, Consumer<kSpec>& consumer, const Rows& rows,
-                              Outlook& outlook, Scores& scores, Scores& dp, Sums& sums,
-                              Weighed& weighed) {
+  OF_DEVICE static void softmax_step(const Params& params, Consumer<kSpec>& consumer,
+                                     const Rows& rows, Outlook& outlook, Scores& scores, Scores& dp,
+                                     Sums& sums, GemmOperands& operands) {
     const Problem& problem = params.problem;
     const Block& block = outlook.block;
     const attention::GradientBlock<kByKeys> work{
         place_of(problem, consumer, block), rows.reach,      block.mask_state, outlook.huge,
         kSpec.dq && params.measures_delta,  outlook.ordinary};
     const auto finish_scores = [&] {
-      if (!kSpec.dv) consumer.second.release(outlook.second_stage);
+      if (!kSpec.dv) consumer.vdo.release(outlook.vdo_stage);
       consumer.finish_scores(block);
     };
     if constexpr (!kOverlaps) finish_scores();
-    if constexpr (kSpec.dk) outlook.terms.prefetch_deltas();
-    attention::weigh_scores<kSpec.features, kWantsDs>(scores, dp, problem, work, outlook.terms,
-                                                      outlook.kept,
-                                                      bias_at<kSpec>(outlook.first_stage));
+    if constexpr (kSpec.dk) outlook.stats.prefetch_deltas();
+    attention::recompute_probs<kSpec.features, kWantsDs>(
+        scores, dp, problem, work, outlook.stats, outlook.kept, bias_at<kSpec>(outlook.qk_stage));
     if constexpr (kOverlaps) {
-      consumer.first.has_arrived(consumer.zero_after(scores));
-      await_products<0>(dp);
+      // Its answer is not wanted. It keeps ptxas from sinking the exponentials below the wait.
+      consumer.qk.has_arrived(consumer.zero_after(scores));
+      await_gemms<0>(dp);
       finish_scores();
     }
-    attention::weigh_differences<kSpec.features, kWantsDs>(scores, dp, outlook.terms, [&](int i) {
+    attention::compute_ds<kSpec.features, kWantsDs>(scores, dp, outlook.stats, [&](int i) {
       if constexpr (kSpec.dv) {
-        tile::pack_into_operand<kSpec.dtype>(weighed.p, i, scores[i], scores[i + 1]);
+        tile::pack_into_operand<kSpec.dtype>(operands.p, i, scores[i], scores[i + 1]);
       }
-      if constexpr (kWantsDs) tile::pack_into_operand<kSpec.dtype>(weighed.ds, i, dp[i], dp[i + 1]);
+      if constexpr (kWantsDs)
+        tile::pack_into_operand<kSpec.dtype>(operands.ds, i, dp[i], dp[i + 1]);
     });
-    if constexpr (!kWantsDs) consumer.first.release(outlook.first_stage);
+    if constexpr (!kWantsDs) consumer.qk.release(outlook.qk_stage);
     if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias))
       use_ds(params, dp, work.place, sums);
     if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
-      attention::drop_weights(weighed.p, outlook.kept);
+      attention::drop_probs(operands.p, outlook.kept);
     }
   }
 
@@ -158,15 +155,15 @@ struct BackwardSteps {
     }
   }
 
-  OF_DEVICE static void write_rows(const Params& params, const Consumer<kSpec>& consumer,
-                                   Sums& sums) {
+  OF_DEVICE static void epilogue(const Params& params, const Consumer<kSpec>& consumer,
+                                 Sums& sums) {
     const Problem& problem = params.problem;
     if constexpr (kSpec.dv) {
       const float factor = kSpec.has(Feature::kDropout) ? problem.dropout.keep_scale : 1.0F;
-      consumer.template write_result<1>(problem, sums.second, {factor, factor});
+      consumer.template epilogue<1>(problem, sums.dv, {factor, factor});
     }
     if constexpr (kWantsDs) {
-      consumer.template write_result<0>(problem, sums.first, {problem.scale, problem.scale});
+      consumer.template epilogue<0>(problem, sums.dqk, {problem.scale, problem.scale});
     }
     if (kSpec.has(Feature::kCenterKeys) && params.measures_delta) {
       finish_deltas(problem.grad, consumer.finished_tile().item, consumer.lane_row(),

@@ -29,7 +29,7 @@ OF_DEVICE auto draw_dropout(const Problem& problem, const Consumer<kSpec>& consu
   return attention::FragmentBits<kSize>{};
 }
 
-// The bias that the loader has put beside a stage of the first stream.
+// The bias that the loader has put beside a stage of the qk pipeline.
 template <KernelSpec kSpec>
 struct StreamedBias {
   using Tile = typename Layout<kSpec>::BiasTile;
@@ -42,7 +42,7 @@ struct StreamedBias {
     const uint32_t address =
         ptx::shared_address(&ptx::shared_memory<typename Layout<kSpec>::Shared>().bias[stage]);
     const int lane = tile::lane();
-    const int warp_row = (ptx::thread_index() - kGroupThreads) / 32 * 16;
+    const int warp_row = (ptx::thread_index() - kWarpgroupThreads) / 32 * 16;
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
       uint32_t words[4];

@@ -1,4 +1,4 @@
-// A consumer warpgroup's side of the rings, and the products that it issues.
+// A consumer warpgroup's side of the pipelines, and the products that it issues.
 #pragma once
 
 #include <type_traits>
@@ -23,68 +23,66 @@ OF_DEVICE void pin_all(T (&values)[kSize]) {
 
 // Waits for all but the newest `kPending` products, after which `results` may be used.
 template <int kPending, typename... Results>
-OF_DEVICE void await_products(Results&... results) {
+OF_DEVICE void await_gemms(Results&... results) {
   ptx::wgmma_wait<kPending>();
   (pin_all(results), ...);
 }
 
-// The operand of a pair: 0 for the first, 1 for the second.
+// `kWhich` is kQk or kVdo.
 template <KernelSpec kSpec, int kWhich>
 struct Operand {
   using L = Layout<kSpec>;
-  using Resident =
-      std::conditional_t<kWhich == 0, typename L::ResidentFirst, typename L::ResidentSecond>;
-  using Streamed =
-      std::conditional_t<kWhich == 0, typename L::StreamedFirst, typename L::StreamedSecond>;
-  static constexpr int kStages = kWhich == 0 ? kSpec.stages : L::kSecondStages;
-  static constexpr int kOffset = kWhich * L::ResidentFirst::kBytes;
+  using Resident = std::conditional_t<kWhich == 0, typename L::ResidentQk, typename L::ResidentVdo>;
+  using Streamed = std::conditional_t<kWhich == 0, typename L::StreamedQk, typename L::StreamedVdo>;
+  static constexpr int kStages = kWhich == 0 ? kSpec.stages : L::kVdoStages;
+  static constexpr int kOffset = kWhich * L::ResidentQk::kBytes;
   static constexpr bool kInRegisters = kWhich < kSpec.register_operands;
 
   uint32_t registers[kInRegisters ? Resident::kRowSteps : 1][4];
 };
 
-// A consumer's place in one of the streams.
+// A consumer's place in the qk or the vdo pipeline.
 template <KernelSpec kSpec, int kWhich>
-class Stream {
+class StreamedPipeline {
  public:
   using Shared = typename Layout<kSpec>::Shared;
 
-  OF_DEVICE explicit Stream(Shared& shared) : shared_(shared) {}
+  OF_DEVICE explicit StreamedPipeline(Shared& shared) : shared_(shared) {}
 
-  OF_DEVICE uint32_t stage() const { return cursor_.stage; }
+  OF_DEVICE uint32_t stage() const { return state_.stage; }
   OF_DEVICE uint32_t address(uint32_t stage) const {
-    if constexpr (kWhich == 0) return ptx::shared_address(&shared_.first[stage]);
-    return ptx::shared_address(&shared_.second[stage]);
+    if constexpr (kWhich == 0) return ptx::shared_address(&shared_.qk[stage]);
+    return ptx::shared_address(&shared_.vdo[stage]);
   }
   // `zero` lets the test depend on other values.
   OF_DEVICE bool has_arrived(uint32_t zero = 0) const {
-    return ptx::barrier_test(ring().filled[cursor_.stage], cursor_.filled_parity() + zero);
+    return ptx::barrier_test(pipeline().full[state_.stage], state_.full_parity() + zero);
   }
   OF_DEVICE void await() const {
-    ptx::barrier_wait(ring().filled[cursor_.stage], cursor_.filled_parity());
+    ptx::barrier_wait(pipeline().full[state_.stage], state_.full_parity());
   }
   OF_DEVICE void release(uint32_t stage) const {
     ptx::sync_warp();
-    if (ptx::elect_one()) ptx::barrier_arrive(ring().drained[stage]);
+    if (ptx::elect_one()) ptx::barrier_arrive(pipeline().empty[stage]);
   }
   // Moves on, and returns the stage that it was at.
   OF_DEVICE uint32_t advance() {
-    const uint32_t stage = cursor_.stage;
-    cursor_.advance();
+    const uint32_t stage = state_.stage;
+    state_.advance();
     return stage;
   }
 
  private:
-  OF_DEVICE auto& ring() const {
+  OF_DEVICE auto& pipeline() const {
     if constexpr (kWhich == 0) {
-      return shared_.first_ring;
+      return shared_.qk_pipeline;
     } else {
-      return shared_.second_ring;
+      return shared_.vdo_pipeline;
     }
   }
 
   Shared& shared_;
-  tile::RingCursor<Operand<kSpec, kWhich>::kStages> cursor_;
+  tile::PipelineState<Operand<kSpec, kWhich>::kStages> state_;
 };
 
 template <KernelSpec kSpec>
@@ -98,11 +96,11 @@ class Consumer {
       !L::kStagesResults && !kReleasesAtOnce && !kSpec.adds_dq;
   static_assert(!kResidentsComeLate || kSpec.register_operands == 0);
 
-  OF_DEVICE int group() const { return group_; }
+  OF_DEVICE int warpgroup() const { return warpgroup_; }
 
-  OF_DEVICE Consumer(typename L::Shared& shared, int group)
-      : first(shared), second(shared), shared_(shared), group_(group) {
-    if (group == L::kGroups - 1) pass_turn();
+  OF_DEVICE Consumer(typename L::Shared& shared, int warpgroup)
+      : qk(shared), vdo(shared), shared_(shared), warpgroup_(warpgroup) {
+    if (warpgroup == L::kWarpgroups - 1) ping_pong_arrive();
   }
 
   // The tile that `next_tile` last found, and the one before it.
@@ -112,7 +110,9 @@ class Consumer {
   }
 
   // The lane's first row, counted from the tile's.
-  OF_DEVICE int lane_row() const { return group_ * kGroupRows + warp_row() + tile::lane_row(); }
+  OF_DEVICE int lane_row() const {
+    return warpgroup_ * kWarpgroupRows + warp_row() + tile::lane_row();
+  }
 
   // Waits for the next tile's resident operands. Returns false if there is no more work.
   OF_DEVICE bool next_tile() {
@@ -123,18 +123,18 @@ class Consumer {
   // Its two halves.
   OF_DEVICE void leave_tile() { ++tile_count_; }
   OF_DEVICE bool await_tile() {
-    const auto cursor = tile::RingCursor<kSpec.resident_stages>::at(tile_count_);
-    ptx::barrier_wait(shared_.resident_ring[group_].filled[cursor.stage], cursor.filled_parity());
+    const auto state = tile::PipelineState<kSpec.resident_stages>::at(tile_count_);
+    ptx::barrier_wait(shared_.resident_pipeline[warpgroup_].full[state.stage], state.full_parity());
     const bool exists = ptx::any(tile().exists);
-    copy_to_registers(first_operand_);
-    copy_to_registers(second_operand_);
+    copy_to_registers(qk_operand_);
+    copy_to_registers(vdo_operand_);
     if (kReleasesAtOnce) release_residents(tile_count_);
     return exists;
   }
 
-  // The block at the head of the first stream, which has been awaited.
+  // The block at the head of the qk pipeline, which has been awaited.
   OF_DEVICE Block block() const {
-    Block block = shared_.blocks[first.stage()];
+    Block block = shared_.blocks[qk.stage()];
     block.flags = ptx::shuffle(block.flags, 0);  // tells the compiler that the warp agrees
     return block;
   }
@@ -144,12 +144,12 @@ class Consumer {
     if (kResidentsComeLate && block.is_last()) release_residents(tile_count_);
   }
 
-  // Taking turns keeps one warpgroup's exponentials beside another's products.
-  OF_DEVICE void take_turn(uint32_t zero = 0) const {
-    ptx::named_sync(1 + group_ + static_cast<int>(zero), 2 * kGroupThreads);
+  // Ping-pong: warpgroups issue their GEMMs in turn, so one's softmax runs beside another's GEMMs.
+  OF_DEVICE void ping_pong_wait(uint32_t zero = 0) const {
+    ptx::named_sync(1 + warpgroup_ + static_cast<int>(zero), 2 * kWarpgroupThreads);
   }
-  OF_DEVICE void pass_turn() const {
-    ptx::named_arrive(group_ + 1 == L::kGroups ? 1 : 2 + group_, 2 * kGroupThreads);
+  OF_DEVICE void ping_pong_arrive() const {
+    ptx::named_arrive(warpgroup_ + 1 == L::kWarpgroups ? 1 : 2 + warpgroup_, 2 * kWarpgroupThreads);
   }
 
   // A zero that depends on `values`. ptxas moves arithmetic freely across barriers and waits,
@@ -159,6 +159,97 @@ class Consumer {
     return (fold(values) | ...) & opaque_zero();
   }
 
+  // The four GEMMs, each issued as one wgmma group. Where rows are keys, read them transposed.
+
+  // S (64, columns) = Q K^T, for the block at the head of its pipeline.
+  OF_DEVICE void gemm_qk(float (&scores)[kSpec.columns / 2]) { issue_scores<kQk>(scores); }
+  // dP (64, columns) = dO V^T, likewise.
+  OF_DEVICE void gemm_dp(float (&dp)[kSpec.columns / 2]) { issue_scores<kVdo>(dp); }
+  // O (64, value_dim) += P V, or dV += P^T dO. With `fresh` it overwrites the sum.
+  template <typename Sum, typename Probs>
+  OF_DEVICE void gemm_pv(Sum& sum, Probs& probs, uint32_t stage, bool fresh) {
+    issue_sum<kVdo>(sum, probs, stage, fresh);
+  }
+  // dQ (64, head_dim) += dS K, or dK += dS^T Q.
+  template <typename Sum, typename Probs>
+  OF_DEVICE void gemm_ds(Sum& sum, Probs& ds, uint32_t stage, bool fresh) {
+    issue_sum<kQk>(sum, ds, stage, fresh);
+  }
+
+  // The lane's shares of its two rows of dO * O, with the tile's O in a stage of the qk pipeline.
+  OF_DEVICE void multiply_rows(float (&sums)[2], uint32_t stage) const {
+    const uint32_t dout = resident_address(tile_count_) + Operand<kSpec, kVdo>::kOffset;
+    const uint32_t out = qk.address(stage) + warpgroup_ * kWarpgroupRows * tile::kPanelWidth;
+    float parts[4] = {};
+    OF_UNROLL
+    for (int step = 0; step < L::ResidentVdo::kRowSteps; ++step) {
+      uint32_t left[4];
+      uint32_t right[4];
+      ptx::load_matrices(left, dout + matrix_offset<typename L::ResidentVdo>(step));
+      ptx::load_matrices(right, out + matrix_offset<typename L::StreamedQk>(step));
+      OF_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        parts[i / 2] += tile::unpack_pair<kSpec.dtype>(left[i / 2], i % 2) *
+                        tile::unpack_pair<kSpec.dtype>(right[i / 2], i % 2);
+      }
+    }
+    sums[0] = parts[0] + parts[2];
+    sums[1] = parts[1] + parts[3];
+  }
+
+  // Writes the lane's two rows of a result of the finished tile, each times its factor.
+  template <int kWhich, int kSize>
+  OF_DEVICE void epilogue(const Problem& problem, const float (&sum)[kSize],
+                          const float (&factor)[2]) const {
+    const Tensor& result = result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich);
+    // The sum over a part of a group stays float32; see plan/gqa_split.h.
+    const bool is_part = kSpec.rows_are_keys() && !kSpec.adds_dq && result.dtype == DType::kF32;
+    if (L::kStagesResults && !is_part) {
+      stage_result<kWhich>(sum, factor);
+      return;
+    }
+    const WorkItem& item = finished_tile().item;
+    const int64_t stride = result.row_stride << (is_part ? 1 : 0);
+    const int32_t columns = kWhich == 0 && !L::kForward ? problem.head_dim : problem.value_dim;
+    const Range rows{0, item.rows(kSpec.rows_are_keys()).length};
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int32_t row = item.row + lane_row() + 8 * half;
+      uint16_t* target = finished_tile().results[kWhich] + row * stride;
+      if (is_part) {
+        tile::store_row_unrounded(target, rows.contains(row), columns, sum, half, factor[half]);
+      } else {
+        tile::store_row<L::kResultType>(target, rows.contains(row), columns, sum, half,
+                                        factor[half]);
+      }
+    }
+  }
+
+  // Call after the finished tile's last `epilogue`.
+  OF_DEVICE void hand_over_results() const {
+    if constexpr (L::kStagesResults) {
+      ptx::fence_async_shared();  // TMA will read what stmatrix wrote
+      release_residents(tile_count_ - 1);
+    }
+  }
+
+  // Call when the warp has started the finished tile's last addition to the sums of dq.
+  OF_DEVICE void complete_additions() const {
+    ptx::bulk_wait<0>();
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::barrier_arrive(shared_.tile_added[(tile_count_ - 1) % 2]);
+  }
+
+  // The address that a lane gives to ldmatrix or stmatrix for one step of its warp's rows.
+  template <typename Tile>
+  OF_DEVICE static uint32_t matrix_offset(int step) {
+    return Tile::offset(warp_row() + tile::lane() % 16, 32 * step + tile::lane() / 16 * 16);
+  }
+
+  StreamedPipeline<kSpec, kQk> qk;
+  StreamedPipeline<kSpec, kVdo> vdo;
+
+ private:
   // Issues scores = resident * streamed^T for the block at the head of one stream.
   template <int kWhich>
   OF_DEVICE void issue_scores(float (&scores)[kSpec.columns / 2]) {
@@ -184,105 +275,31 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  // Issues sum += weights * streamed, or with `fresh` overwrites it.
+  // Issues sum += probs * streamed, or with `fresh` overwrites it.
   template <int kWhich, int kSize, int kSteps>
-  OF_DEVICE void issue_sum(float (&sum)[kSize], uint32_t (&weights)[kSteps][4], uint32_t stage,
+  OF_DEVICE void issue_sum(float (&sum)[kSize], uint32_t (&probs)[kSteps][4], uint32_t stage,
                            bool fresh) {
     using Streamed = typename Operand<kSpec, kWhich>::Streamed;
     const uint32_t streamed = stream<kWhich>().address(stage);
     pin_all(sum);
-    pin_all(weights);
+    pin_all(probs);
     ptx::wgmma_fence();
     OF_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const uint64_t b = L::kNarrowSum ? Streamed::along_rows(streamed, step)
-                                       : Streamed::down_columns(streamed, step);
-      ptx::Wgmma<2 * kSize>::template run<L::kSumType, !L::kNarrowSum>(sum, weights[step], b,
-                                                                       step != 0 || !fresh);
+      const uint64_t b =
+          L::kFp8Pv ? Streamed::along_rows(streamed, step) : Streamed::down_columns(streamed, step);
+      ptx::Wgmma<2 * kSize>::template run<L::kSumType, !L::kFp8Pv>(sum, probs[step], b,
+                                                                   step != 0 || !fresh);
     }
     ptx::wgmma_commit();
   }
 
-  // The lane's shares of its two rows of dO * O, with the tile's O in a stage of the first stream.
-  OF_DEVICE void multiply_rows(float (&sums)[2], uint32_t stage) const {
-    const uint32_t dout = resident_address(tile_count_) + Operand<kSpec, 1>::kOffset;
-    const uint32_t out = first.address(stage) + group_ * kGroupRows * tile::kPanelWidth;
-    float parts[4] = {};
-    OF_UNROLL
-    for (int step = 0; step < L::ResidentSecond::kRowSteps; ++step) {
-      uint32_t left[4];
-      uint32_t right[4];
-      ptx::load_matrices(left, dout + matrix_offset<typename L::ResidentSecond>(step));
-      ptx::load_matrices(right, out + matrix_offset<typename L::StreamedFirst>(step));
-      OF_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        parts[i / 2] += tile::unpack_pair<kSpec.dtype>(left[i / 2], i % 2) *
-                        tile::unpack_pair<kSpec.dtype>(right[i / 2], i % 2);
-      }
-    }
-    sums[0] = parts[0] + parts[2];
-    sums[1] = parts[1] + parts[3];
-  }
-
-  // Writes the lane's two rows of a result of the finished tile, each times its factor.
-  template <int kWhich, int kSize>
-  OF_DEVICE void write_result(const Problem& problem, const float (&sum)[kSize],
-                              const float (&factor)[2]) const {
-    const Tensor& result = result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich);
-    // The sum over a part of a group stays float32; see plan/group_parts.h.
-    const bool is_part = kSpec.rows_are_keys() && !kSpec.adds_dq && result.dtype == DType::kF32;
-    if (L::kStagesResults && !is_part) {
-      stage_result<kWhich>(sum, factor);
-      return;
-    }
-    const WorkItem& item = finished_tile().item;
-    const int64_t stride = result.row_stride << (is_part ? 1 : 0);
-    const int32_t columns = kWhich == 0 && !L::kForward ? problem.head_dim : problem.value_dim;
-    const Range rows{0, item.rows(kSpec.rows_are_keys()).length};
-    OF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int32_t row = item.row + lane_row() + 8 * half;
-      uint16_t* target = finished_tile().results[kWhich] + row * stride;
-      if (is_part) {
-        tile::store_row_unrounded(target, rows.contains(row), columns, sum, half, factor[half]);
-      } else {
-        tile::store_row<L::kResultType>(target, rows.contains(row), columns, sum, half,
-                                        factor[half]);
-      }
-    }
-  }
-
-  // Call after the finished tile's last `write_result`.
-  OF_DEVICE void hand_over_results() const {
-    if constexpr (L::kStagesResults) {
-      ptx::fence_async_shared();  // TMA will read what stmatrix wrote
-      release_residents(tile_count_ - 1);
-    }
-  }
-
-  // Call when the warp has started the finished tile's last addition to the sums of dq.
-  OF_DEVICE void complete_additions() const {
-    ptx::bulk_wait<0>();
-    ptx::sync_warp();
-    if (ptx::elect_one()) ptx::barrier_arrive(shared_.tile_added[(tile_count_ - 1) % 2]);
-  }
-
-  // The address that a lane gives to ldmatrix or stmatrix for one step of its warp's rows.
-  template <typename Tile>
-  OF_DEVICE static uint32_t matrix_offset(int step) {
-    return Tile::offset(warp_row() + tile::lane() % 16, 32 * step + tile::lane() / 16 * 16);
-  }
-
-  Stream<kSpec, 0> first;
-  Stream<kSpec, 1> second;
-
- private:
   template <int kWhich>
   OF_DEVICE auto& stream() {
     if constexpr (kWhich == 0) {
-      return first;
+      return qk;
     } else {
-      return second;
+      return vdo;
     }
   }
 
@@ -323,15 +340,15 @@ class Consumer {
   }
 
   OF_DEVICE uint32_t resident_address(uint32_t tile_count) const {
-    return ptx::shared_address(&shared_.resident[tile_count % kSpec.resident_stages][group_]);
+    return ptx::shared_address(&shared_.resident[tile_count % kSpec.resident_stages][warpgroup_]);
   }
 
   template <int kWhich>
   OF_DEVICE auto& operand() {
     if constexpr (kWhich == 0) {
-      return first_operand_;
+      return qk_operand_;
     } else {
-      return second_operand_;
+      return vdo_operand_;
     }
   }
 
@@ -352,15 +369,15 @@ class Consumer {
     ptx::sync_warp();
     if (ptx::elect_one()) {
       ptx::barrier_arrive(
-          shared_.resident_ring[group_].drained[tile_count % kSpec.resident_stages]);
+          shared_.resident_pipeline[warpgroup_].empty[tile_count % kSpec.resident_stages]);
     }
   }
 
   typename L::Shared& shared_;
-  int group_;
+  int warpgroup_;
   uint32_t tile_count_ = ~0U;  // one before the first
-  Operand<kSpec, 0> first_operand_;
-  Operand<kSpec, 1> second_operand_;
+  Operand<kSpec, kQk> qk_operand_;
+  Operand<kSpec, kVdo> vdo_operand_;
 };
 
 }  // namespace oneflash::sm90

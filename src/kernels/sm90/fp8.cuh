@@ -7,11 +7,11 @@
 namespace oneflash::sm90 {
 
 // The tensor cores cut FP8 products off at 13 bits below the sum's first, so a growing sum would
-// lose more and more of them. Every few blocks, the sum's first 11 bits are therefore carried to
+// lose more and more of them. Every few blocks, the sum's first 11 bits are therefore promoted to
 // shared memory, as float16 in units of the row's total weight. What remains in the accumulator is
 // small again, and the two parts are added in float32.
 template <KernelSpec kSpec>
-class Carry {
+class AccumulatorPromotion {
  public:
   using Output = float[kSpec.value_dim / 2];
 
@@ -23,8 +23,8 @@ class Carry {
   // Call when a block has been added to `output`. After a tile's last, that is the whole sum.
   OF_DEVICE void count_block(const Consumer<kSpec>& consumer, Output& output,
                              const attention::Softmax& softmax, bool last) {
-    const bool holds_some = ++blocks_ > kSpec.carry_blocks;
-    if (last ? holds_some : blocks_ % kSpec.carry_blocks == 0) {
+    const bool holds_some = ++blocks_ > kSpec.promotion_blocks;
+    if (last ? holds_some : blocks_ % kSpec.promotion_blocks == 0) {
       OF_NO_UNROLL
       for (int step = 0; step < kSteps && !holds_some; ++step) own_pairs(step) = {};
       exchange(consumer, output, softmax, last);
@@ -37,15 +37,15 @@ class Carry {
 
   OF_DEVICE static tile::Words4& own_pairs(int step, uint32_t zero = 0) {
     auto& shared = ptx::shared_memory<typename Layout<kSpec>::Shared>();
-    auto* all = reinterpret_cast<tile::Words4*>(shared.carried);
-    return all[ptx::thread_index() - kGroupThreads + zero + step * 2 * kSpec.rows];
+    auto* all = reinterpret_cast<tile::Words4*>(shared.promoted);
+    return all[ptx::thread_index() - kWarpgroupThreads + zero + step * 2 * kSpec.rows];
   }
 
   OF_DEVICE void exchange(const Consumer<kSpec>& consumer, Output& output,
                           const attention::Softmax& softmax, bool last) {
-    // Half of the growth that is expected is carried in advance. The accumulator then passes
+    // Half of the growth that is expected is promoted in advance. The accumulator then passes
     // through zero on its way, and so stays half as large.
-    const float usual_share = kSpec.carry_blocks * ptx::reciprocal(static_cast<float>(blocks_));
+    const float usual_share = kSpec.promotion_blocks * ptx::reciprocal(static_cast<float>(blocks_));
     float unit[2];
     float inverse[2];
     OF_UNROLL

@@ -49,7 +49,7 @@ struct WidenValues {
 
 // For wider heads. wgmma cannot transpose 8-bit operands, so each block of keys becomes a matrix of
 // columns by keys, zero past the sequence's end. Within each 16, the keys go in the order in which
-// a quad holds their weights: 0 1 8 9, 2 3 10 11 and so on.
+// a quad holds their P: 0 1 8 9, 2 3 10 11 and so on.
 template <KernelSpec kSpec>
 struct TransposeValues {
   using Layout = common::PortionLayout<kSpec>;

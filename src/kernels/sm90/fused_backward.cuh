@@ -18,20 +18,20 @@ struct FusedBackward {
   using Params = sm90::Params;
 
   OF_DEVICE static void run(const Params& params) {
-    run_roles<kSpec>(params, [&](Consumer<kSpec>& consumer) { consume(params, consumer); });
+    run_roles<kSpec>(params, [&](Consumer<kSpec>& consumer) { mainloop(params, consumer); });
   }
 
  private:
   using Steps = BackwardSteps<kSpec>;
   using Shared = typename Layout::Shared;
-  using Piece = float[DqSums::kPieceFloats / kGroupThreads];
+  using DqFragment = float[DqSums::kPieceFloats / kWarpgroupThreads];
   using DsTile = tile::SwizzledTile<kSpec.rows, kSpec.columns * 2>;
-  using KeyTile = typename Layout::ResidentFirst;
-  static_assert(kSpec.adds_dq && Layout::kGroups == 2 && kSpec.resident_stages == 1);
+  using KeyTile = typename Layout::ResidentQk;
+  static_assert(kSpec.adds_dq && Layout::kWarpgroups == 2 && kSpec.resident_stages == 1);
   static_assert(DsTile::kPanels * KeyTile::kPanels == 2, "a block's dq must be two pieces");
 
   // A block whose dS is in shared memory.
-  struct Share {
+  struct PendingDq {
     static constexpr uint32_t kNone = ~0U;
 
     uint32_t index;  // its number within the sequence, times the heads, plus its head
@@ -42,22 +42,22 @@ struct FusedBackward {
     }
   };
 
-  OF_DEVICE static void consume(const Params& params, Consumer<kSpec>& consumer) {
+  OF_DEVICE static void mainloop(const Params& params, Consumer<kSpec>& consumer) {
     typename Steps::Sums sums{};
-    Share due{};
+    PendingDq due{};
     for (consumer.leave_tile(); consumer.await_tile();) {
       run_tile(params, consumer, sums, due);
-      consumer.take_turn();
-      Piece piece = {};
-      issue_piece(consumer, piece, due.buffer);
-      await_products<0>(piece);
-      consumer.pass_turn();
-      if (consumer.group() == 1) release_keys();
+      consumer.ping_pong_wait();
+      DqFragment piece = {};
+      gemm_dq(consumer, piece, due.buffer);
+      await_gemms<0>(piece);
+      consumer.ping_pong_arrive();
+      if (consumer.warpgroup() == 1) release_keys();
       stage_piece(piece);
       ptx::fence_async_shared();  // TMA will read the piece
       add_staged_piece(due.sums(consumer.tile()));
       consumer.leave_tile();
-      Steps::write_rows(params, consumer, sums);
+      Steps::epilogue(params, consumer, sums);
       consumer.complete_additions();
     }
     Sweeper<kSpec>::take_over(params, shared(), consumer_thread() / 32);
@@ -65,21 +65,21 @@ struct FusedBackward {
 
   // Leaves the tile's last block `due`.
   OF_DEVICE static void run_tile(const Params& params, Consumer<kSpec>& consumer,
-                                 typename Steps::Sums& sums, Share& due) {
+                                 typename Steps::Sums& sums, PendingDq& due) {
     const Problem& problem = params.problem;
     typename Steps::Scores scores = {};
     typename Steps::Scores dp = {};
-    consumer.first.await();
-    consumer.second.await();
-    consumer.take_turn();
-    consumer.template issue_scores<0>(scores);
-    consumer.template issue_scores<1>(dp);
-    consumer.pass_turn();
+    consumer.qk.await();
+    consumer.vdo.await();
+    consumer.ping_pong_wait();
+    consumer.gemm_qk(scores);
+    consumer.gemm_dp(dp);
+    consumer.ping_pong_arrive();
     typename Steps::Rows rows{};
     rows.begin(problem, consumer.tile().item, consumer.lane_row());
     auto outlook = Steps::look_ahead(problem, consumer, rows);
-    due.index = Share::kNone;
-    await_products<0>(scores, dp);
+    due.index = PendingDq::kNone;
+    await_gemms<0>(scores, dp);
 
     for (bool fresh = true;; fresh = false) {
       const Block& block = outlook.block;
@@ -87,51 +87,51 @@ struct FusedBackward {
       // A tile that sees nothing may have no queries, and so no sums.
       const uint32_t index = ptx::shuffle(
           block.mask_state == TileMask::kHidden
-              ? Share::kNone
+              ? PendingDq::kNone
               : static_cast<uint32_t>(block.column) / kSpec.columns * problem.heads + block.head,
           0);
-      typename Steps::Weighed weighed;
-      Steps::weigh(params, consumer, rows, outlook, scores, dp, sums, weighed);
+      typename Steps::GemmOperands operands;
+      Steps::softmax_step(params, consumer, rows, outlook, scores, dp, sums, operands);
       if (OF_RARELY(!outlook.ready && !last)) {
-        consumer.first.await();
-        consumer.second.await();
+        consumer.qk.await();
+        consumer.vdo.await();
       }
 
-      consumer.take_turn(consumer.zero_after(weighed.p, weighed.ds));
+      consumer.ping_pong_wait(consumer.zero_after(operands.p, operands.ds));
       // In S's registers, which are idle: left to itself, ptxas picks others and spills.
-      auto& piece = reinterpret_cast<Piece&>(scores);
-      issue_piece(consumer, piece, due.buffer);
-      share_ds(consumer, weighed.ds, due.buffer ^ 1);
-      consumer.template issue_sum<1>(sums.second, weighed.p, outlook.second_stage, fresh);
-      consumer.template issue_sum<0>(sums.first, weighed.ds, outlook.first_stage, fresh);
-      await_products<2>(piece);
+      auto& piece = reinterpret_cast<DqFragment&>(scores);
+      gemm_dq(consumer, piece, due.buffer);
+      store_ds(consumer, operands.ds, due.buffer ^ 1);
+      consumer.gemm_pv(sums.dv, operands.p, outlook.vdo_stage, fresh);
+      consumer.gemm_ds(sums.dqk, operands.ds, outlook.qk_stage, fresh);
+      await_gemms<2>(piece);
       stage_piece(piece);
-      await_products<1>(sums.second, weighed.p);
-      consumer.second.release(outlook.second_stage);
+      await_gemms<1>(sums.dv, operands.p);
+      consumer.vdo.release(outlook.vdo_stage);
       // After a tile's last block these use stale operands, as in the forward.
-      consumer.template issue_scores<0>(scores);
-      await_products<1>(sums.first, weighed.ds);
-      consumer.first.release(outlook.first_stage);
-      consumer.template issue_scores<1>(dp);
+      consumer.gemm_qk(scores);
+      await_gemms<1>(sums.dqk, operands.ds);
+      consumer.qk.release(outlook.qk_stage);
+      consumer.gemm_dp(dp);
       ptx::fence_async_shared();  // TMA will read the piece, and the next turn's wgmma dS
-      consumer.pass_turn();
+      consumer.ping_pong_arrive();
 
       add_staged_piece(due.sums(consumer.tile()));
       due = {index, due.buffer ^ 1};
       outlook = Steps::look_ahead(problem, consumer, rows, !last);
-      await_products<Steps::kOverlaps ? 1 : 0>(scores);
+      await_gemms<Steps::kOverlaps ? 1 : 0>(scores);
       if constexpr (!Steps::kOverlaps) pin_all(dp);
       if (last) break;
     }
-    await_products<0>(dp);
+    await_gemms<0>(dp);
   }
 
   OF_DEVICE static Shared& shared() { return ptx::shared_memory<Shared>(); }
 
-  OF_DEVICE static void share_ds(const Consumer<kSpec>& consumer, const typename Steps::Weights& ds,
+  OF_DEVICE static void store_ds(const Consumer<kSpec>& consumer, const typename Steps::Probs& ds,
                                  uint32_t buffer) {
     const uint32_t address = ptx::shared_address(&shared().ds[buffer]) +
-                             DsTile::offset(consumer.group() * kGroupRows, 0) +
+                             DsTile::offset(consumer.warpgroup() * kWarpgroupRows, 0) +
                              Consumer<kSpec>::template matrix_offset<DsTile>(0);
     OF_UNROLL
     for (int step = 0; step < kSpec.columns / 16; ++step) {
@@ -139,14 +139,16 @@ struct FusedBackward {
     }
   }
 
-  // Issues piece = dS^T * K, for this warpgroup's panel of whichever of the two has two.
-  OF_DEVICE static void issue_piece(const Consumer<kSpec>& consumer, Piece& piece,
-                                    uint32_t buffer) {
-    constexpr int kSteps = kGroupRows / 16;
+  // Issues a 64 x 64 piece of dQ = dS K, for this warpgroup's panel of whichever of the two has
+  // two.
+  OF_DEVICE static void gemm_dq(const Consumer<kSpec>& consumer, DqFragment& piece,
+                                uint32_t buffer) {
+    constexpr int kSteps = kWarpgroupRows / 16;
     const uint32_t ds = ptx::shared_address(&shared().ds[buffer]) +
-                        consumer.group() * (DsTile::kPanels - 1) * DsTile::kPanelBytes;
+                        consumer.warpgroup() * (DsTile::kPanels - 1) * DsTile::kPanelBytes;
+    // buffer >> 1 is zero. It keeps ptxas from holding all of K's descriptors in registers.
     const uint32_t keys = ptx::shared_address(&shared().resident[0][0]) + (buffer >> 1) +
-                          consumer.group() * (KeyTile::kPanels - 1) * KeyTile::kPanelBytes;
+                          consumer.warpgroup() * (KeyTile::kPanels - 1) * KeyTile::kPanelBytes;
     ptx::wgmma_fence();
     OF_UNROLL
     for (int step = 0; step < 2 * kSteps; ++step) {
@@ -158,10 +160,10 @@ struct FusedBackward {
     ptx::wgmma_commit();
   }
 
-  OF_DEVICE static int consumer_thread() { return ptx::thread_index() - kGroupThreads; }
+  OF_DEVICE static int consumer_thread() { return ptx::thread_index() - kWarpgroupThreads; }
 
   // Each warp has a staging area of its own.
-  OF_DEVICE static void stage_piece(const Piece& piece) {
+  OF_DEVICE static void stage_piece(const DqFragment& piece) {
     ptx::bulk_wait_read<0>();
     ptx::sync_warp();
     OF_UNROLL
@@ -176,7 +178,8 @@ struct FusedBackward {
     ptx::sync_warp();
     const int place = DqSums::place(ptx::shuffle(consumer_thread(), 0), 0);
     if (ptx::elect_one() && sums != nullptr) {
-      ptx::bulk_add(sums + place, ptx::shared_address(shared().staged + place), 32 * sizeof(Piece));
+      ptx::bulk_add(sums + place, ptx::shared_address(shared().staged + place),
+                    32 * sizeof(DqFragment));
       ptx::bulk_commit();
     }
   }
@@ -185,7 +188,7 @@ struct FusedBackward {
   OF_DEVICE static void release_keys() {
     ptx::sync_warp();
     if (!ptx::elect_one()) return;
-    for (auto& ring : shared().resident_ring) ptx::barrier_arrive(ring.drained[0]);
+    for (auto& pipeline : shared().resident_pipeline) ptx::barrier_arrive(pipeline.empty[0]);
   }
 };
 

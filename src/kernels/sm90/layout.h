@@ -8,7 +8,8 @@
 //   dq        queries   Q, dO      K, V
 //   dk, dv    keys      K, V       Q, dO
 //
-// The "first" of each pair is head_dim wide, and the "second" value_dim.
+// Of each pair, "qk" is the operand of S = Q K^T, and head_dim wide; "vdo" is V or dO, and
+// value_dim wide.
 #pragma once
 
 #include <type_traits>
@@ -17,13 +18,15 @@
 #include "core/schedule.h"
 #include "core/tensor_map.h"
 #include "kernels/common/params.h"
-#include "kernels/tile/ring.h"
+#include "kernels/tile/pipeline.h"
 #include "kernels/tile/swizzle.h"
 
 namespace oneflash::sm90 {
 
-inline constexpr int kGroupThreads = 128;  // a warpgroup
-inline constexpr int kGroupRows = 64;
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kQk = 0;
+inline constexpr int kVdo = 1;
 
 // The float32 sums of the fused backward. Each block of queries has, for each head, two pieces of
 // 64 x 64: one for each warpgroup, in the order of its registers. A piece is half of the block's
@@ -54,17 +57,17 @@ struct Params {
   MappedTensor bias;        // where it is streamed
   Problem problem;
   Schedule schedule;
-  int32_t page_box_rows;    // paged keys: the rows of one copy, which divide a page and a block
-  int32_t group_parts = 1;  // key head h reads head h / group_parts of k and v
-  uint32_t early_items;     // these need nothing of the kernel before it, a preliminary one
-  bool measures_delta;      // the dq kernel sums P * dP into delta
-  bool makes_delta;         // or, if it can, sums dO * O as each tile starts
-  bool runs_beside;         // it needs nothing of the kernel before it, which is one of these too
-  bool dbias_is_shared;     // several scores add into each element of dbias
+  int32_t page_box_rows;   // paged keys: the rows of one copy, which divide a page and a block
+  int32_t gqa_splits = 1;  // see plan/gqa_split.h: key head h reads head h / gqa_splits of k and v
+  uint32_t early_items;    // these need nothing of the kernel before it, a preliminary one
+  bool measures_delta;     // the dq kernel sums P * dP into delta
+  bool makes_delta;        // or, if it can, sums dO * O as each tile starts
+  bool runs_beside;        // it needs nothing of the kernel before it, which is one of these too
+  bool dbias_is_shared;    // several scores add into each element of dbias
   DqSums dq;
 };
 
-// For that, a tile's rows of out come through the first ring, ahead of its blocks of keys.
+// For that, a tile's rows of out come through the qk pipeline, ahead of its blocks of keys.
 OF_PORTABLE constexpr bool can_make_delta(const KernelSpec& spec) {
   return spec.dq && !spec.has(Feature::kCenterKeys) && spec.rows == spec.columns &&
          spec.head_dim == spec.value_dim;
@@ -82,9 +85,9 @@ constexpr int64_t blocks_of_batch(const RowLayout& layout, int32_t batch, int bl
 }
 
 template <KernelSpec>
-struct AddHeadsLayout : DefaultLayout {};
+struct GqaReduceLayout : DefaultLayout {};
 
-struct AddHeadsParams {
+struct GqaReduceParams {
   Tensor source;
   Tensor destination;
   common::Extents extents;  // the destination's
@@ -148,32 +151,31 @@ struct alignas(16) Block {
 
 template <KernelSpec kSpec>
 struct Layout : DefaultLayout {
-  static constexpr int kGroups = kSpec.rows / kGroupRows;  // consumers; one more produces
-  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kWarpgroups = kSpec.rows / kWarpgroupRows;  // consumers; one more produces
+  static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
   static constexpr bool kForward = !kSpec.dq && !kSpec.rows_are_keys();
-  static constexpr int kProducerRegisters = kGroups == 3 ? 32 : 504 - 2 * kSpec.registers;
-  static constexpr int kConsumerRegisters = kGroups == 3 ? 160 : kSpec.registers;
-  static_assert(kGroups == 2 || kGroups == 3);
+  static constexpr int kProducerRegisters = kWarpgroups == 3 ? 32 : 504 - 2 * kSpec.registers;
+  static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 160 : kSpec.registers;
+  static_assert(kWarpgroups == 2 || kWarpgroups == 3);
 
   static constexpr int kResidents = kSpec.dq || kSpec.dk ? 2 : 1;
-  static constexpr int kSecondStages =
-      kSpec.second_stages != 0 ? kSpec.second_stages : kSpec.stages;
+  static constexpr int kVdoStages = kSpec.vdo_stages != 0 ? kSpec.vdo_stages : kSpec.stages;
   // With a spare buffer, results leave by TMA through that of their tile's resident operands.
   static constexpr bool kStagesResults = kSpec.resident_stages > 1;
   // The planner can be `stages` + 2 tiles ahead of the consumers, and the mover some way behind.
   static constexpr int kTiles = kSpec.stages + 2 + kSpec.resident_stages <= 8 ? 8 : 16;
 
   // With FP8, V comes either widened to float16, or transposed; see fp8.cuh.
-  static constexpr bool kNarrow = kSpec.dtype == DType::kE4M3;
-  static constexpr bool kNarrowSum = kSpec.carry_blocks != 0;
-  static constexpr DType kSumType = kNarrow && !kNarrowSum ? DType::kF16 : kSpec.dtype;
-  static constexpr DType kResultType = kNarrow ? DType::kBF16 : kSpec.dtype;
+  static constexpr bool kFp8 = kSpec.dtype == DType::kE4M3;
+  static constexpr bool kFp8Pv = kSpec.promotion_blocks != 0;
+  static constexpr DType kSumType = kFp8 && !kFp8Pv ? DType::kF16 : kSpec.dtype;
+  static constexpr DType kResultType = kFp8 ? DType::kBF16 : kSpec.dtype;
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
-  using ResidentFirst = tile::SwizzledTile<kGroupRows, kSpec.head_dim * kElementBytes>;
-  using ResidentSecond = tile::SwizzledTile<kGroupRows, kSpec.value_dim * 2>;
-  using StreamedFirst = tile::SwizzledTile<kSpec.columns, kSpec.head_dim * kElementBytes>;
-  using StreamedSecond =
-      std::conditional_t<kNarrowSum, tile::SwizzledTile<kSpec.value_dim, tile::kPanelWidth>,
+  using ResidentQk = tile::SwizzledTile<kWarpgroupRows, kSpec.head_dim * kElementBytes>;
+  using ResidentVdo = tile::SwizzledTile<kWarpgroupRows, kSpec.value_dim * 2>;
+  using StreamedQk = tile::SwizzledTile<kSpec.columns, kSpec.head_dim * kElementBytes>;
+  using StreamedVdo =
+      std::conditional_t<kFp8Pv, tile::SwizzledTile<kSpec.value_dim, tile::kPanelWidth>,
                          tile::SwizzledTile<kSpec.columns, kSpec.value_dim * 2>>;
 
   // Result 0 is out, dq or dk, and result 1 is dv.
@@ -181,23 +183,23 @@ struct Layout : DefaultLayout {
     return which == 0 ? kForward || kResidents == 2 : kSpec.dv;
   }
   template <int kWhich>
-  using Result = tile::SwizzledTile<kGroupRows, 2 * (kWhich == 0 && !kForward ? kSpec.head_dim
-                                                                              : kSpec.value_dim)>;
+  using Result =
+      tile::SwizzledTile<kWarpgroupRows,
+                         2 * (kWhich == 0 && !kForward ? kSpec.head_dim : kSpec.value_dim)>;
   static constexpr int result_offset(int which) {
-    return which * (kResidents - 1) * ResidentFirst::kBytes;
+    return which * (kResidents - 1) * ResidentQk::kBytes;
   }
 
-  // One warpgroup's rows of the resident operands, the first before the second.
-  static constexpr int kResidentBytes =
-      ResidentFirst::kBytes + (kResidents - 1) * ResidentSecond::kBytes;
+  // One warpgroup's rows of the resident operands, qk before vdo.
+  static constexpr int kResidentBytes = ResidentQk::kBytes + (kResidents - 1) * ResidentVdo::kBytes;
   struct alignas(1024) Resident {
     unsigned char bytes[max_of(kResidentBytes, kStagesResults ? Result<0>::kBytes : 0)];
   };
 
   // Each query's lse and delta, where queries stream.
-  struct alignas(16) Terms {
+  struct alignas(16) Stats {
     static constexpr int kCount = kSpec.rows_are_keys() ? kSpec.columns : 2;
-    float references[kCount];
+    float lses[kCount];
     float deltas[kCount];
   };
 
@@ -206,43 +208,44 @@ struct Layout : DefaultLayout {
     tile::SwizzledTile<kSpec.rows, kSpec.columns * 2> ds[2];
     float staged[DqSums::kBlockFloats];
   };
-  // A block's bias, queries by keys. It travels with `first`.
+  // A block's bias, queries by keys. It travels with `qk`.
   using BiasTile =
       std::conditional_t<kSpec.rows_are_keys(), tile::SwizzledTile<kSpec.columns, kSpec.rows * 2>,
                          tile::SwizzledTile<kSpec.rows, kSpec.columns * 2>>;
   struct BiasBuffers {
     BiasTile bias[kSpec.stages];
   };
-  struct CarryBuffers {
-    alignas(16) uint16_t carried[kSpec.rows * kSpec.value_dim];
+  struct PromotionBuffers {
+    alignas(16) uint16_t promoted[kSpec.rows * kSpec.value_dim];
   };
   struct NoBuffers {};
   using Extras = std::conditional_t<
       kSpec.adds_dq, DsBuffers,
       std::conditional_t<kSpec.streams_bias, BiasBuffers,
-                         std::conditional_t<kNarrowSum, CarryBuffers, NoBuffers>>>;
+                         std::conditional_t<kFp8Pv, PromotionBuffers, NoBuffers>>>;
 
   // Barrier                       arrives                    waits
   // tile_announced                planner                    loader and mover
   // tile_wanted                   loader, near a tile's end  planner
-  // resident_ring[group].filled   mover and its copies       that warpgroup
-  // resident_ring[group].drained  each of its warps          mover
-  // first, second_ring.filled     loader and its copies      consumers
-  // first, second_ring.drained    each consumer warp         loader
+  // resident_pipeline[n].full     mover and its copies       warpgroup n
+  // resident_pipeline[n].empty    each of its warps          mover
+  // qk and vdo_pipeline.full      loader and its copies      consumers
+  // qk and vdo_pipeline.empty     each consumer warp         loader
+  // ping-pong (named, 1 + n)      the warpgroup before       warpgroup n
   // and in the fused backward:
   // tile_added                    each consumer warp         mover
   // tiles_ended                   mover                      sweeper
   // sweeper_ended                 sweeper                    consumers
   struct Shared : Extras {
-    Resident resident[kSpec.resident_stages][kGroups];
-    StreamedFirst first[kSpec.stages];
-    StreamedSecond second[kSecondStages];
-    Terms terms[kSpec.stages];  // these two travel with `first`
+    Resident resident[kSpec.resident_stages][kWarpgroups];
+    StreamedQk qk[kSpec.stages];
+    StreamedVdo vdo[kVdoStages];
+    Stats stats[kSpec.stages];  // these two travel with `qk`
     Block blocks[kSpec.stages];
     Tile tiles[kTiles];
-    tile::RingBarriers<kSpec.resident_stages> resident_ring[kGroups];
-    tile::RingBarriers<kSpec.stages> first_ring;
-    tile::RingBarriers<kSecondStages> second_ring;
+    tile::PipelineBarriers<kSpec.resident_stages> resident_pipeline[kWarpgroups];
+    tile::PipelineBarriers<kSpec.stages> qk_pipeline;
+    tile::PipelineBarriers<kVdoStages> vdo_pipeline;
     uint64_t tile_announced[kTiles];
     uint64_t tile_wanted;
     uint64_t tile_added[2];

@@ -1,5 +1,6 @@
-// The producer warp that streams each tile's blocks into the rings. It alone decides which blocks a
-// tile has, and tells the consumers with each one. A tile that sees nothing gets one empty block.
+// The producer warp that streams each tile's blocks into the pipelines. It alone decides which
+// blocks a tile has, and tells the consumers with each one. A tile that sees nothing gets one empty
+// block.
 #pragma once
 
 #include "kernels/attention/gradient.cuh"
@@ -26,7 +27,7 @@ class Loader {
 
  private:
   static constexpr bool kByKeys = kSpec.rows_are_keys();
-  static constexpr int kTermsPerLane = ceil_div(kSpec.columns, 32);
+  static constexpr int kStatsPerLane = ceil_div(kSpec.columns, 32);
 
   OF_DEVICE Loader(const Params& params, typename L::Shared& shared)
       : params_(params), shared_(shared) {}
@@ -64,17 +65,17 @@ class Loader {
   // A lane for each warpgroup. One whose rows lie before the sequence gets the first rows.
   OF_DEVICE void load_out(const WorkItem& item) {
     const SequenceSpan& span = item.sequence.queries;
-    const int32_t first = tile::lane() * kGroupRows;
+    const int32_t first = tile::lane() * kWarpgroupRows;
     const Box box{first < kSpec.rows,
                   span.entry,
                   span.start,
                   span.length,
                   max_of(item.row + first, 0),
                   static_cast<uint32_t>(first * tile::kPanelWidth)};
-    ptx::barrier_wait(shared_.first_ring.drained[first_.stage], first_.drained_parity());
-    fill<2>(shared_.first[first_.stage], shared_.first_ring.filled[first_.stage], params_.out, box,
-            item.head, ptx::elect_one());
-    first_.advance();
+    ptx::barrier_wait(shared_.qk_pipeline.empty[qk_.stage], qk_.empty_parity());
+    fill<2>(shared_.qk[qk_.stage], shared_.qk_pipeline.full[qk_.stage], params_.out, box, item.head,
+            ptx::elect_one());
+    qk_.advance();
   }
 
   // Each lane takes a piece of one page, addressed as a sequence of its own. Pages that the tile
@@ -108,50 +109,50 @@ class Loader {
     }
 
     // Read before the wait, which then hides the latency.
-    float lse[kTermsPerLane];
-    float delta[kTermsPerLane];
+    float lse[kStatsPerLane];
+    float delta[kStatsPerLane];
     if constexpr (kByKeys) {
       const int32_t query = block.column + tile::lane();
       const float* lses = problem.lse.at<const float>(span.entry, span.start + query, head);
       const float* deltas =
           problem.grad.delta.at<const float>(span.entry, span.start + query, head);
       OF_UNROLL
-      for (int n = 0; n < kTermsPerLane; ++n) {
+      for (int n = 0; n < kStatsPerLane; ++n) {
         const bool exists = query + 32 * n < length;
         lse[n] = exists ? lses[32 * n * problem.lse.row_stride] : kInfinity;
         delta[n] = exists && kSpec.dk ? deltas[32 * n * problem.grad.delta.row_stride] : 0.0F;
       }
     }
 
-    ptx::barrier_wait(shared_.first_ring.drained[first_.stage], first_.drained_parity());
+    ptx::barrier_wait(shared_.qk_pipeline.empty[qk_.stage], qk_.empty_parity());
     if constexpr (kByKeys) {
       bool huge = false;
       OF_UNROLL
-      for (int n = 0; n < kTermsPerLane; ++n) {
+      for (int n = 0; n < kStatsPerLane; ++n) {
         if (tile::lane() + 32 * n >= kSpec.columns) continue;
-        const int slot = attention::ColumnTerms::slot(tile::lane()) + 32 * n;
-        const float reference = attention::reference_of(lse[n]);
-        huge = huge || attention::is_huge(reference);
-        shared_.terms[first_.stage].references[slot] = reference;
-        shared_.terms[first_.stage].deltas[slot] = delta[n];
+        const int slot = attention::ColumnStats::slot(tile::lane()) + 32 * n;
+        const float lse_log2 = attention::lse_log2_of(lse[n]);
+        huge = huge || attention::is_huge(lse_log2);
+        shared_.stats[qk_.stage].lses[slot] = lse_log2;
+        shared_.stats[qk_.stage].deltas[slot] = delta[n];
       }
       if (ptx::any(huge)) block.flags |= Block::kHuge;
     }
-    if (elected) shared_.blocks[first_.stage] = block;
-    uint64_t& filled = shared_.first_ring.filled[first_.stage];
-    fill<L::kElementBytes>(shared_.first[first_.stage], filled, params_.streamed[0], box, head,
-                           elected, kSpec.streams_bias ? L::BiasTile::kBytes : 0);
+    if (elected) shared_.blocks[qk_.stage] = block;
+    uint64_t& full = shared_.qk_pipeline.full[qk_.stage];
+    fill<L::kElementBytes>(shared_.qk[qk_.stage], full, params_.streamed[0], box, head, elected,
+                           kSpec.streams_bias ? L::BiasTile::kBytes : 0);
     if constexpr (kSpec.streams_bias) {
       const BoxOrigin at{kByKeys ? tile.item.row : block.column,
                          kByKeys ? block.column : tile.item.row, block.head, tile.item.batch, 0};
       if (elected) {
-        load_panels<typename L::BiasTile, 2>(ptx::shared_address(&shared_.bias[first_.stage]),
-                                             params_.bias.map, at, filled, ptx::Eviction::kNormal);
+        load_panels<typename L::BiasTile, 2>(ptx::shared_address(&shared_.bias[qk_.stage]),
+                                             params_.bias.map, at, full, ptx::Eviction::kNormal);
       }
     }
-    first_.advance();
+    qk_.advance();
 
-    if constexpr (L::kNarrowSum) {
+    if constexpr (L::kFp8Pv) {
       // An empty block is out of range, and so all zeros.
       box = {elected,
              tile.value_block + block.column / kSpec.columns,
@@ -160,30 +161,29 @@ class Loader {
              length == 0 ? kSpec.value_dim : 0,
              0};
     }
-    ptx::barrier_wait(shared_.second_ring.drained[second_.stage], second_.drained_parity());
-    fill<bytes_of(L::kSumType)>(shared_.second[second_.stage],
-                                shared_.second_ring.filled[second_.stage], params_.streamed[1], box,
-                                head, elected);
-    second_.advance();
+    ptx::barrier_wait(shared_.vdo_pipeline.empty[vdo_.stage], vdo_.empty_parity());
+    fill<bytes_of(L::kSumType)>(shared_.vdo[vdo_.stage], shared_.vdo_pipeline.full[vdo_.stage],
+                                params_.streamed[1], box, head, elected);
+    vdo_.advance();
   }
 
   template <int kElementBytes, typename Target>
-  OF_DEVICE static void fill(Target& target, uint64_t& filled, const MappedTensor& tensor,
+  OF_DEVICE static void fill(Target& target, uint64_t& full, const MappedTensor& tensor,
                              const Box& box, int32_t head, bool elected,
                              uint32_t further_bytes = 0) {
     ptx::sync_warp();  // the arrival publishes what every lane has written
-    if (elected) ptx::barrier_arrive_expecting(filled, Target::kBytes + further_bytes);
+    if (elected) ptx::barrier_arrive_expecting(full, Target::kBytes + further_bytes);
     if (!box.exists) return;
     BoxOrigin at = tensor.origin(box.entry, box.start, box.length, head);
     at.row += box.row;
     load_panels<Target, kElementBytes>(ptx::shared_address(&target) + box.offset, tensor.map, at,
-                                       filled, ptx::Eviction::kNormal);
+                                       full, ptx::Eviction::kNormal);
   }
 
   const Params& params_;
   typename L::Shared& shared_;
-  tile::RingCursor<kSpec.stages> first_;
-  tile::RingCursor<L::kSecondStages> second_;
+  tile::PipelineState<kSpec.stages> qk_;
+  tile::PipelineState<L::kVdoStages> vdo_;
 };
 
 }  // namespace oneflash::sm90

@@ -15,9 +15,9 @@ set(d192v128 "head_dim=192 value_dim=128")
 _oneflash_sm90_kernels(sm90_forward Forward forward FEATURES ${caches} block_table SPECS
   "${d64} rows=192 columns=128 stages=4 resident_stages=3 step_cycles=2350"
   "${d64} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1 step_cycles=1940"
-  "${d80} rows=192 columns=96 stages=3 second_stages=2 resident_stages=2"
-  "${d96} rows=192 columns=96 stages=3 second_stages=2 resident_stages=2"
-  "${d128} rows=128 columns=128 stages=3 second_stages=2 resident_stages=2 step_cycles=2700"
+  "${d80} rows=192 columns=96 stages=3 vdo_stages=2 resident_stages=2"
+  "${d96} rows=192 columns=96 stages=3 vdo_stages=2 resident_stages=2"
+  "${d128} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2 step_cycles=2700"
   "${d128} rows=192 columns=80 stages=3 resident_stages=2 step_cycles=2365"
   "${d192v128} rows=128 columns=128"
   "${d192} rows=128 columns=96"
@@ -27,7 +27,7 @@ _oneflash_sm90_kernels(sm90_forward Forward forward TAG options
   "${d64} rows=128 columns=128 stages=4 resident_stages=2"
   "${d128} rows=128 columns=128 resident_stages=2"
   "${d128} rows=128 columns=64 stages=3 resident_stages=2 register_operands=1 streams_bias=1"
-  "${d256} rows=128 columns=64 stages=3 second_stages=2")
+  "${d256} rows=128 columns=64 stages=3 vdo_stages=2")
 
 # Pages and a batch index would make it copy the whole of the cache's V, whatever part is in use.
 oneflash_kernels(sm90_forward KERNEL sm90::Forward SOURCE sm90/forward.cuh LAYOUT sm90::Layout
@@ -35,7 +35,7 @@ oneflash_kernels(sm90_forward KERNEL sm90::Forward SOURCE sm90/forward.cuh LAYOU
                  FEATURES ${sequences} ${appended} cache_leftpad fp8 descales SPECS
   "${d64} rows=192 columns=128 stages=4 resident_stages=3"
   "${d128} rows=192 columns=80 stages=4 resident_stages=2"
-  "${d256} rows=128 columns=128 registers=240 carry_blocks=8")
+  "${d256} rows=128 columns=128 registers=240 promotion_blocks=8")
 oneflash_kernels(sm90_widen_values KERNEL sm90::WidenValues SOURCE sm90/fp8_values.cuh
                  LAYOUT common::PortionLayout LAYOUT_SOURCE common/params.h SM 90 90)
 oneflash_kernels(sm90_transpose_values KERNEL sm90::TransposeValues SOURCE sm90/fp8_values.cuh
@@ -48,18 +48,18 @@ set(dkv "dk=1 dv=1 rows=128 registers=240")
 _oneflash_sm90_kernels(sm90_backward Backward backward FEATURES deterministic SPECS
   "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2 step_cycles=2350"
   "${d64} dq=1 rows=192 columns=96 stages=4 resident_stages=2 step_cycles=2390"
-  "${d96} ${dq} columns=128 stages=3 second_stages=2"
-  "${d128} ${dq} columns=128 stages=3 second_stages=2"
+  "${d96} ${dq} columns=128 stages=3 vdo_stages=2"
+  "${d128} ${dq} columns=128 stages=3 vdo_stages=2"
   "${d192v128} ${dq} columns=64 stages=3"
-  "${d256} ${dq} columns=64 second_stages=1")
+  "${d256} ${dq} columns=64 vdo_stages=1")
 _oneflash_sm90_kernels(sm90_backward Backward backward SPECS
   "${d64} ${dkv} columns=128 stages=4 resident_stages=2 overlap=1 prefetch=4"
   "${d96} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d192v128} ${dk} columns=64 stages=3"
   "${d192v128} ${dv} columns=96"
-  "${d256} ${dk} columns=64 second_stages=1 registers=240"
-  "${d256} ${dv} columns=64 stages=3 second_stages=2")
+  "${d256} ${dk} columns=64 vdo_stages=1 registers=240"
+  "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
                        FEATURES ${score_mods} ${masks} deterministic center_keys dbias SPECS
   "${d64} ${dq} columns=64 stages=4 resident_stages=2"
@@ -72,15 +72,15 @@ _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2 prefetch=4"
   "${d128} ${dkv} columns=64 stages=3 prefetch=4 streams_bias=1"
   "${d256} ${dk} columns=32 stages=3"
-  "${d256} ${dv} columns=64 stages=3 second_stages=2")
+  "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
 
 _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward SPECS
-  "${d64} ${dkv} adds_dq=1 columns=128 stages=3 second_stages=2 prefetch=2"
+  "${d64} ${dkv} adds_dq=1 columns=128 stages=3 vdo_stages=2 prefetch=2"
   "${d96} ${dkv} adds_dq=1 columns=64 stages=3"
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3")
 # It has no registers for the score mods.
 _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward TAG options FEATURES ${masks} SPECS
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3 prefetch=2")
 
-oneflash_kernels(sm90_add_heads KERNEL sm90::AddHeads SOURCE sm90/add_heads.cuh
-                 LAYOUT sm90::AddHeadsLayout LAYOUT_SOURCE sm90/layout.h SM 90 90 DTYPES bf16 f16)
+oneflash_kernels(sm90_gqa_reduce KERNEL sm90::GqaReduce SOURCE sm90/gqa_reduce.cuh
+                 LAYOUT sm90::GqaReduceLayout LAYOUT_SOURCE sm90/layout.h SM 90 90 DTYPES bf16 f16)

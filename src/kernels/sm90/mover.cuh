@@ -23,9 +23,9 @@ OF_DEVICE void load_panels(uint32_t address, const TensorMap& map, BoxOrigin at,
 // Waits for the announcement of the block's `count`th tile.
 template <KernelSpec kSpec>
 OF_DEVICE const Tile& announced_tile(typename Layout<kSpec>::Shared& shared, uint32_t count) {
-  const auto cursor = tile::RingCursor<Layout<kSpec>::kTiles>::at(count);
-  ptx::barrier_wait(shared.tile_announced[cursor.stage], cursor.filled_parity());
-  return shared.tiles[cursor.stage];
+  const auto state = tile::PipelineState<Layout<kSpec>::kTiles>::at(count);
+  ptx::barrier_wait(shared.tile_announced[state.stage], state.full_parity());
+  return shared.tiles[state.stage];
 }
 
 template <KernelSpec kSpec>
@@ -45,27 +45,27 @@ class Mover {
         exists ? await_clear_sums(params, tile.item) : ptx::barrier_arrive(shared.tiles_ended);
       }
       OF_NO_UNROLL
-      for (int group = 0; group < L::kGroups; ++group) {
-        reclaim(params, shared, count, group);
-        uint64_t& filled = shared.resident_ring[group].filled[stage];
+      for (int warpgroup = 0; warpgroup < L::kWarpgroups; ++warpgroup) {
+        reclaim(params, shared, count, warpgroup);
+        uint64_t& full = shared.resident_pipeline[warpgroup].full[stage];
         if (exists) {
-          load_residents(params, tile, group, shared.resident[stage][group], filled);
+          load_residents(params, tile, warpgroup, shared.resident[stage][warpgroup], full);
         } else {
-          ptx::barrier_arrive(filled);
+          ptx::barrier_arrive(full);
         }
       }
       if (kSpec.adds_dq && count != 0) report_added(params, shared, count - 1);
     }
     OF_NO_UNROLL
-    for (int n = 0; n < L::kGroups * (kSpec.resident_stages - 1); ++n) {
-      reclaim(params, shared, count + n / L::kGroups, n % L::kGroups);
+    for (int n = 0; n < L::kWarpgroups * (kSpec.resident_stages - 1); ++n) {
+      reclaim(params, shared, count + n / L::kWarpgroups, n % L::kWarpgroups);
     }
   }
 
   // Brings a tile's resident operands into L2.
   OF_DEVICE static void prefetch(const Params& params, const Tile& tile) {
     OF_NO_UNROLL
-    for (int box = 0; box < L::kGroups * L::kResidents; ++box) {
+    for (int box = 0; box < L::kWarpgroups * L::kResidents; ++box) {
       const int which = box % L::kResidents;
       BoxOrigin at = resident_origin(params.resident[which], tile, box / L::kResidents);
       for (; at.column < (which == 0 ? kSpec.head_dim : kSpec.value_dim);
@@ -85,33 +85,33 @@ class Mover {
   // The consumers leave this to the mover, because its fence takes long.
   OF_DEVICE static void report_added(const Params& params, typename L::Shared& shared,
                                      uint32_t count) {
-    const auto cursor = tile::RingCursor<2>::at(count);
-    ptx::barrier_wait(shared.tile_added[cursor.stage], cursor.filled_parity());
+    const auto state = tile::PipelineState<2>::at(count);
+    ptx::barrier_wait(shared.tile_added[state.stage], state.full_parity());
     const WorkItem& item = shared.tiles[count % L::kTiles].item;
     DqProgress<kSpec>(params, item, item.head).advance();
   }
 
   // Frees a warpgroup's buffer for the `count`th tile, storing the results that it holds.
   OF_DEVICE static void reclaim(const Params& params, typename L::Shared& shared, uint32_t count,
-                                int group) {
+                                int warpgroup) {
     if (count < kSpec.resident_stages) return;
-    const auto cursor = tile::RingCursor<kSpec.resident_stages>::at(count);
-    ptx::barrier_wait(shared.resident_ring[group].drained[cursor.stage], cursor.drained_parity());
+    const auto state = tile::PipelineState<kSpec.resident_stages>::at(count);
+    ptx::barrier_wait(shared.resident_pipeline[warpgroup].empty[state.stage], state.empty_parity());
     const WorkItem& item = shared.tiles[(count - kSpec.resident_stages) % L::kTiles].item;
-    if (!L::kStagesResults || item.row + group * kGroupRows < 0) return;
-    if (kByKeys && params.group_parts > 1) return;  // the consumers write those themselves
-    const uint32_t address = ptx::shared_address(&shared.resident[cursor.stage][group]);
-    store_result<0>(params, item, group, address);
-    store_result<1>(params, item, group, address);
+    if (!L::kStagesResults || item.row + warpgroup * kWarpgroupRows < 0) return;
+    if (kByKeys && params.gqa_splits > 1) return;  // the consumers write those themselves
+    const uint32_t address = ptx::shared_address(&shared.resident[state.stage][warpgroup]);
+    store_result<0>(params, item, warpgroup, address);
+    store_result<1>(params, item, warpgroup, address);
     ptx::bulk_commit();
     ptx::bulk_wait_read<0>();
   }
 
   template <int kWhich>
-  OF_DEVICE static void store_result(const Params& params, const WorkItem& item, int group,
+  OF_DEVICE static void store_result(const Params& params, const WorkItem& item, int warpgroup,
                                      uint32_t address) {
     using Result = typename L::template Result<kWhich>;
-    BoxOrigin at = origin(params.results[kWhich], item, group);
+    BoxOrigin at = origin(params.results[kWhich], item, warpgroup);
     OF_UNROLL
     for (int panel = 0; panel < (L::has_result(kWhich) ? Result::kPanels : 0); ++panel) {
       at.column = panel * tile::kPanelWidth / 2;
@@ -121,31 +121,32 @@ class Mover {
   }
 
   // A warpgroup whose rows lie before the sequence gets the first rows.
-  OF_DEVICE static BoxOrigin origin(const MappedTensor& tensor, const WorkItem& item, int group) {
+  OF_DEVICE static BoxOrigin origin(const MappedTensor& tensor, const WorkItem& item,
+                                    int warpgroup) {
     const SequenceSpan& span = item.rows(kByKeys);
     BoxOrigin at = tensor.origin(span.entry, span.start, span.length, item.head);
-    at.row += max_of(item.row + group * kGroupRows, 0);
+    at.row += max_of(item.row + warpgroup * kWarpgroupRows, 0);
     return at;
   }
 
   OF_DEVICE static BoxOrigin resident_origin(const MappedTensor& tensor, const Tile& tile,
-                                             int group) {
-    BoxOrigin at = origin(tensor, tile.item, group);
+                                             int warpgroup) {
+    BoxOrigin at = origin(tensor, tile.item, warpgroup);
     if (kByKeys) at.head = tile.resident_head;
     return at;
   }
 
-  OF_DEVICE static void load_residents(const Params& params, const Tile& tile, int group,
-                                       typename L::Resident& target, uint64_t& filled) {
+  OF_DEVICE static void load_residents(const Params& params, const Tile& tile, int warpgroup,
+                                       typename L::Resident& target, uint64_t& full) {
     const uint32_t address = ptx::shared_address(&target);
-    ptx::barrier_arrive_expecting(filled, L::kResidentBytes);
-    load_panels<typename L::ResidentFirst, L::kElementBytes>(
-        address, params.resident[0].map, resident_origin(params.resident[0], tile, group), filled,
+    ptx::barrier_arrive_expecting(full, L::kResidentBytes);
+    load_panels<typename L::ResidentQk, L::kElementBytes>(
+        address, params.resident[0].map, resident_origin(params.resident[0], tile, warpgroup), full,
         ptx::Eviction::kFirst);
     if constexpr (L::kResidents == 2) {
-      load_panels<typename L::ResidentSecond, L::kElementBytes>(
-          address + L::ResidentFirst::kBytes, params.resident[1].map,
-          resident_origin(params.resident[1], tile, group), filled, ptx::Eviction::kFirst);
+      load_panels<typename L::ResidentVdo, L::kElementBytes>(
+          address + L::ResidentQk::kBytes, params.resident[1].map,
+          resident_origin(params.resident[1], tile, warpgroup), full, ptx::Eviction::kFirst);
     }
   }
 };

@@ -33,9 +33,9 @@ class Planner {
     uint32_t last_early = params.early_items - 1;  // no index is above it once the block has waited
     for (uint32_t count = 0;; index = claim_next(params.schedule, index)) {
       if (ptx::any(index > last_early)) {
-        ptx::await_earlier_kernels();
+        ptx::pdl_wait();
         ptx::forget_cached_global();  // a late value may share its line with an early one
-        ptx::admit_next_kernel();
+        ptx::pdl_launch_dependents();
         last_early = UINT32_MAX;
       }
       Tile& tile = shared.tiles[count % L::kTiles];
@@ -73,7 +73,7 @@ class Planner {
     const Range rows{max_of(item.row, 0), min_of(item.row + kSpec.rows, span.length)};
     tile.item = item;
     tile.seen = band_of<kSpec>(problem, item.sequence).template seen_by_any<kByKeys>(rows);
-    if (kByKeys) tile.resident_head = item.head / params.group_parts;
+    if (kByKeys) tile.resident_head = item.head / params.gqa_splits;
     if (!kByKeys) tile.lse = problem.lse.at<float>(span.entry, span.start, item.head);
     if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
     if (kSpec.adds_dq) {
@@ -83,13 +83,13 @@ class Planner {
               problem,
               first_block(problem.queries, item.sequence.queries, item.batch, kSpec.columns), 0);
     }
-    if constexpr (L::kNarrow) {
+    if constexpr (L::kFp8) {
       const int32_t kv_head = item.head / problem.group;
       tile.scale = problem.scale * tile::descale_of(problem.q_descale, item.batch, kv_head) *
                    tile::descale_of(problem.k_descale, item.batch, kv_head);
       tile.value_descale = tile::descale_of(problem.v_descale, item.batch, kv_head);
     }
-    if constexpr (L::kNarrowSum) {
+    if constexpr (L::kFp8Pv) {
       tile.value_block = static_cast<int32_t>(
           first_block(problem.keys, item.sequence.keys, item.batch, kSpec.columns));
     }

@@ -7,23 +7,23 @@
 
 namespace oneflash::sm90 {
 
-// Sets up the barriers and gives each warp its role. `consume(consumer)` is the kernel proper.
-template <KernelSpec kSpec, typename Consume>
-OF_DEVICE void run_roles(const Params& params, Consume consume) {
+// Sets up the barriers and gives each warp its role. `mainloop(consumer)` is the kernel proper.
+template <KernelSpec kSpec, typename Mainloop>
+OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
   using L = Layout<kSpec>;
   auto& shared = ptx::shared_memory<typename L::Shared>();
-  const auto init = [](auto& ring, uint32_t draining_warps) {
-    for (uint64_t& barrier : ring.filled) ptx::barrier_init(barrier, 1);
-    for (uint64_t& barrier : ring.drained) ptx::barrier_init(barrier, draining_warps);
+  const auto init = [](auto& pipeline, uint32_t releasing_warps) {
+    for (uint64_t& barrier : pipeline.full) ptx::barrier_init(barrier, 1);
+    for (uint64_t& barrier : pipeline.empty) ptx::barrier_init(barrier, releasing_warps);
   };
   if (ptx::thread_index() == 0) {
-    for (auto& ring : shared.resident_ring) init(ring, 4);
-    init(shared.first_ring, 4 * L::kGroups);
-    init(shared.second_ring, 4 * L::kGroups);
+    for (auto& pipeline : shared.resident_pipeline) init(pipeline, 4);
+    init(shared.qk_pipeline, 4 * L::kWarpgroups);
+    init(shared.vdo_pipeline, 4 * L::kWarpgroups);
     for (uint64_t& barrier : shared.tile_announced) ptx::barrier_init(barrier, 1);
     ptx::barrier_init(shared.tile_wanted, 1);
     if constexpr (kSpec.adds_dq) {
-      for (uint64_t& barrier : shared.tile_added) ptx::barrier_init(barrier, 4 * L::kGroups);
+      for (uint64_t& barrier : shared.tile_added) ptx::barrier_init(barrier, 4 * L::kWarpgroups);
       ptx::barrier_init(shared.tiles_ended, 1);
       ptx::barrier_init(shared.sweeper_ended, 1);
     }
@@ -34,8 +34,8 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
   }
   ptx::sync_block();
   if (params.early_items == 0) {  // otherwise the planner does this, after those
-    if (!params.runs_beside) ptx::await_earlier_kernels();
-    ptx::admit_next_kernel();
+    if (!params.runs_beside) ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
   }
 
   // The shuffle lets the compiler keep all that follows from the warp in uniform registers.
@@ -51,12 +51,12 @@ OF_DEVICE void run_roles(const Params& params, Consume consume) {
     } else if constexpr (kSpec.adds_dq) {
       Sweeper<kSpec>::run(params, shared);
     } else if (params.runs_beside) {
-      ptx::await_earlier_kernels();  // so that this kernel's end implies theirs
+      ptx::pdl_wait();  // so that this kernel's end implies theirs
     }
   } else {
     ptx::grow_registers<L::kConsumerRegisters>();
     Consumer<kSpec> consumer(shared, warp / 4 - 1);
-    consume(consumer);
+    mainloop(consumer);
   }
 }
 

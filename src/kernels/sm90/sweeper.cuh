@@ -33,10 +33,10 @@ class Sweeper {
   }
 
  private:
-  static constexpr int kWarps = 4 * Layout<kSpec>::kGroups;  // of the consumers
+  static constexpr int kWarps = 4 * Layout<kSpec>::kWarpgroups;  // of the consumers
 
   // A lane's part of a square.
-  struct Share {
+  struct SquarePart {
     tile::Floats4 left;
     tile::Floats4 right;
 
@@ -105,7 +105,7 @@ class Sweeper {
     const SequenceSpan& span = item.sequence.queries;
     const Tensor& dq = problem.grad.dq;
     const int lane = ptx::fresh_lane();
-    const Share* source = reinterpret_cast<const Share*>(sums) + lane;
+    const SquarePart* source = reinterpret_cast<const SquarePart*>(sums) + lane;
     int32_t row = item.row + lane / 2 % 8;
     int32_t column = lane / 16 * 8 + lane % 2 * 4;
     uint16_t* target = dq.at<uint16_t>(span.entry, span.start + row, item.head, column);
@@ -113,13 +113,13 @@ class Sweeper {
     int32_t columns_left = problem.head_dim - column;
     OF_NO_UNROLL
     for (int square = 0; square < 4 * kWarps;) {
-      Share shares[kSquaresAtOnce];
+      SquarePart parts[kSquaresAtOnce];
       OF_UNROLL
-      for (int n = 0; n < kSquaresAtOnce; ++n) shares[n] = source[32 * n];
+      for (int n = 0; n < kSquaresAtOnce; ++n) parts[n] = source[32 * n];
       OF_UNROLL
       for (int i = 0; i < 2 * kSquaresAtOnce; ++i) {
         const int half = i % 2;
-        const tile::Words2 words = shares[i / 2].row(half, problem.scale);
+        const tile::Words2 words = parts[i / 2].row(half, problem.scale);
         if (8 * half < rows_left && i / 2 * 16 < columns_left) {
           *reinterpret_cast<tile::Words2*>(target + 8 * half * dq.row_stride + i / 2 * 16) = words;
         }

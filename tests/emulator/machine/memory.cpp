@@ -271,9 +271,9 @@ uint32_t shared_address(const void* pointer) {
   return address;
 }
 
-void await_earlier_kernels() { emulator::earlier_kernels.await(); }
+void pdl_wait() { emulator::earlier_kernels.await(); }
 
-void admit_next_kernel() { emulator::earlier_kernels.admit(); }
+void pdl_launch_dependents() { emulator::earlier_kernels.admit(); }
 
 void begin_guessing() { emulator::earlier_kernels.begin_guessing(); }
 

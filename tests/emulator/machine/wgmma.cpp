@@ -14,7 +14,7 @@
 namespace oneflash::emulator {
 namespace {
 
-constexpr int kGroupThreads = 128;
+constexpr int kWarpgroupThreads = 128;
 constexpr int kRows = 64;
 constexpr int kMaxColumns = 256;
 constexpr int kMaxDepth = 32;
@@ -110,7 +110,7 @@ void add_fp8_products(float* sums, int columns, const Operand& a, int row, const
 struct Product {
   WgmmaInstruction instruction;
   uint64_t batch;
-  float* d[kGroupThreads];
+  float* d[kWarpgroupThreads];
   uint32_t a_words[kRows][8];
 
   static int row_of(int thread, int half) { return thread / 32 * 16 + thread % 32 / 4 + 8 * half; }
@@ -166,7 +166,7 @@ class Warpgroup final : Waitable {
     if (!(product.instruction == instruction) || product.batch != member.batches) {
       fault("the warpgroup's threads disagree about a wgmma");
     }
-    const int thread = here.thread % kGroupThreads;
+    const int thread = here.thread % kWarpgroupThreads;
     product.d[thread] = d;
     for (int i = 0; a != nullptr && i < 4; ++i) {
       product.a_words[Product::row_of(thread, i % 2)][thread % 4 + i / 2 * 4] = a[i];
@@ -176,7 +176,7 @@ class Warpgroup final : Waitable {
   void commit() {
     const uint64_t batch = self().batches++;
     if (batch - committed_ == commits_.size()) commits_.push_back(0);
-    if (++commits_[batch - committed_] < kGroupThreads) return;
+    if (++commits_[batch - committed_] < kWarpgroupThreads) return;
     commits_.pop_front();
     ++committed_;
     wake_all();
@@ -208,9 +208,9 @@ class Warpgroup final : Waitable {
     bool fenced = false;
   };
 
-  Member& self() { return members_[here.thread % kGroupThreads]; }
+  Member& self() { return members_[here.thread % kWarpgroupThreads]; }
 
-  std::array<Member, kGroupThreads> members_{};
+  std::array<Member, kWarpgroupThreads> members_{};
   std::deque<Product> products_;  // issued and not yet executed
   uint64_t executed_ = 0;
   uint64_t committed_ = 0;   // batches that every thread has committed
@@ -218,9 +218,9 @@ class Warpgroup final : Waitable {
 };
 
 struct Warpgroups final : Unit {
-  std::array<Warpgroup, kMaxThreads / kGroupThreads> all;
+  std::array<Warpgroup, kMaxThreads / kWarpgroupThreads> all;
 
-  Warpgroup& own() { return all[here.thread / kGroupThreads]; }
+  Warpgroup& own() { return all[here.thread / kWarpgroupThreads]; }
 
   void start_block() override {
     if (here.launch->architecture == 90) all.fill({});

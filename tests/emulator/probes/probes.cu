@@ -92,8 +92,8 @@ struct Math : Probe<256> {
 
 struct WidenE4m3 : Probe<256> {
   OF_DEVICE static void run(const Params& params) {
-    ptx::await_earlier_kernels();
-    ptx::admit_next_kernel();
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
     const uint32_t results[] = {
         ptx::widen_e4m3(static_cast<uint16_t>(params.in[ptx::thread_index()]))};
     report(params, results);

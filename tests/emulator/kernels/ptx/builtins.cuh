@@ -76,9 +76,9 @@ inline float atomic_add(float* target, float value) {
   return old;
 }
 
-OF_EXPORTED void await_earlier_kernels();
+OF_EXPORTED void pdl_wait();
 OF_EXPORTED void begin_guessing();
-OF_EXPORTED void admit_next_kernel();
+OF_EXPORTED void pdl_launch_dependents();
 
 inline int lowest_set_bit(uint32_t bits) { return __builtin_ctz(bits); }
 

@@ -1,7 +1,8 @@
-// Cuts the batch's keys into equal shares, from lengths that only the device knows.
+// Split-KV, balanced from lengths that only the device knows.
 //
-// Work is laid out on a line: for each sequence and each group of its rows, a fixed charge for
-// starting, then one unit for each block of keys. Every thread block measures the line for itself.
+// The batch's work is counted in blocks of keys, sequence after sequence, plus kCharge for starting
+// on each: cost[b] = kCharge + blocks[b]. With size = ceil(sum(cost) / splits), split s takes
+// [s * size, (s + 1) * size) of the prefix sum. Every thread block works that out for itself.
 #pragma once
 
 #include "core/visibility.h"
@@ -11,14 +12,14 @@
 namespace oneflash::decode {
 
 // Some blocks of one sequence's keys, for some of its rows.
-struct Piece {
+struct Segment {
   int32_t batch;
   Sequence sequence;
-  int32_t row;  // the team's first
+  int32_t row;  // the split's first
   Range keys;   // those that any query sees
   Range blocks;
-  bool continues;        // an earlier team has the blocks before
-  int32_t later_blocks;  // left to the teams that follow
+  bool continues;        // an earlier split has the blocks before
+  int32_t later_blocks;  // left to the splits that follow
   int32_t share;         // what each of those can take
 
   OF_DEVICE bool is_whole() const { return !continues && later_blocks == 0; }
@@ -37,21 +38,21 @@ struct Piece {
   }
 
   // For the thread that leads. Returns whether there was anything to note.
-  OF_DEVICE bool note_join(const Params& params, int32_t team) const {
-    if (!params.splits || continues || (is_whole() && !params.joins_by_sequence)) return false;
-    params.joins[params.joins_by_sequence ? batch : team] = {
-        batch, row, team, is_whole() ? 0 : 1 + ceil_div(later_blocks, share)};
+  OF_DEVICE bool note_combine(const Params& params, int32_t split) const {
+    if (!params.split_kv || continues || (is_whole() && !params.combines_by_sequence)) return false;
+    params.combines[params.combines_by_sequence ? batch : split] = {
+        batch, row, split, is_whole() ? 0 : 1 + ceil_div(later_blocks, share)};
     return true;
   }
 };
 
 template <KernelSpec kSpec>
-class Share {
+class SplitKv {
  public:
   using L = Layout<kSpec>;
   using Position = typename L::Position;
 
-  // A team's part of the line, and a sequence in or shortly before which it starts.
+  // A split's part of the prefix sum, and a sequence in or shortly before which it starts.
   struct Span {
     int32_t sequence;
     Position position;  // of that sequence
@@ -61,41 +62,41 @@ class Share {
   };
 
   // The whole thread block takes part. Unless it `guesses`, this waits for the earlier kernels.
-  OF_DEVICE static Span find(const Params& params, int32_t team, bool guesses) {
+  OF_DEVICE static Span find(const Params& params, int32_t split, bool guesses) {
     const Span span =
-        params.splits ? search(params, team, guesses) : Span{team, 0, 0, INT32_MAX, {}};
+        params.split_kv ? search(params, split, guesses) : Span{split, 0, 0, INT32_MAX, {}};
     if (!guesses) {
-      ptx::await_earlier_kernels();
-      ptx::admit_next_kernel();
+      ptx::pdl_wait();
+      ptx::pdl_launch_dependents();
     }
     return span;
   }
 
-  // Calls `visit(piece)` for each piece, and stops with false if that returns false. Where each
-  // thread measured one sequence at most, the first piece takes no reading of its own.
+  // Calls `visit(segment)` for each segment, and stops with false if that returns false. Where each
+  // thread measured one sequence at most, the first segment takes no reading of its own.
   template <typename Visit>
-  OF_DEVICE static bool for_each_piece(const Params& params, Span span, Visit visit) {
+  OF_DEVICE static bool for_each_segment(const Params& params, Span span, Visit visit) {
     const auto share = static_cast<int32_t>(min_of<Position>(span.end - span.begin, INT32_MAX));
     const uint32_t first_sequence = span.sequence;
     for (uint32_t index = first_sequence;
          index < static_cast<uint32_t>(params.problem.batch) && span.position < span.end;
-         index += params.splits ? 1 : params.teams.value()) {
+         index += params.split_kv ? 1 : params.splits.value()) {
       const auto batch = static_cast<int32_t>(index);
       const Work work =
-          params.splits && index == first_sequence ? shared().start_work : measure(params, batch);
+          params.split_kv && index == first_sequence ? shared().start_work : measure(params, batch);
       const int32_t groups = !is_plain(kSpec) ? work.groups : 1;
       for (int32_t group = 0; group < groups && span.position < span.end; ++group) {
         const Position first = span.position + kCharge;
         const Position last = first + work.blocks.size();
-        if (params.splits) span.position = last;
+        if (params.split_kv) span.position = last;
         const Position begin = max_of(first, span.begin);
         const Position end = min_of(last, span.end);
         if (end <= begin) continue;
         const auto later_blocks = static_cast<int32_t>(last - end);
         const Range blocks{work.blocks.begin + static_cast<int32_t>(begin - first),
                            work.blocks.end - later_blocks};
-        if (!visit(Piece{batch, work.sequence, group * params.team_rows(), work.keys, blocks,
-                         begin != first, later_blocks, share})) {
+        if (!visit(Segment{batch, work.sequence, group * params.split_rows(), work.keys, blocks,
+                           begin != first, later_blocks, share})) {
           return false;
         }
       }
@@ -104,7 +105,7 @@ class Share {
   }
 
  private:
-  static constexpr Position kLeastShare = 2;
+  static constexpr Position kLeastSplitCost = 2;
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
@@ -115,7 +116,7 @@ class Share {
     const int32_t queries = work.sequence.queries.length;
     if (problem.queries.packed() || problem.queries.used.present()) {
       work.groups =
-          work.sequence.valid() ? ceil_div(queries * problem.group, params.team_rows()) : 0;
+          work.sequence.valid() ? ceil_div(queries * problem.group, params.split_rows()) : 0;
     }
     if (work.sequence.valid() && queries != 0) {
       work.keys =
@@ -126,7 +127,7 @@ class Share {
   }
 
   // Also leaves the work of the span's sequence in shared memory.
-  OF_DEVICE static Span search(const Params& params, int32_t team, bool guesses) {
+  OF_DEVICE static Span search(const Params& params, int32_t split, bool guesses) {
     const int32_t batch = params.problem.batch;
     const int thread = ptx::thread_index();
     const int32_t each = ceil_div<uint32_t>(batch, L::kThreads);
@@ -135,7 +136,7 @@ class Share {
     Work work{};
     OF_NO_UNROLL
     for (int32_t index = mine.end - 1; index >= mine.begin; --index) {
-      if (!guesses) ptx::await_earlier_kernels();  // here, after the loop's set-up
+      if (!guesses) ptx::pdl_wait();  // here, after the loop's set-up
       work = measure(params, index);
       cost += Position{work.groups} * (kCharge + work.blocks.size());
     }
@@ -159,12 +160,12 @@ class Share {
       if (warp == thread / 32) position += total;
       total += shared().warp_costs[warp];
     }
-    // Every team pays the first charge anyway, so that one is left off the line.
+    // Every split pays the first charge anyway, so that one is left out.
     const Position last = max_of<Position>(total - kCharge - 1, 0);
-    const Position quotient = last <= INT32_MAX ? params.teams.quotient(static_cast<int32_t>(last))
-                                                : last / params.teams.value();
-    const Position size = max_of<Position>(quotient + 1, kLeastShare);
-    const Position begin = kCharge + team * size;
+    const Position quotient = last <= INT32_MAX ? params.splits.quotient(static_cast<int32_t>(last))
+                                                : last / params.splits.value();
+    const Position size = max_of<Position>(quotient + 1, kLeastSplitCost);
+    const Position begin = kCharge + split * size;
     if (position <= begin && begin < position + cost) {
       shared().start_sequence = mine.begin;
       shared().start_position = position;

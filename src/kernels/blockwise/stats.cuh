@@ -5,12 +5,12 @@
 
 namespace oneflash::blockwise {
 
-struct QueryTerms {
+struct QueryStats {
   float lse;
   float delta;
 
-  // A query past the end gets the terms of the last, and must be given no weight.
-  OF_DEVICE static QueryTerms read(const Problem& problem, const SequenceSpan& span, int32_t query,
+  // A query past the end gets the stats of the last, and must be given no weight.
+  OF_DEVICE static QueryStats read(const Problem& problem, const SequenceSpan& span, int32_t query,
                                    int32_t head) {
     const int32_t token = span.start + min_of(query, span.length - 1);
     return {*problem.lse.at<const float>(span.entry, token, head),
@@ -19,67 +19,66 @@ struct QueryTerms {
 };
 
 // Where rows are queries, a lane keeps those of its two.
-class RowTermReader {
+class RowStatsReader {
  public:
-  OF_DEVICE RowTermReader(const Params& params, const WorkItem& item, int32_t row) {
+  OF_DEVICE RowStatsReader(const Params& params, const WorkItem& item, int32_t row) {
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const QueryTerms read =
-          QueryTerms::read(params.problem, item.sequence.queries, row + 8 * half, item.head);
+      const QueryStats read =
+          QueryStats::read(params.problem, item.sequence.queries, row + 8 * half, item.head);
       const bool exists = row + 8 * half < item.sequence.queries.length;
-      terms_.references[half] = exists ? attention::reference_of(read.lse) : kInfinity;
-      terms_.deltas[half] = params.measures_delta ? 0.0F : read.delta;
+      stats_.lses[half] = exists ? attention::lse_log2_of(read.lse) : kInfinity;
+      stats_.deltas[half] = params.measures_delta ? 0.0F : read.delta;
     }
-    huge_ = ptx::any(attention::is_huge(terms_.references[0]) ||
-                     attention::is_huge(terms_.references[1]));
+    huge_ = ptx::any(attention::is_huge(stats_.lses[0]) || attention::is_huge(stats_.lses[1]));
   }
 
-  OF_DEVICE const attention::RowTerms& terms() const { return terms_; }
+  OF_DEVICE const attention::RowStats& stats() const { return stats_; }
   OF_DEVICE bool huge() const { return huge_; }
 
  private:
-  attention::RowTerms terms_;
+  attention::RowStats stats_;
   bool huge_;
 };
 
 // Where columns are queries, a thread fetches one query's a block ahead and then publishes them in
 // shared memory. A barrier must come between publishing and use.
 template <int kColumns>
-class ColumnTermReader {
+class ColumnStatsReader {
  public:
-  OF_DEVICE explicit ColumnTermReader(TermBuffers<kColumns>& buffers) : buffers_(buffers) {}
+  OF_DEVICE explicit ColumnStatsReader(StatsBuffers<kColumns>& buffers) : buffers_(buffers) {}
 
   OF_DEVICE void fetch(const Problem& problem, const Task& task, const Block& block) {
-    fetched_ = QueryTerms::read(problem, task.item.sequence.queries,
+    fetched_ = QueryStats::read(problem, task.item.sequence.queries,
                                 block.column + ptx::thread_index() % kColumns, block.head);
   }
 
   OF_DEVICE void publish() {
     buffer_ ^= 1;
     if (ptx::thread_index() >= kColumns) return;
-    const int slot = attention::ColumnTerms::slot(ptx::thread_index());
-    buffers_.references[buffer_][slot] = attention::reference_of(fetched_.lse);
+    const int slot = attention::ColumnStats::slot(ptx::thread_index());
+    buffers_.lses[buffer_][slot] = attention::lse_log2_of(fetched_.lse);
     buffers_.deltas[buffer_][slot] = fetched_.delta;
   }
 
   // From column `first` of the block, a multiple of 16.
-  OF_DEVICE attention::ColumnTerms terms(int first = 0) const {
-    return {buffers_.references[buffer_] + first, buffers_.deltas[buffer_] + first};
+  OF_DEVICE attention::ColumnStats stats(int first = 0) const {
+    return {buffers_.lses[buffer_] + first, buffers_.deltas[buffer_] + first};
   }
 
   OF_DEVICE bool huge() const {
     bool found = false;
     OF_UNROLL
     for (int first = 0; first < kColumns; first += 32) {
-      found |= attention::is_huge(buffers_.references[buffer_][first + tile::lane()]);
+      found |= attention::is_huge(buffers_.lses[buffer_][first + tile::lane()]);
     }
     return ptx::any(found);
   }
 
  private:
-  TermBuffers<kColumns>& buffers_;
+  StatsBuffers<kColumns>& buffers_;
   int buffer_ = 0;
-  QueryTerms fetched_{};
+  QueryStats fetched_{};
 };
 
 }  // namespace oneflash::blockwise

@@ -1,18 +1,18 @@
-// With few key heads, a kernel that owns rows of dk and dv has too few tiles to fill the GPU. Each
-// group of query heads is then cut into parts that count as key heads of their own, and whose
-// float32 gradients are added up afterwards, in a fixed order.
+// GQA split: with few key heads, a kernel that owns rows of dk and dv has too few tiles to fill the
+// GPU. Each group of query heads is then cut into parts that count as key heads of their own, and
+// whose float32 gradients are added up afterwards, in a fixed order.
 #pragma once
 
 #include "plan/shared_steps.h"
 
 namespace oneflash::plan {
 
-class GroupParts {
+class GqaSplit {
  public:
   static constexpr int32_t kPadding = 16;  // the parts' rows are a multiple of this long
 
   // `count` divides the group. The gradients are aligned, and have 16 bits.
-  GroupParts(Builder& builder, const Problem& problem, int32_t count);
+  GqaSplit(Builder& builder, const Problem& problem, int32_t count);
 
   // Its key head h reads head h / count of k and v.
   const Problem& problem() const { return parted_; }

@@ -1,5 +1,5 @@
 // Adds up each `parts` neighbouring heads of a float32 tensor into an aligned 16-bit one; see
-// plan/group_parts.h.
+// plan/gqa_split.h.
 #pragma once
 
 #include "kernels/common/grid.cuh"
@@ -8,14 +8,14 @@
 namespace oneflash::sm90 {
 
 template <KernelSpec kSpec>
-struct AddHeads {
-  using Layout = AddHeadsLayout<kSpec>;
-  using Params = AddHeadsParams;
+struct GqaReduce {
+  using Layout = GqaReduceLayout<kSpec>;
+  using Params = GqaReduceParams;
 
   OF_DEVICE static void run(const Params& params) {
     const common::Extents& extents = params.extents;
     const int32_t pieces = extents.columns / 8;
-    common::start_early();
+    common::pdl_begin();
     for (int64_t index = common::grid_thread(); index < extents.vectors() * pieces;
          index += common::grid_threads()) {
       const auto place = common::VectorPlace::of(index / pieces, extents.rows, extents.heads);
