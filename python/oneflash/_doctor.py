@@ -21,6 +21,7 @@ from oneflash._activate import is_alias
 Findings = dict[str, Any]
 
 _TOLERANCE = 5e-3  # float16 results of size 1 to 3
+_HANDED_OVER = "flash-attn's functions are handed to torch's attention"
 _DISTRIBUTIONS = {
     "flash_attn": "flash-attn",
     "flash_attn_2_cuda": "flash-attn",
@@ -75,6 +76,21 @@ def _try_device(gpu: int | None) -> Findings:
     return {"ok": error <= _TOLERANCE, "detail": f"largest error {error:.1e}"}
 
 
+def _handovers() -> list[str]:
+    """For each of torch's devices on which flash-attn's names use torch's attention, the reason."""
+    try:
+        import torch
+
+        from oneflash._torch import handover
+    except Exception:  # no torch, or one that other findings speak of
+        return []
+    devices = [torch.device("cpu")]
+    for kind in ("cuda", "xpu", "mps"):
+        module = getattr(torch, kind)
+        devices += [torch.device(kind, index) for index in range(module.device_count())]
+    return list(filter(None, map(handover.device_reason, devices)))
+
+
 def _owner(module: str) -> Findings:
     spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
@@ -103,6 +119,7 @@ def _advice(found: Findings) -> Iterator[tuple[bool, str]]:
             yield True, f"A small call failed on {device['device']}: {device['check']['detail']}"
     if forced := found["environment"].get("ONEFLASH_BACKEND"):
         yield False, f"ONEFLASH_BACKEND={forced} makes every other back end's calls fail: unset it."
+    yield from ((False, f"{_HANDED_OVER}: {why}.") for why in found["handed_to_torch"])
     torch_version = found["versions"]["torch"]
     if torch_version and [int(part) for part in torch_version.split(".")[:2]] < [2, 4]:
         yield True, f"torch is {torch_version}, but oneflash needs 2.4 or later: upgrade it."
@@ -150,6 +167,7 @@ def examine() -> Findings:
         "cpu": cpu,
         "cuda": build["cuda"],
         "devices": devices,
+        "handed_to_torch": _handovers(),
         "aliases": _switch.state(),
         "names": {module: _owner(module) for module in _DISTRIBUTIONS},
     }

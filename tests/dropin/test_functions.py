@@ -19,6 +19,7 @@ from checks import (
     check_cache,
 )
 from programs import run_python
+from torch.utils import flop_counter
 
 import flash_attn as fa2
 import flash_attn_2_cuda as raw
@@ -289,7 +290,7 @@ WRONG = {
     "qkv is None": lambda: fa3.flash_attn_qkvpacked_func(None),
     "num_heads_q is 1": lambda: fa3.flash_attn_qkvpacked_func(X, num_heads_q=1),
     "num_heads_q is -2": lambda: fa3.flash_attn_qkvpacked_func(X, num_heads_q=-2),
-    "attention_chunk is -1": lambda: fa3.flash_attn_func(X, X, X, attention_chunk=-1),
+    "attention_chunk is 1.5": lambda: fa3.flash_attn_func(X, X, X, attention_chunk=1.5),
     "softmax_scale is inf": lambda: fa3.flash_attn_varlen_func(*PACKED, 4, 4, None, None, math.inf),
     "out_partial is a builtins.list": lambda: fa3.flash_attn_combine([X], [X[..., 0]]),
     "cache_seqlens is None": lambda: fa3.get_scheduler_metadata(1, 1, 4, 2, 2, 8, None),
@@ -317,3 +318,72 @@ def test_the_switch_for_fa3s_old_return_value():
         assert lse.shape == (1, 2, 4)
     """
     run_python(code, env=dict(os.environ, ONEFLASH_FA3_RETURN_LSE="1"))
+
+
+def writers(q, k, v):
+    """Each overwrites k."""
+    new, lse = torch.randn_like(k[:, :2]), torch.zeros(1, 2, 8, device=q.device)
+    appended, lengths = (q, k, v, new, new), torch.zeros(1, dtype=torch.int32, device=q.device)
+    settings = (0.0, None, False, -1, -1, 0.0)
+    for module in (fa2, fa3):
+        yield lambda: module.flash_attn_with_kvcache(*appended, cache_seqlens=0)  # noqa: B023
+    yield lambda: raw.fwd_kvcache(*appended, lengths, *[None] * 7, *settings[1:], False, 0)
+    yield lambda: raw.fwd(q, v, v, k, None, *settings, False, None)
+    for function in (fa3._flash_attn_forward, torch.ops.flash_attn_3.fwd):
+        yield lambda: function(*appended, seqused_k=lengths)  # noqa: B023
+        yield lambda: function(q, v, v, None, None, None, k)  # noqa: B023
+    for function in (private._flash_attn_backward, private._wrapped_flash_attn_backward):
+        yield lambda: function(*[v] * 5, lse, None, k, None, *settings, None, False)  # noqa: B023
+    yield lambda: torch.ops.flash_attn_3.bwd(*[v] * 5, lse, dk=k)
+    yield lambda: fa3.flash_attn_combine(v[None].float(), lse.mT[None], k)
+
+
+def test_autograd_sees_every_write(target):
+    q, k, v = target.qkv(1, 8, 8, 2, 2, 32)
+    for write in writers(q, k, v):
+        out = fa2.flash_attn_func(q.clone().requires_grad_(), k, v)
+        write()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
+@pytest.mark.parametrize("module", [fa2, fa3], ids=["fa2", "fa3"])
+def test_a_compiled_append_has_no_gradient(target, module):
+    q, k, v = target.qkv(1, 2, 8, 2, 2, 32)
+
+    def step(q):
+        return module.flash_attn_with_kvcache(q, k, v, q, q, cache_seqlens=0) + q
+
+    for function in (step, torch.compile(step, backend="aot_eager")):
+        with pytest.raises(ValueError, match="only the forward pass"):
+            function(q.requires_grad_()).sum().backward()
+
+
+def test_flops_are_counted_as_torch_counts_them(target):
+    q, k, v = (x.requires_grad_() for x in target.qkv(2, 8, 16, 4, 4, 32))
+    shapes = [x.transpose(1, 2).shape for x in (q, k, v)]
+    forward = flop_counter.sdpa_flop_count(*shapes)
+    backward = flop_counter.sdpa_backward_flop_count(shapes[0], *shapes)
+    packed = *(x.flatten(0, 1) for x in (q, k, v)), target.offsets([8, 8]), target.offsets([16, 16])
+    lse, settings = torch.zeros(2, 4, 8, device=q.device), (0.0, None, False, -1, -1, 0.0, None)
+    operators = torch.ops.flash_attn_3
+    for expected, function in (
+        (forward + backward, lambda: fa2.flash_attn_func(q, k, v).sum().backward()),
+        (forward + backward, lambda: fa2.flash_attn_varlen_func(*packed, 8, 16).sum().backward()),
+        (forward + backward, lambda: fa3.flash_attn_func(q, k, v).sum().backward()),
+        (forward, lambda: fa2.flash_attn_with_kvcache(q, k, v)),
+        (forward, lambda: operators.fwd(q, k, v)),
+        (forward * 3 // 2, lambda: operators.fwd(q, k, v, q_v=q)),
+        (forward, lambda: operators._flash_attn_forward(q, k, v)),
+        (backward, lambda: operators.bwd(q, q, k, v, q, lse)),
+        (backward, lambda: operators._flash_attn_backward(q, q, k, v, q, lse)),
+        (
+            backward,
+            lambda: private._wrapped_flash_attn_backward(
+                q, q, k, v, q, lse, None, None, None, *settings, False
+            ),
+        ),
+    ):
+        with flop_counter.FlopCounterMode(display=False) as counter:
+            function()
+        assert counter.get_total_flops() == expected

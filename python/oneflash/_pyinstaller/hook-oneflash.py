@@ -14,9 +14,10 @@ datas = [
     for pattern in ("*/**/*.py", "*/*.dist-info/*")
     for path in ALIAS_FOLDER.glob(pattern)
 ]
-hiddenimports = ["einops", "pkgutil"] + collect_submodules(
+hiddenimports = collect_submodules(
     "oneflash", lambda name: name.split(".")[-1] not in ("_bench", "_pyinstaller")
 )
+hiddenimports += ["einops", "pkgutil"]
 
 # The names that were on the path at the build are frozen like any package, with their metadata.
 for group, (module, *_) in ALIASES.items():

@@ -11,14 +11,51 @@ from torch import Tensor
 
 from oneflash import _abi, _attention
 from oneflash._arrays import Arrays, rank_of, require_torch
-from oneflash._options import Options, integer, make_options
-from oneflash._torch import dispatch, operators
+from oneflash._errors import ARGUMENT_ERRORS, reword
+from oneflash._options import Options, _real, integer, make_options
+from oneflash._torch import dispatch, handover, operators
 from oneflash._torch.arrays import TORCH
-from oneflash._torch.derivatives import refuse_tangents
 
 Call = tuple[Options, Arrays]
 
 _SCHEMA_TYPES = {"Tensor": "Tensor", "float": "float", "bool": "bool", "torch.dtype": "ScalarType"}
+
+
+def number(name: str, value: Any) -> float:
+    """Upstream reads a tensor's value, and gives it no gradient."""
+    return _real(name, value.detach() if isinstance(value, Tensor) else value)
+
+
+def _is_fp8(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dtype.itemsize == 1
+
+
+def _as_upstream_reads(arrays: Arrays) -> None:
+    """Drops what upstream never looks at, and converts the forms that only it takes."""
+    if "k_new" not in arrays:
+        arrays.pop("v_new", None)
+        arrays.pop("cu_seqlens_k_new", None)
+    cos = arrays.get("rotary_cos")
+    if cos is None or (rank_of(cos) == 2 and cos.shape[1] == 0):
+        for name in ("rotary_cos", "rotary_sin", "rotary_seqlens"):
+            arrays.pop(name, None)
+    for name, x in list(arrays.items())[3:]:
+        if not isinstance(x, Tensor):
+            continue
+        if name == "alibi_slopes":
+            arrays[name] = x.detach().float()
+        elif name in ("rotary_cos", "rotary_sin") and _is_fp8(x):
+            arrays[name] = x.bfloat16()
+        elif name.endswith("_descale") and not _is_fp8(arrays["k"]):
+            del arrays[name]
+        elif name.endswith("_descale") and x.ndim < 2 and x.numel() == 1:  # as in 2024
+            arrays[name] = x.view(1, 1)
+        elif name == "cache_batch_idx":
+            is_packed = "cu_seqlens_q" in arrays
+            counted = arrays["cu_seqlens_q" if is_packed else "q"]
+            batch = counted.shape[0] - is_packed if rank_of(counted) else 0
+            if x.shape != (batch,):
+                arrays[name] = x.flatten()[:batch]
 
 
 def describe_call(
@@ -45,19 +82,19 @@ def describe_call(
     options = make_options(
         causal=causal,
         window=None if type(window) is tuple and window == (-1, -1) else window,
-        scale=scale,
-        softcap=softcap,
+        scale=scale if scale is None else number("scale", scale),
+        softcap=max(0.0, number("softcap", softcap)) if softcap else 0.0,
         dropout=dropout,
-        chunk=chunk,
+        chunk=max(integer("chunk", chunk), 0) if chunk else 0,
         deterministic=deterministic,
         num_splits=max(integer("num_splits", num_splits), 0) if num_splits else 0,
         flags=flags | _abi.ROTARY_INTERLEAVED if rotary_interleaved else flags,
     )
-    slopes = tensors.get("alibi_slopes")
-    if isinstance(slopes, Tensor):
-        tensors["alibi_slopes"] = slopes.detach().float()
     arrays = _attention.gather(q, k, v, **tensors)
-    refuse_tangents(arrays)  # inside upstream's operators they can no longer be seen
+    if len(arrays) > 3:
+        _as_upstream_reads(arrays)
+        if not options.dropout:
+            arrays.pop("rng_state", None)
     return options, arrays
 
 
@@ -65,6 +102,35 @@ def describe_fa3_call(q: Tensor, k: Tensor, *others: Any, **named: Any) -> Call:
     # Upstream gives lse the other sign when there are no keys at all.
     no_keys = isinstance(k, Tensor) and k.numel() == 0
     return describe_call(q, k, *others, empty_lse_positive=no_keys, **named)
+
+
+def fa2_cache(q: Tensor, cache: Tensor, *indices: Tensor | None) -> Tensor:
+    """Without `indices` to say otherwise, FA2 uses the first entries of a cache that has more."""
+    if all(x is None for x in indices) and rank_of(cache) == rank_of(q) == 4:
+        return cache[: q.shape[0]] if cache.shape[0] > q.shape[0] else cache
+    return cache
+
+
+def attend(call: Call, want_lse: bool, why: str | None, is_cache: bool = False) -> Any:
+    """A public function's call. `why` is handover.reason's answer."""
+    options, arrays = call
+    if why is None:
+        return _attention.attend(options, arrays, want_lse, is_cache)
+    try:
+        found = handover.attend(options, dispatch.autocast(arrays, is_cache), want_lse, why)
+    except ARGUMENT_ERRORS as error:
+        reword(error, _attention._CACHE_NAMES if is_cache else {})
+        raise
+    return found if want_lse else found[0]
+
+
+def _require_our_kernels(call: Call) -> None:
+    if why := handover.device_reason(call[1]["q"].device):
+        handover.refuse("flash-attn's private functions and operators", why)
+
+
+def round_multiple(x: int, m: int) -> int:
+    return x + -x % m
 
 
 def require_offsets(cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None) -> None:
@@ -80,6 +146,7 @@ def maybe_contiguous(x: Tensor | None) -> Tensor | None:
 
 def forward(call: Call, out: Tensor | None = None) -> Sequence[Tensor]:
     """The private and raw forward calls, which know nothing of autocast and may fill `out`."""
+    _require_our_kernels(call)
     return dispatch.attend(*call) if out is None else dispatch.attend_into(out, *call)
 
 
@@ -104,6 +171,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     """Returns dq, dk, dv and delta. Those of the first three that are `given` are overwritten."""
     options, arrays = call
+    _require_our_kernels(call)
     require_torch(dout=dout, out=out, softmax_lse=lse)
     if "cu_seqlens_q" in arrays and rank_of(lse) == 3:  # xformers leaves a batch axis of 1 on it
         lse = lse.squeeze(0)
@@ -114,6 +182,7 @@ def backward(
 
 def split(name: str, packed: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:
     """The views of a tensor (..., parts, heads, dim)."""
+    require_torch(**{name: packed})
     if packed.ndim != rank or packed.shape[-3] != parts:
         rows = "batch, rows" if rank == 5 else "tokens"
         raise ValueError(

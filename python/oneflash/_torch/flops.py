@@ -46,7 +46,7 @@ def _count(names: list[str], *args: Any, out_val: object = None, **kwargs: Any) 
     if "dout" in named:  # QK again, dP, dV, dQ and dK
         depth = 3 * dim + 2 * value_dim
     else:  # QK and PV
-        depth = dim + value_dim * (1 if named.get("qv") is None else 2)
+        depth = dim + value_dim * (1 if named.get("qv", named.get("q_v")) is None else 2)
     return int(2 * heads * _scores(named) * depth)
 
 

@@ -27,6 +27,9 @@ class FlashAttention(torch.nn.Module):
         self.head_dim, self.causal, self.dropout = head_dim, causal, dropout
         self.scale = torch.nn.Parameter(torch.tensor(head_dim**-0.5), requires_grad=learn_scale)
 
+    def reset_parameters(self) -> None:
+        torch.nn.init.constant_(self.scale, self.head_dim**-0.5)
+
     def forward(self, Q: Tensor, K: Tensor, V: Tensor, causal: bool | None = None) -> Tensor:
         require_torch(Q=Q, K=K, V=V)
         if Q.dtype not in (torch.float32, torch.float16, torch.bfloat16):

@@ -7,6 +7,7 @@ from einops import rearrange, repeat  # noqa: F401  (callers import them from he
 from torch import Tensor
 
 from oneflash._arrays import require_torch
+from oneflash._torch.earlier_releases import Applies
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
@@ -21,6 +22,18 @@ def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -
 
 def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     return index_first_axis(input, indices), input
+
+
+class IndexFirstAxis(Applies):
+    function = staticmethod(index_first_axis)
+
+
+class IndexPutFirstAxis(Applies):
+    function = staticmethod(index_put_first_axis)
+
+
+class IndexFirstAxisResidual(Applies):
+    function = staticmethod(index_first_axis_residual)
 
 
 def _require_mask(name: str, mask: Tensor, hidden_states: Tensor) -> None:

@@ -13,13 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import flash_attn_2_cuda as flash_attn_gpu  # noqa: F401
-from oneflash import _abi, _attention
-from oneflash._arrays import require_torch
+import flash_attn_2_cuda as flash_attn_gpu
+from oneflash import _attention
+from oneflash._arrays import Arrays
 from oneflash._errors import ARGUMENT_ERRORS, reword
-from oneflash._options import integer
-from oneflash._torch import dispatch, dropin
-from oneflash._torch.dropin import maybe_contiguous  # noqa: F401
+from oneflash._options import _window_bounds, integer
+from oneflash._torch import dispatch, dropin, handover
+from oneflash._torch.arrays import require_strided
+from oneflash._torch.derivatives import refuse_tangents
+from oneflash._torch.dropin import maybe_contiguous, round_multiple  # noqa: F401
+from oneflash._torch.earlier_releases import Applies, Values, also_takes
 
 _NAMES = {
     "scale": "softmax_scale",
@@ -27,6 +30,29 @@ _NAMES = {
     "dropout": "dropout_p",
     "sinks": "s_aux",
 }
+USE_TRITON_ROCM = False
+flash_attn_cuda = flash_attn_gpu  # its name until 2.7
+
+
+def _before_2_7(last: str) -> list[str]:
+    """Upstream gained a window in 2.3, ALiBi in 2.4 and a softcap in 2.6, each before `last`."""
+    gained = ("window_size softcap alibi_slopes", "window_size alibi_slopes", "window_size", "")
+    return [f"causal {options} {last}" for options in gained]
+
+
+def _earlier_forward(results: Sequence[Tensor], given: Values) -> tuple[Tensor, ...]:
+    out, *rest = results
+    return out, given["q"], given["k"], given["v"], out, *rest
+
+
+def _earlier_backward(delta: Tensor, given: Values) -> tuple[Tensor, ...]:
+    return given["dq"], given["dk"], given["dv"], delta
+
+
+def _get_block_size(
+    device: Any, head_dim: int, is_dropout: bool, is_causal: bool
+) -> tuple[int, int]:
+    return 128, 128
 
 
 def _get_block_size_n(device: Any, head_dim: int, is_dropout: bool, is_causal: bool) -> int:
@@ -80,6 +106,7 @@ def _describe(
     )
 
 
+@also_takes(*_before_2_7("return_softmax"), results=_earlier_forward)
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -98,6 +125,9 @@ def _flash_attn_forward(
     return dropin.fa2_forward(_describe(**locals()), return_softmax)
 
 
+@also_takes(
+    *_before_2_7("return_softmax block_table leftpad_k seqused_k"), results=_earlier_forward
+)
 def _flash_attn_varlen_forward(
     q: Tensor,
     k: Tensor,
@@ -125,6 +155,11 @@ def _flash_attn_varlen_forward(
     return dropin.fa2_forward(_describe(**locals()), return_softmax, (max_seqlen_q, max_seqlen_k))
 
 
+@also_takes(
+    *_before_2_7("deterministic rng_state")[:2],
+    *_before_2_7("rng_state")[1:],
+    results=_earlier_backward,
+)
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
@@ -149,6 +184,11 @@ def _flash_attn_backward(
     return dropin.backward(_describe(**locals()), dout, out, softmax_lse, (dq, dk, dv))[3]
 
 
+@also_takes(
+    *_before_2_7("deterministic rng_state")[:2],
+    *_before_2_7("rng_state")[1:],
+    results=_earlier_backward,
+)
 def _flash_attn_varlen_backward(
     dout: Tensor,
     q: Tensor,
@@ -195,9 +235,12 @@ def _define_forward(function: Callable[..., Any]) -> None:
         torch.library.register_autograd(name, differentiate, setup_context=save)
 
 
-_define_forward(_flash_attn_forward)
-_define_forward(_flash_attn_varlen_forward)
-for _function in (_flash_attn_backward, _flash_attn_varlen_backward):
+_define_forward(inspect.unwrap(_flash_attn_forward))
+_define_forward(inspect.unwrap(_flash_attn_varlen_forward))
+for _function in (
+    inspect.unwrap(_flash_attn_backward),
+    inspect.unwrap(_flash_attn_varlen_backward),
+):
     dropin.define_operator(
         f"flash_attn::{_function.__name__}", _function, "Tensor", ("dq", "dk", "dv")
     )
@@ -215,40 +258,101 @@ def _mask_length(side: str, longest: Any) -> int:
     return length
 
 
-def _attend(call: dropin.Call, return_attn_probs: bool, longest: Sequence[Any] = (0, 0)) -> Any:
-    options, arrays = call
+def _as_operator(
+    arrays: Arrays, settings: Sequence[Any], want_mask: bool, longest: Sequence[int]
+) -> Any:
+    """Selective checkpointing knows attention by the names of upstream's operators."""
+    dropout_p, scale, causal, window, softcap, deterministic = settings
+    require_strided(arrays)
+    refuse_tangents(arrays)  # inside the operator they can no longer be seen
     arrays = dispatch.autocast(arrays)
-    if not return_attn_probs and (direct := dispatch.attend_directly(options, arrays, False)):
-        return direct[0]
-    want_mask = bool(return_attn_probs and options.dropout)
-    require_torch(**arrays)
-    # Selective checkpointing knows attention by the names of these operators.
+    slopes = arrays.get("alibi_slopes")
     tensors = arrays["q"], arrays["k"], arrays["v"]
-    settings = (
-        options.dropout,
-        options.scale if options.flags & _abi.SCALE else None,
-        bool(options.flags & _abi.CAUSAL),
-        options.window_left,
-        options.window_right,
-        options.softcap,
-        arrays.get("alibi_slopes"),
+    shared = (
+        dropin.number("dropout_p", dropout_p or 0),
+        None if scale is None else dropin.number("softmax_scale", scale),
+        bool(causal),
+        *((-1, -1) if window is None else _window_bounds(window)),
+        dropin.number("softcap", softcap or 0),
+        None if slopes is None else slopes.detach(),
         want_mask,
     )
-    extra = {
-        "deterministic": bool(options.flags & _abi.DETERMINISTIC),
-        "s_aux": arrays.get("sinks"),
-    }
-    if "cu_seqlens_q" in arrays:
-        lengths = list(map(_mask_length, "qk", longest)) if want_mask else [0, 0]
-        offsets = arrays["cu_seqlens_q"], arrays["cu_seqlens_k"]
-        results = _wrapped_flash_attn_varlen_forward(
-            *tensors, *offsets, *lengths, *settings, arrays.get("block_table"), **extra
+    extra = {"deterministic": bool(deterministic), "s_aux": arrays.get("sinks")}
+    if not longest:
+        return _wrapped_flash_attn_forward(*tensors, *shared, **extra)
+    offsets = arrays["cu_seqlens_q"], arrays["cu_seqlens_k"]
+    return _wrapped_flash_attn_varlen_forward(
+        *tensors, *offsets, *longest, *shared, arrays.get("block_table"), **extra
+    )
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+    return_attn_probs: bool,
+    s_aux: Tensor | None = None,
+    packing: Sequence[Any] = (),
+) -> Any:
+    """`packing` is cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k and block_table."""
+    tensors: Arrays = {"alibi_slopes": alibi_slopes, "sinks": s_aux}
+    want_mask, longest = bool(return_attn_probs and dropout_p), []
+    if packing:
+        dropin.require_offsets(*packing[:2])
+        tensors.update(cu_seqlens_q=packing[0], cu_seqlens_k=packing[1], block_table=packing[4])
+        longest = list(map(_mask_length, "qk", packing[2:4])) if want_mask else [0, 0]
+    why = handover.reason(q)
+    try:
+        if not why and (dispatch.is_traced() or type(q) not in (Tensor, torch.nn.Parameter)):
+            settings = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
+            found = _as_operator(
+                _attention.gather(q, k, v, **tensors), settings, want_mask, longest
+            )
+            return tuple(found[:3]) if return_attn_probs else found[0]
+        options, arrays = call = dropin.describe_call(
+            q,
+            k,
+            v,
+            softmax_scale,
+            causal,
+            window_size,
+            softcap,
+            empty_lse_positive=True,
+            dropout=dropout_p,
+            deterministic=deterministic,
+            **tensors,
         )
-    else:
-        results = _wrapped_flash_attn_forward(*tensors, *settings, **extra)
-    return tuple(results[:3]) if return_attn_probs else results[0]
+        if not return_attn_probs:
+            return dropin.attend(call, False, why)
+        if not options.dropout:
+            out, lse = dropin.attend(call, True, why)
+            return out, lse, out.new_empty(0)
+        if why:
+            handover.refuse("the mask that return_attn_probs gives under dropout_p", why)
+        return dropin.fa2_forward((options, dispatch.autocast(arrays)), True, longest)[:3]
+    except ARGUMENT_ERRORS as error:
+        reword(error, _NAMES)
+        raise
 
 
+def _before_2_6(last: str = "") -> list[str]:
+    gained = (
+        "window_size alibi_slopes deterministic",
+        "window_size alibi_slopes",
+        "window_size",
+        "",
+    )
+    return [f"causal {options} return_attn_probs {last}" for options in gained]
+
+
+@also_takes(*_before_2_6())
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -264,27 +368,11 @@ def flash_attn_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """oneflash.attention. With `return_attn_probs` it returns (out, lse, dropout mask)."""
-    try:
-        call = dropin.describe_call(
-            q,
-            k,
-            v,
-            softmax_scale,
-            causal,
-            window_size,
-            softcap,
-            empty_lse_positive=True,
-            dropout=dropout_p,
-            deterministic=deterministic,
-            alibi_slopes=alibi_slopes,
-            sinks=s_aux,
-        )
-        return _attend(call, return_attn_probs)
-    except ARGUMENT_ERRORS as error:
-        reword(error, _NAMES)
-        raise
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return _attend(q, k, v, *settings, return_attn_probs, s_aux)
 
 
+@also_takes(*_before_2_6("block_table"))
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -305,31 +393,12 @@ def flash_attn_varlen_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """oneflash.varlen_attention."""
-    dropin.require_offsets(cu_seqlens_q, cu_seqlens_k)
-    try:
-        call = dropin.describe_call(
-            q,
-            k,
-            v,
-            softmax_scale,
-            causal,
-            window_size,
-            softcap,
-            empty_lse_positive=True,
-            dropout=dropout_p,
-            deterministic=deterministic,
-            alibi_slopes=alibi_slopes,
-            sinks=s_aux,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_k=cu_seqlens_k,
-            block_table=block_table,
-        )
-        return _attend(call, return_attn_probs, (max_seqlen_q, max_seqlen_k))
-    except ARGUMENT_ERRORS as error:
-        reword(error, _NAMES)
-        raise
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, block_table
+    return _attend(q, k, v, *settings, return_attn_probs, s_aux, packing)
 
 
+@also_takes(*_before_2_6())
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -341,23 +410,12 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    require_torch(qkv=qkv)
     q, k, v = dropin.split("qkv", qkv, 3, 5)
-    return flash_attn_func(
-        q,
-        k,
-        v,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        return_attn_probs,
-    )
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return _attend(q, k, v, *settings, return_attn_probs)
 
 
+@also_takes(*_before_2_6())
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -370,23 +428,12 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    require_torch(kv=kv)
     k, v = dropin.split("kv", kv, 2, 5)
-    return flash_attn_func(
-        q,
-        k,
-        v,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        return_attn_probs,
-    )
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    return _attend(q, k, v, *settings, return_attn_probs)
 
 
+@also_takes(*_before_2_6())
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -400,27 +447,13 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    require_torch(qkv=qkv)
     q, k, v = dropin.split("qkv", qkv, 3, 4)
-    return flash_attn_varlen_func(
-        q,
-        k,
-        v,
-        cu_seqlens,
-        cu_seqlens,
-        max_seqlen,
-        max_seqlen,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        return_attn_probs,
-    )
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, None
+    return _attend(q, k, v, *settings, return_attn_probs, None, packing)
 
 
+@also_takes(*_before_2_6())
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -437,27 +470,23 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    require_torch(kv=kv)
     k, v = dropin.split("kv", kv, 2, 4)
-    return flash_attn_varlen_func(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
-        deterministic,
-        return_attn_probs,
-    )
+    settings = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
+    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, None
+    return _attend(q, k, v, *settings, return_attn_probs, None, packing)
 
 
+@also_takes(
+    "cache_batch_idx block_table softmax_scale causal window_size softcap rotary_interleaved "
+    "alibi_slopes num_splits return_softmax_lse",
+    "cache_batch_idx block_table softmax_scale causal window_size rotary_interleaved alibi_slopes "
+    "num_splits",
+    "cache_batch_idx softmax_scale causal window_size rotary_interleaved alibi_slopes num_splits",
+    "cache_batch_idx softmax_scale causal window_size rotary_interleaved num_splits",
+    "cache_seqlens softmax_scale causal window_size rotary_interleaved num_splits",
+    "cache_seqlens softmax_scale causal rotary_interleaved num_splits",
+    "v cache_seqlens softmax_scale causal num_splits",
+)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -484,8 +513,8 @@ def flash_attn_with_kvcache(
     try:
         call = dropin.describe_call(
             q,
-            k_cache,
-            v_cache,
+            dropin.fa2_cache(q, k_cache, cache_batch_idx, block_table),
+            dropin.fa2_cache(q, v_cache, cache_batch_idx, block_table),
             softmax_scale,
             causal,
             window_size,
@@ -504,7 +533,31 @@ def flash_attn_with_kvcache(
             alibi_slopes=alibi_slopes,
             sinks=s_aux,
         )
-        return _attention.attend(*call, return_softmax_lse, is_cache=True)
+        return dropin.attend(call, return_softmax_lse, handover.reason(q), is_cache=True)
     except ARGUMENT_ERRORS as error:
         reword(error, _NAMES)
         raise
+
+
+class FlashAttnFunc(Applies):
+    function, arity = staticmethod(flash_attn_func), 11
+
+
+class FlashAttnQKVPackedFunc(Applies):
+    function, arity = staticmethod(flash_attn_qkvpacked_func), 9
+
+
+class FlashAttnKVPackedFunc(Applies):
+    function, arity = staticmethod(flash_attn_kvpacked_func), 10
+
+
+class FlashAttnVarlenFunc(Applies):
+    function, arity = staticmethod(flash_attn_varlen_func), 16
+
+
+class FlashAttnVarlenQKVPackedFunc(Applies):
+    function, arity = staticmethod(flash_attn_varlen_qkvpacked_func), 11
+
+
+class FlashAttnVarlenKVPackedFunc(Applies):
+    function, arity = staticmethod(flash_attn_varlen_kvpacked_func), 14

@@ -1,6 +1,6 @@
 """The functions of flash-attn 3, served by oneflash. A row that sees no key has lse -inf here.
 
-Libraries inspect these signatures, so each is written out. Our addition comes last: `s_aux` is
+Libraries inspect these signatures, so each is written out. Our additions come last: `s_aux` is
 oneflash's `sinks`. The hints (`max_seqlen_*`, `scheduler_metadata`, `pack_gqa`, `sm_margin`) are
 not needed.
 """
@@ -8,6 +8,7 @@ not needed.
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -20,8 +21,9 @@ from oneflash import _attention
 from oneflash._arrays import require_torch
 from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._options import key_heads_beside
-from oneflash._torch import dropin
-from oneflash._torch.dropin import maybe_contiguous  # noqa: F401
+from oneflash._torch import dropin, handover
+from oneflash._torch.dropin import maybe_contiguous, round_multiple  # noqa: F401
+from oneflash._torch.earlier_releases import Applies, Values, also_takes
 
 _NAMES = {
     "scale": "softmax_scale",
@@ -32,8 +34,48 @@ _NAMES = {
 }
 # Until mid-2025 upstream always returned (out, lse), and some programs still expect that.
 _ALWAYS_RETURN_LSE = os.environ.get("ONEFLASH_FA3_RETURN_LSE", "0") not in ("", "0")
+USE_TRITON_ROCM = False
+flash_attn_3_gpu = flash_attn_3_cuda = torch.ops.flash_attn_3
 
 
+def _in_2025(latest: str, *gained: str) -> list[str]:
+    """Earlier orders of parameters, from the one of April 2025 and those that it gained in March.
+
+    Before that there was sink_token_length in place of attention_chunk, and at first no qv.
+    """
+    orders = [latest.split()]
+    for name in ("attention_chunk", *gained):
+        orders.append([each for each in orders[-1] if each != name])
+    sinks = " ".join(orders[-1]).replace("window_size", "window_size sink_token_length")
+    return [*map(" ".join, orders), sinks, sinks.replace(" qv ", " ")]
+
+
+_DESCALES = "q_descale k_descale v_descale"
+_DESCALES_2024 = "descale_q descale_k descale_v"
+_OPTIONS = (
+    f"causal qv {_DESCALES} window_size attention_chunk softcap num_splits pack_gqa deterministic "
+    "sm_margin"
+)
+_FORWARD = (
+    "v_new qv out cu_seqlens_q cu_seqlens_k cu_seqlens_k_new seqused_q seqused_k max_seqlen_q "
+    "max_seqlen_k page_table kv_batch_idx leftpad_k rotary_cos rotary_sin seqlens_rotary "
+    f"{_DESCALES} softmax_scale causal window_size attention_chunk softcap rotary_interleaved "
+    "scheduler_metadata num_splits pack_gqa sm_margin"
+)
+
+
+def _earlier_backward(delta: Tensor, given: Values) -> tuple[Any, ...]:
+    return given.get("dq"), given.get("dk"), given.get("dv"), delta
+
+
+def round_up_headdim(head_size: int) -> int:
+    return next((size for size in (64, 96, 128, 192) if head_size <= size), 256)
+
+
+@also_takes(
+    _FORWARD.replace("window_size", "window_size_left window_size_right"),
+    *_in_2025(_FORWARD, "seqlens_rotary", "scheduler_metadata"),
+)
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -108,6 +150,10 @@ def _flash_attn_forward(
     )
 
 
+@also_takes(
+    *_in_2025("softmax_scale causal window_size softcap deterministic sm_margin"),
+    results=_earlier_backward,
+)
 def _flash_attn_backward(
     dout: Tensor,
     q: Tensor,
@@ -157,9 +203,12 @@ def _flash_attn_backward(
     )[0]
 
 
-@functools.wraps(_flash_attn_forward)
+_latest_forward = inspect.unwrap(_flash_attn_forward)
+
+
+@functools.wraps(_latest_forward)
 def _forward_operator(*args: Any) -> tuple[Tensor, ...]:
-    out, *rest = _flash_attn_forward(*args)
+    out, *rest = _latest_forward(*args)
     # An operator may not return one of its arguments.
     return (out.clone() if any(out is given for given in args) else out, *rest)
 
@@ -171,10 +220,18 @@ dropin.define_operator(
     ("k", "v", "out_"),
 )
 dropin.define_operator(
-    "flash_attn_3::_flash_attn_backward", _flash_attn_backward, "Tensor", ("dq", "dk", "dv")
+    "flash_attn_3::_flash_attn_backward",
+    inspect.unwrap(_flash_attn_backward),
+    "Tensor",
+    ("dq", "dk", "dv"),
 )
 
 
+@also_takes(
+    *_in_2025(_OPTIONS),
+    f"causal window_size deterministic {_DESCALES_2024} gqa_parallel",
+    f"causal deterministic {_DESCALES_2024}",
+)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -214,12 +271,20 @@ def flash_attn_func(
             v_descale=v_descale,
             sinks=s_aux,
         )
-        return _attention.attend(*call, return_attn_probs or _ALWAYS_RETURN_LSE)
+        return dropin.attend(call, return_attn_probs or _ALWAYS_RETURN_LSE, handover.reason(q))
     except ARGUMENT_ERRORS as error:
         reword(error, _NAMES)
         raise
 
 
+@also_takes(
+    *_in_2025(_OPTIONS),
+    *_in_2025(
+        f"cu_seqlens_k seqused_q seqused_k max_seqlen_q max_seqlen_k softmax_scale {_OPTIONS}"
+    )[-2:],
+    "max_seqlen_k softmax_scale causal window_size deterministic seqused_q seqused_k block_table",
+    "max_seqlen_k softmax_scale causal deterministic seqused_q seqused_k",
+)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -245,6 +310,7 @@ def flash_attn_varlen_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
     s_aux: Tensor | None = None,
+    block_table: Tensor | None = None,
 ) -> Any:
     """oneflash.varlen_attention. Either set of offsets may be None, for dense tensors."""
     try:
@@ -268,13 +334,15 @@ def flash_attn_varlen_func(
             cu_seqlens_k=cu_seqlens_k,
             seqused_q=seqused_q,
             seqused_k=seqused_k,
+            block_table=block_table,
         )
-        return _attention.attend(*call, return_attn_probs or _ALWAYS_RETURN_LSE)
+        return dropin.attend(call, return_attn_probs or _ALWAYS_RETURN_LSE, handover.reason(q))
     except ARGUMENT_ERRORS as error:
         reword(error, _NAMES)
         raise
 
 
+@also_takes(*_in_2025("window_size attention_chunk softcap deterministic num_heads_q"))
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,
@@ -303,18 +371,29 @@ def flash_attn_qkvpacked_func(
         v,
         softmax_scale,
         causal,
-        None,
-        q_descale,
-        k_descale,
-        v_descale,
-        window_size,
-        attention_chunk,
-        softcap,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        window_size=window_size,
+        attention_chunk=attention_chunk,
+        softcap=softcap,
         deterministic=deterministic,
         return_attn_probs=return_attn_probs,
     )
 
 
+@also_takes(
+    *_in_2025(
+        "v qv rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad page_table "
+        f"cu_seqlens_q cu_seqlens_k_new max_seqlen_q rotary_seqlens {_DESCALES} softmax_scale "
+        "causal window_size attention_chunk softcap rotary_interleaved scheduler_metadata "
+        "num_splits pack_gqa sm_margin return_softmax_lse",
+        "rotary_seqlens",
+        "scheduler_metadata",
+    ),
+    "v_cache cache_seqlens cache_batch_idx softmax_scale causal window_size num_splits "
+    f"return_softmax_lse gqa_parallel max_seqlen_k_hint {_DESCALES_2024}",
+)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -378,7 +457,7 @@ def flash_attn_with_kvcache(
             v_descale=v_descale,
             sinks=s_aux,
         )
-        found = _attention.attend(*call, return_softmax_lse, is_cache=True)
+        found = dropin.attend(call, return_softmax_lse, handover.reason(q), is_cache=True)
     except ARGUMENT_ERRORS as error:
         reword(error, _NAMES)
         raise
@@ -399,6 +478,7 @@ def flash_attn_combine(
     return _C.fwd_combine(out_partial, lse_partial, out, out_dtype)
 
 
+@also_takes("window_size has_softcap num_splits pack_gqa sm_margin")
 def get_scheduler_metadata(
     batch_size: int,
     max_seqlen_q: int,
@@ -434,3 +514,18 @@ def get_scheduler_metadata(
         qkv_dtype,
         cache_seqlens,
     )
+
+
+class FlashAttnFunc(Applies):
+    function = staticmethod(flash_attn_func)
+
+
+class FlashAttnQKVPackedFunc(Applies):
+    function = staticmethod(flash_attn_qkvpacked_func)
+
+
+class FlashAttnVarlenFunc(Applies):
+    @staticmethod
+    def function(*args: Any) -> Any:
+        """Here the used lengths come before the longest."""
+        return flash_attn_varlen_func(*args[:5], *args[7:9], *args[5:7], *args[9:])

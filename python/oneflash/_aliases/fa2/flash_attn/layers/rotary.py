@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flash_attn._constants import HoldsConstants
 from flash_attn.ops.triton.rotary import apply_rotary
 from oneflash._options import key_heads_beside
+from oneflash._torch.earlier_releases import Applies, also_takes
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
@@ -92,15 +94,32 @@ def apply_rotary_emb_kv_(
     return out
 
 
-class RotaryEmbedding(torch.nn.Module):
+class ApplyRotaryEmb(Applies):
+    function = staticmethod(apply_rotary_emb)
+
+
+class ApplyRotaryEmbQKV_(Applies):
+    function = staticmethod(apply_rotary_emb_qkv_)
+
+
+class ApplyRotaryEmbKV_(Applies):
+    function = staticmethod(apply_rotary_emb_kv_)
+
+
+class RotaryEmbedding(HoldsConstants):
     """Rotates queries and keys, with xPos decay if `scale_base` is given.
 
+    Without `pos_idx_in_fp32`, the angles have the type that the module is cast to.
     Subclasses in other projects rely on the private names.
     """
 
     inv_freq: Tensor
     scale: Tensor | None
+    _cast: Tensor
+    pos_idx_in_fp32 = True
+    _constants = ("inv_freq", "scale")
 
+    @also_takes("scale_base pos_idx_in_fp32 device")
     def __init__(
         self,
         dim: int,
@@ -108,13 +127,19 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: Any = None,
+        pos_idx_in_fp32: bool = True,
     ) -> None:
         super().__init__()
         self.dim, self.base = dim, float(base)
         self.interleaved, self.scale_base = interleaved, scale_base
-        decay = None if scale_base is None else (self._pair_fractions(device) + 0.4) / 1.4
-        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
-        self.register_buffer("scale", decay, persistent=False)
+        self.pos_idx_in_fp32 = pos_idx_in_fp32
+        # Where there are values. A subclass may compute them from tensors of its own.
+        here = "cpu" if torch.empty(0, device=device).is_meta else device
+        decay = None if scale_base is None else (self._pair_fractions(here) + 0.4) / 1.4
+        self._hold("inv_freq", self._compute_inv_freq(here), device)
+        self._hold("scale", decay, device)
+        if not pos_idx_in_fp32:  # it carries no values, and only follows the casts
+            self.register_buffer("_cast", torch.empty(0, dtype=torch.float32), persistent=False)
         self._seq_len_cached = 0
         self._cos_cached: Any = None
         self._sin_cached: Any = None
@@ -132,13 +157,15 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> None:
         old = self._cos_cached
         usable = old is not None and (old.device, old.dtype) == (device, dtype)
-        if usable and seqlen <= self._seq_len_cached and not (self.training and old.is_inference()):
+        may_be_saved = self.training or torch.is_grad_enabled()
+        if usable and seqlen <= self._seq_len_cached and not (may_be_saved and old.is_inference()):
             return
-        # A model cast to 16 bits has rounded its frequencies too coarsely for long sequences.
-        is_exact = self.inv_freq.dtype == torch.float32
+        # Mixed precision may have rounded the frequencies too coarsely for long sequences.
+        is_exact = self.inv_freq.dtype == torch.float32 and not self.inv_freq.is_meta
         frequencies = self.inv_freq if is_exact else self._compute_inv_freq(device)
         positions = torch.arange(seqlen, dtype=torch.float32, device=device)[:, None]
-        angles = positions * frequencies.to(positions.device)
+        precision = self._cast.dtype if "_cast" in self._buffers else torch.float32
+        angles = positions.to(precision) * frequencies.to(positions.device, precision)
         cos, sin = angles.cos(), angles.sin()
         if self.scale is not None and self.scale_base is not None:
             decay = self.scale.to(angles) ** ((positions - seqlen // 2) / self.scale_base)
@@ -150,6 +177,7 @@ class RotaryEmbedding(torch.nn.Module):
         self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
         self._seq_len_cached = seqlen
 
+    @also_takes("qkv seqlen_offset")
     def forward(
         self,
         qkv: Tensor,
@@ -159,6 +187,7 @@ class RotaryEmbedding(torch.nn.Module):
         num_heads_q: int | None = None,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Returns qkv rotated. With `kv`, the first argument is q alone, and both are returned."""
+        self._settle(qkv.device)
         if max_seqlen is None:
             furthest = seqlen_offset.max() if isinstance(seqlen_offset, Tensor) else seqlen_offset
             max_seqlen = int(furthest) + max(x.shape[1] for x in (qkv, kv) if x is not None)

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
+from flash_attn.utils.distributed import _HoldsGroup
+from oneflash._torch.earlier_releases import also_takes
 
 
-class CrossEntropyLoss(torch.nn.Module):
+class CrossEntropyLoss(_HoldsGroup):
+    @also_takes(
+        "label_smoothing lse_square_scale inplace_backward process_group",
+        "label_smoothing inplace_backward process_group",
+    )
     def __init__(
         self,
         ignore_index: int = -100,

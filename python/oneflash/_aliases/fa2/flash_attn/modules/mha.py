@@ -12,9 +12,32 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-import oneflash
 from flash_attn.layers.rotary import RotaryEmbedding
+from flash_attn.modules._inner_attention import (
+    CrossAttention,
+    FlashCrossAttention,
+    FlashSelfAttention,
+    SelfAttention,
+)
+from flash_attn.ops.fused_dense import ColumnParallelLinear, FusedDense, RowParallelLinear
+from flash_attn.utils.distributed import _HoldsGroup, get_dim_for_local_rank
 from oneflash._options import integer
+from oneflash._torch.earlier_releases import also_takes
+
+__all__ = [
+    "MHA",
+    "ColumnParallelLinear",
+    "CrossAttention",
+    "FlashCrossAttention",
+    "FlashSelfAttention",
+    "FusedDense",
+    "LinearResidual",
+    "ParallelMHA",
+    "RotaryEmbedding",
+    "RowParallelLinear",
+    "SelfAttention",
+    "get_alibi_slopes",
+]
 
 
 def get_alibi_slopes(nheads: int) -> list[float]:
@@ -26,102 +49,27 @@ def get_alibi_slopes(nheads: int) -> list[float]:
     return [2.0 ** (-8 * step / whole) for step in steps]
 
 
-class _Attention(nn.Module):
-    alibi_slopes: Tensor | None
-
-    def __init__(
-        self,
-        causal: bool,
-        softmax_scale: float | None,
-        attention_dropout: float,
-        window_size: Sequence[int],
-        alibi_slopes: Tensor | None,
-        deterministic: bool,
-    ) -> None:
-        super().__init__()
-        self.causal, self.softmax_scale = causal, softmax_scale
-        self.window_size, self.deterministic = window_size, deterministic
-        self.drop = nn.Dropout(attention_dropout)
-        self.register_buffer("alibi_slopes", alibi_slopes, persistent=False)
-
-    def attend(
-        self,
-        inputs: Sequence[Tensor],
-        causal: bool | None = None,
-        cu_seqlens: Tensor | None = None,
-        cu_seqlens_k: Tensor | None = None,
-        **options: Any,
-    ) -> Tensor:
-        options.update(
-            causal=self.causal if causal is None else causal,
-            scale=self.softmax_scale,
-            window=self.window_size,
-            dropout=self.drop.p if self.training else 0.0,
-            alibi_slopes=None if self.alibi_slopes is None else self.alibi_slopes.float(),
-            deterministic=self.deterministic,
-        )
-        q, k, v = inputs
-        out: Tensor = (
-            oneflash.attention(q, k, v, **options)
-            if cu_seqlens is None
-            else oneflash.varlen_attention(q, k, v, cu_seqlens, cu_seqlens_k, **options)
-        )
-        return out
+class LinearResidual(nn.Linear):
+    def forward(self, input: Tensor) -> Any:
+        return super().forward(input), input
 
 
-class FlashSelfAttention(_Attention):
-    def __init__(
-        self,
-        causal: bool = False,
-        softmax_scale: float | None = None,
-        attention_dropout: float = 0.0,
-        window_size: Sequence[int] = (-1, -1),
-        alibi_slopes: Tensor | None = None,
-        deterministic: bool = False,
-    ) -> None:
-        super().__init__(
-            causal, softmax_scale, attention_dropout, window_size, alibi_slopes, deterministic
-        )
-
-    def forward(
-        self,
-        qkv: Tensor,
-        causal: bool | None = None,
-        cu_seqlens: Tensor | None = None,
-        max_seqlen: int | None = None,
-        **options: Any,
-    ) -> Tensor:
-        """qkv is (..., 3, heads, dim). Further options go to oneflash.attention."""
-        return self.attend(qkv.unbind(-3), causal, cu_seqlens, **options)
+def _cache_of(state: Any, layer_idx: int | None, kv: Tensor) -> Tensor:
+    """The entries of a layer's cache for the batch in `kv`. `state` is like InferenceParams."""
+    if layer_idx is None:
+        raise ValueError("inference_params is given, so the module needs a layer_idx")
+    caches = state.key_value_memory_dict
+    if layer_idx not in caches:
+        caches[layer_idx] = kv.new_empty(state.max_batch_size, state.max_seqlen, *kv.shape[2:])
+    cache: Tensor = caches[layer_idx].narrow(0, state.batch_size_offset, len(kv))
+    return cache
 
 
-class FlashCrossAttention(_Attention):
-    def __init__(
-        self,
-        causal: bool = False,
-        softmax_scale: float | None = None,
-        attention_dropout: float = 0.0,
-        alibi_slopes: Tensor | None = None,
-        window_size: Sequence[int] = (-1, -1),
-        deterministic: bool = False,
-    ) -> None:
-        super().__init__(
-            causal, softmax_scale, attention_dropout, window_size, alibi_slopes, deterministic
-        )
-
-    def forward(
-        self,
-        q: Tensor,
-        kv: Tensor,
-        causal: bool | None = None,
-        cu_seqlens: Tensor | None = None,
-        max_seqlen: int | None = None,
-        cu_seqlens_k: Tensor | None = None,
-        max_seqlen_k: int | None = None,
-        **options: Any,
-    ) -> Tensor:
-        """kv is (..., 2, heads, dim). Further options go to oneflash.attention."""
-        return self.attend((q, *kv.unbind(-3)), causal, cu_seqlens, cu_seqlens_k, **options)
+def _update_kv_cache(kv: Tensor, inference_params: Any, layer_idx: int | None) -> Tensor:
+    """Stores kv, which is (batch, rows, 2, heads, dim), and returns all the rows so far."""
+    cache, start = _cache_of(inference_params, layer_idx, kv), inference_params.seqlen_offset
+    cache.narrow(1, start, kv.shape[1]).copy_(kv)
+    return cache[:, : start + kv.shape[1]]
 
 
 def _convolved(convolution: nn.Module, x: Tensor) -> Tensor:
@@ -130,9 +78,104 @@ def _convolved(convolution: nn.Module, x: Tensor) -> Tensor:
     return out.contiguous()
 
 
-class MHA(nn.Module):
+class _MultiHead(nn.Module):
+    """What lies between the projections."""
+
+    out_proj: nn.Linear
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        num_heads_kv: int | None,
+        layer_idx: int | None,
+        checkpointing: bool,
+        use_flash_attn: bool,
+    ) -> None:
+        super().__init__()
+        self.num_heads, self.num_heads_kv = num_heads, num_heads_kv or num_heads
+        if (
+            min(num_heads, self.num_heads_kv) < 1
+            or embed_dim % num_heads
+            or num_heads % self.num_heads_kv
+        ):
+            raise ValueError(
+                f"num_heads is {num_heads}, but must divide embed_dim, {embed_dim}, and be a "
+                f"multiple of num_heads_kv, {self.num_heads_kv}"
+            )
+        self.embed_dim, self.head_dim = embed_dim, embed_dim // num_heads
+        self.layer_idx, self.checkpointing = layer_idx, checkpointing
+        self.use_flash_attn = use_flash_attn
+        self._kv_dim = 2 * self.num_heads_kv * self.head_dim
+
+    def _add_rotary(self, dim: int, *settings: Any) -> None:
+        self.rotary_emb_dim = dim
+        if dim:
+            self.rotary_emb = RotaryEmbedding(dim, *settings)
+
+    def _add_attention(
+        self,
+        causal: bool,
+        scale: float | None,
+        dropout: float,
+        window: Sequence[int],
+        slopes: list[float] | None,
+        device: Any,
+    ) -> None:
+        self.causal = causal
+        self.inner_attn = FlashSelfAttention(causal, scale, dropout, window)
+        self.inner_cross_attn = FlashCrossAttention(causal, scale, dropout, None, window)
+        for inner in (self.inner_attn, self.inner_cross_attn) if slopes else ():
+            values = torch.tensor(slopes, dtype=torch.float32, device="cpu")
+            inner._hold("alibi_slopes", values, device)
+
+    @also_takes("dtype fused_ft_kernel")
+    def allocate_inference_cache(
+        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        shape = (batch_size, max_seqlen, 2, self._kv_dim // (2 * self.head_dim), self.head_dim)
+        return self.out_proj.weight.new_empty(shape, dtype=dtype)
+
+    def _update_kv_cache(self, kv: Tensor, inference_params: Any) -> Tensor:
+        return _update_kv_cache(kv, inference_params, self.layer_idx)
+
+    def _attend_to_cache(self, q: Tensor, kv: Tensor, state: Any) -> Tensor:
+        cache, filled = _cache_of(state, self.layer_idx, kv), state.seqlen_offset
+        if filled and state.lengths_per_sample is not None:
+            filled = state.lengths_per_sample.narrow(0, state.batch_size_offset, len(q))
+        if self.rotary_emb_dim:
+            q, kv = self.rotary_emb(q, kv, filled, state.max_seqlen)
+        return self.inner_cross_attn.attend_to_cache(q, kv, cache, filled)
+
+    def _mix(self, q: Tensor, kv: Tensor, state: Any, **options: Any) -> Tensor:
+        """From the projections' outputs to the last one's input."""
+        q, kv = q.unflatten(-1, (-1, self.head_dim)), kv.unflatten(-1, (2, -1, self.head_dim))
+        if state is not None:
+            return self._attend_to_cache(q, kv, state).flatten(-2)
+        if self.rotary_emb_dim:
+            q, kv = self.rotary_emb(q, kv)
+        mixed: Tensor
+        if self.checkpointing:
+            mixed = checkpoint(self.inner_cross_attn, q, kv, use_reentrant=False, **options)
+        else:
+            mixed = self.inner_cross_attn(q, kv, **options)
+        return mixed.flatten(-2)
+
+
+# Runs of parameters that earlier releases share.
+_FIRST_OPTIONS = "qkv_proj_bias out_proj_bias dropout softmax_scale causal layer_idx"
+_ROTARY = "rotary_emb_dim rotary_emb_base rotary_emb_scale_base rotary_emb_interleaved"
+_LAST_OPTIONS = "fused_bias_fc use_flash_attn return_residual checkpointing device dtype"
+
+
+class MHA(_MultiHead):
     """Self- or cross-attention with its projections."""
 
+    @also_takes(
+        f"use_alibi {_LAST_OPTIONS}",
+        f"rotary_emb_interleaved {_LAST_OPTIONS}",
+        f"num_heads cross_attn {_FIRST_OPTIONS} dwconv {_ROTARY} {_LAST_OPTIONS}",
+    )
     def __init__(
         self,
         embed_dim: int,
@@ -159,37 +202,18 @@ class MHA(nn.Module):
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.num_heads, self.num_heads_kv = num_heads, num_heads_kv or num_heads
-        if (
-            min(num_heads, self.num_heads_kv) < 1
-            or embed_dim % num_heads
-            or num_heads % self.num_heads_kv
-        ):
-            raise ValueError(
-                f"num_heads is {num_heads}, but must divide embed_dim, {embed_dim}, and be a "
-                f"multiple of num_heads_kv, {self.num_heads_kv}"
-            )
-        self.embed_dim, self.head_dim = embed_dim, embed_dim // num_heads
-        self.cross_attn, self.causal, self.layer_idx = cross_attn, causal, layer_idx
-        self.dwconv, self.rotary_emb_dim = dwconv, rotary_emb_dim
-        self.use_flash_attn, self.return_residual = use_flash_attn, return_residual
-        self.checkpointing = checkpointing
-        self._kv_dim = 2 * self.num_heads_kv * self.head_dim
+        super().__init__(
+            embed_dim, num_heads, num_heads_kv, layer_idx, checkpointing, use_flash_attn
+        )
+        self.cross_attn, self.dwconv, self.return_residual = cross_attn, dwconv, return_residual
 
         def convolution(channels: int) -> nn.Module:
             return nn.Conv1d(
                 channels, channels, 3, 1, 2, groups=channels, device=device, dtype=dtype
             )
 
-        if rotary_emb_dim:
-            self.rotary_emb = RotaryEmbedding(
-                rotary_emb_dim,
-                rotary_emb_base,
-                rotary_emb_interleaved,
-                rotary_emb_scale_base,
-                device,
-            )
+        rotary = rotary_emb_base, rotary_emb_interleaved, rotary_emb_scale_base
+        self._add_rotary(rotary_emb_dim, *rotary, device)
         if cross_attn:
             self.Wq = nn.Linear(embed_dim, embed_dim, qkv_proj_bias, device, dtype)
             self.Wkv = nn.Linear(embed_dim, self._kv_dim, qkv_proj_bias, device, dtype)
@@ -199,18 +223,9 @@ class MHA(nn.Module):
             self.dwconv_qkv = convolution(embed_dim + self._kv_dim)
         elif dwconv:
             self.dwconv_q, self.dwconv_kv = convolution(embed_dim), convolution(self._kv_dim)
-        slopes = torch.tensor(get_alibi_slopes(num_heads), device=device) if use_alibi else None
-        self.inner_attn = FlashSelfAttention(causal, softmax_scale, dropout, window_size, slopes)
-        self.inner_cross_attn = FlashCrossAttention(
-            causal, softmax_scale, dropout, slopes, window_size
-        )
+        slopes = get_alibi_slopes(num_heads) if use_alibi else None
+        self._add_attention(causal, softmax_scale, dropout, window_size, slopes, device)
         self.out_proj = nn.Linear(embed_dim, embed_dim, out_proj_bias, device, dtype)
-
-    def allocate_inference_cache(
-        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None
-    ) -> Tensor:
-        shape = (batch_size, max_seqlen, 2, self.num_heads_kv, self.head_dim)
-        return self.out_proj.weight.new_empty(shape, dtype=dtype)
 
     def _project(self, x: Tensor, x_kv: Tensor | None, subset: Any) -> tuple[Tensor, Tensor]:
         sizes = [self.embed_dim, self._kv_dim]
@@ -227,37 +242,7 @@ class MHA(nn.Module):
             q, kv = _convolved(self.dwconv_qkv, torch.cat([q, kv], -1)).split(sizes, -1)
         elif self.dwconv:
             q, kv = _convolved(self.dwconv_q, q), _convolved(self.dwconv_kv, kv)
-        return q.unflatten(-1, (-1, self.head_dim)), kv.unflatten(-1, (2, -1, self.head_dim))
-
-    def _attend_to_cache(self, q: Tensor, kv: Tensor, state: Any) -> Tensor:
-        """`state` is upstream's InferenceParams, or anything with the same attributes."""
-        if self.layer_idx is None:
-            raise ValueError("inference_params is given, so the module needs a layer_idx")
-        caches = state.key_value_memory_dict
-        if self.layer_idx not in caches:
-            size = state.max_batch_size, state.max_seqlen
-            caches[self.layer_idx] = self.allocate_inference_cache(*size, kv.dtype)
-        entries = slice(state.batch_size_offset, state.batch_size_offset + len(q))
-        filled = state.seqlen_offset
-        if filled and state.lengths_per_sample is not None:
-            filled = state.lengths_per_sample[entries]
-        if self.rotary_emb_dim:
-            q, kv = self.rotary_emb(q, kv, filled, state.max_seqlen)
-        inner = self.inner_cross_attn
-        k_cache, v_cache = caches[self.layer_idx][entries].unbind(2)
-        out: Tensor = oneflash.cache_attention(
-            q,
-            k_cache,
-            v_cache,
-            filled,
-            k=kv[:, :, 0],
-            v=kv[:, :, 1],
-            causal=inner.causal,
-            scale=inner.softmax_scale,
-            window=inner.window_size,
-            alibi_slopes=None if inner.alibi_slopes is None else inner.alibi_slopes.float(),
-        )
-        return out
+        return q, kv
 
     def forward(
         self,
@@ -281,18 +266,88 @@ class MHA(nn.Module):
             raise ValueError(
                 "inference_params cannot go with key_padding_mask, cu_seqlens or dwconv"
             )
+        if key_padding_mask is not None:
+            kwargs["mask"] = key_padding_mask.bool()[:, None, None]
         q, kv = self._project(x, x_kv, mixer_subset)
-        if inference_params is not None:
-            mixed = self._attend_to_cache(q, kv, inference_params)
-        else:
-            if self.rotary_emb_dim:
-                q, kv = self.rotary_emb(q, kv)
-            kwargs["cu_seqlens"] = cu_seqlens
-            if key_padding_mask is not None:
-                kwargs["mask"] = key_padding_mask.bool()[:, None, None]
-            if self.checkpointing:
-                mixed = checkpoint(self.inner_cross_attn, q, kv, use_reentrant=False, **kwargs)
-            else:
-                mixed = self.inner_cross_attn(q, kv, **kwargs)
-        out = self.out_proj(mixed.flatten(-2))
+        out = self.out_proj(self._mix(q, kv, inference_params, cu_seqlens=cu_seqlens, **kwargs))
         return (out, x) if self.return_residual else out
+
+
+class ParallelMHA(_MultiHead, _HoldsGroup):
+    """Self-attention whose key heads, with their query heads, are split over a process group."""
+
+    @also_takes(
+        "use_alibi use_flash_attn checkpointing sequence_parallel device dtype",
+        "rotary_emb_interleaved use_flash_attn checkpointing sequence_parallel device dtype",
+        f"process_group {_FIRST_OPTIONS} {_ROTARY} "
+        "use_flash_attn checkpointing sequence_parallel device dtype",
+    )
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        process_group: Any,
+        num_heads_kv: int | None = None,
+        qkv_proj_bias: bool = True,
+        out_proj_bias: bool = True,
+        dropout: float = 0.0,
+        softmax_scale: float | None = None,
+        causal: bool = False,
+        layer_idx: int | None = None,
+        rotary_emb_dim: int = 0,
+        rotary_emb_base: float = 10000.0,
+        rotary_emb_scale_base: float | None = None,
+        rotary_emb_interleaved: bool = False,
+        use_alibi: bool = False,
+        window_size: Sequence[int] = (-1, -1),
+        use_flash_attn: bool = False,
+        checkpointing: bool = False,
+        sequence_parallel: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            embed_dim, num_heads, num_heads_kv, layer_idx, checkpointing, use_flash_attn
+        )
+        self.process_group = process_group
+        self.world_size, self.local_rank = process_group.size(), process_group.rank()
+        group = num_heads // self.num_heads_kv
+        shares = [
+            get_dim_for_local_rank(num_heads, self.world_size, rank, group)
+            for rank in range(self.local_rank + 1)
+        ]
+        self.num_heads_per_rank, self.num_heads_kv_per_rank = shares[-1], shares[-1] // group
+        rotary = rotary_emb_base, rotary_emb_interleaved, rotary_emb_scale_base
+        self._add_rotary(rotary_emb_dim, *rotary, device)
+        self.Wqkv = ColumnParallelLinear(
+            embed_dim,
+            embed_dim + self._kv_dim,
+            process_group,
+            qkv_proj_bias,
+            sequence_parallel,
+            (group + 2) * self.head_dim,
+            device,
+            dtype,
+        )
+        self._kv_dim = 2 * self.num_heads_kv_per_rank * self.head_dim
+        slopes = get_alibi_slopes(num_heads)[sum(shares[:-1]) : sum(shares)] if use_alibi else None
+        self._add_attention(causal, softmax_scale, dropout, window_size, slopes, device)
+        self.out_proj = RowParallelLinear(
+            embed_dim,
+            embed_dim,
+            process_group,
+            out_proj_bias,
+            sequence_parallel,
+            group * self.head_dim,
+            device,
+            dtype,
+        )
+
+    def forward(
+        self, x: Tensor, seqlen: int | None = None, inference_params: Any = None, **kwargs: Any
+    ) -> Any:
+        """x is (batch, rows, embed_dim), or with `seqlen` (batch * rows, embed_dim)."""
+        qkv = self.Wqkv(x) if seqlen is None else self.Wqkv(x).unflatten(0, (-1, seqlen))
+        q, kv = qkv.tensor_split([qkv.shape[-1] - self._kv_dim], -1)
+        mixed = self._mix(q, kv, inference_params, **kwargs)
+        return self.out_proj(mixed if seqlen is None else mixed.flatten(0, 1))

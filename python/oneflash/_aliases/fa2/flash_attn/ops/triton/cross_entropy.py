@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from oneflash._arrays import require_torch
+from oneflash._torch.earlier_releases import Applies, also_takes
 
 _CHUNKS = 16  # so that two float32 copies of one stay well below 16-bit logits
 _MOST_AT_ONCE = 1 << 26
@@ -95,6 +96,13 @@ class _CrossEntropy(torch.autograd.Function):
         return (dlogits, *[None] * 8)
 
 
+@also_takes(
+    "labels label_smoothing logit_scale lse_square_scale ignore_index inplace_backward "
+    "process_group",
+    "labels label_smoothing logit_scale lse_square_scale ignored_index inplace_backward "
+    "process_group",
+    "labels label_smoothing lse_square_scale ignored_index inplace_backward process_group",
+)
 def cross_entropy_loss(
     logits: Tensor,
     labels: Tensor,
@@ -130,3 +138,7 @@ def cross_entropy_loss(
         logits, labels.long(), precomputed_lse, *settings, process_group
     )
     return results
+
+
+class CrossEntropyLoss(Applies):
+    function = staticmethod(cross_entropy_loss)

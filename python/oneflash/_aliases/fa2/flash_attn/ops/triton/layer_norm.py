@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,12 +10,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from oneflash._arrays import require_torch
+from oneflash._torch.earlier_releases import Applies, also_takes
 
 
-def _dropped(x: Tensor, share: float) -> tuple[Tensor, Tensor | None]:
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _dropped(x: Tensor, share: float, keep: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    if not 0 <= share < 1:
+        raise ValueError(f"dropout_p is {share}, but must be at least 0 and below 1")
     if not share:
         return x, None
-    keep = torch.rand_like(x) >= share
+    keep = torch.rand_like(x) >= share if keep is None else keep
     return x * keep / (1 - share), keep
 
 
@@ -22,6 +30,11 @@ def _delivered(value: Tensor, dtype: torch.dtype, destination: Tensor | None) ->
     return value.to(dtype) if destination is None else destination.copy_(value)
 
 
+@also_takes(
+    "residual_in_fp32 is_rms_norm return_dropout_mask out residual_out",
+    "residual eps dropout_p prenorm residual_in_fp32 is_rms_norm return_dropout_mask",
+    "residual eps prenorm residual_in_fp32 is_rms_norm",
+)
 def layer_norm_fn(
     x: Tensor,
     weight: Tensor,
@@ -48,13 +61,11 @@ def layer_norm_fn(
     `return_dropout_mask` the masks of x and x1. A single value is not wrapped in a tuple.
     """
     require_torch(x=x, weight=weight)
-    if not 0 <= dropout_p < 1:
-        raise ValueError(f"dropout_p is {dropout_p}, but must be at least 0 and below 1")
-    total = x.float() if rowscale is None else x.float() * rowscale.reshape(*x.shape[:-1], 1)
+    total = _widened(x) if rowscale is None else _widened(x) * rowscale.reshape(*x.shape[:-1], 1)
     total, keep = _dropped(total, dropout_p)
     keep1 = None
     if x1 is not None:
-        other, keep1 = _dropped(x1.float(), dropout_p)
+        other, keep1 = _dropped(_widened(x1), dropout_p)
         total = total + other
     if residual is not None:
         total = total + residual
@@ -64,7 +75,7 @@ def layer_norm_fn(
         normal = functional.layer_norm(total, total.shape[-1:], eps=eps)
 
     def affine(gain: Tensor, shift: Tensor | None, destination: Tensor | None) -> Tensor:
-        value = normal * (gain.float() + 1 if zero_centered_weight else gain)
+        value = normal * (_widened(gain) + 1 if zero_centered_weight else gain)
         return _delivered(
             value if shift is None else value + shift, out_dtype or x.dtype, destination
         )
@@ -81,6 +92,11 @@ def layer_norm_fn(
     return results[0] if len(results) == 1 else tuple(results)
 
 
+@also_takes(
+    "residual_in_fp32 return_dropout_mask out residual_out",
+    "residual eps dropout_p prenorm residual_in_fp32 return_dropout_mask",
+    "residual prenorm residual_in_fp32 eps",
+)
 def rms_norm_fn(
     x: Tensor,
     weight: Tensor,
@@ -149,7 +165,66 @@ def layer_norm_linear_fn(
     return (out, total) if prenorm else out
 
 
+def _reference(is_rms_norm: bool) -> Callable[..., Any]:
+    @also_takes(
+        "prenorm dropout_mask dropout_mask1 upcast",
+        "residual eps dropout_p prenorm dropout_mask upcast",
+        "residual eps prenorm upcast",
+    )
+    def reference(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None = None,
+        x1: Tensor | None = None,
+        weight1: Tensor | None = None,
+        bias1: Tensor | None = None,
+        eps: float = 1e-6,
+        dropout_p: float = 0.0,
+        rowscale: Tensor | None = None,
+        prenorm: bool = False,
+        zero_centered_weight: bool = False,
+        dropout_mask: Tensor | None = None,
+        dropout_mask1: Tensor | None = None,
+        upcast: bool = False,
+    ) -> Any:
+        """layer_norm_fn under given dropout masks. Without `upcast`, the sum has x's type."""
+        total = x.float() if upcast else x
+        total = total if rowscale is None else total * rowscale[..., None]
+        total, _ = _dropped(total, dropout_p, dropout_mask)
+        if x1 is not None:
+            total = total + _dropped(x1.to(total.dtype), dropout_p, dropout_mask1)[0]
+        if residual is not None:
+            total = (total + residual).to(total.dtype)
+        return layer_norm_fn(
+            total,
+            weight,
+            bias,
+            weight1=weight1,
+            bias1=bias1,
+            eps=eps,
+            prenorm=prenorm,
+            zero_centered_weight=zero_centered_weight,
+            is_rms_norm=is_rms_norm,
+            out_dtype=x.dtype,
+        )
+
+    return reference
+
+
+layer_norm_ref, rms_norm_ref = _reference(False), _reference(True)
+
+
+class LayerNormFn(Applies):
+    function = staticmethod(layer_norm_fn)
+
+
+class LayerNormLinearFn(Applies):
+    function = staticmethod(layer_norm_linear_fn)
+
+
 class RMSNorm(torch.nn.Module):
+    @also_takes("dropout_p device dtype", "eps device dtype")
     def __init__(
         self,
         hidden_size: int,

@@ -1,0 +1,1 @@
+"""Utilities that flash-attn provides beside attention."""
