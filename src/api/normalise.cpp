@@ -10,6 +10,7 @@ namespace oneflash::api {
 namespace {
 
 constexpr int64_t kMaxBatch = INT32_MAX - 1;
+constexpr double kMaxScale = 0x1p120;
 constexpr uint32_t kAttentionFlags = (ONEFLASH_SPARSE_MASK << 1) - 1;
 
 constexpr Axis kBatch{"batch", &Tensor::batch_stride, 0, kMaxBatch};
@@ -86,6 +87,11 @@ struct RowAxes {
   }
 };
 
+// The kinds of score mods.
+struct PositiveScalarTag {};
+struct PerHeadTag {};
+struct PerScoreTag {};
+
 // Each step checks its arguments against what the earlier ones have fixed.
 class AttentionReader {
  public:
@@ -101,6 +107,7 @@ class AttentionReader {
     read_results();
     read_window();
     read_scalars();
+    read_score_mods();
     read_head_options();
     read_masks();
     read_append();
@@ -241,16 +248,11 @@ class AttentionReader {
   void read_scalars() {
     const int32_t features = problem_.head_dim + (problem_.qv.present() ? problem_.value_dim : 0);
     const double scale = has(ONEFLASH_SCALE) ? call_.scale : 1 / std::sqrt(features);
-    if (std::isnan(scale) || std::fabs(scale) > FLT_MAX) {
-      refuse(Argument{"scale"}, " is ", scale, "; it must be a finite float32");
+    if (std::isnan(scale) || std::fabs(scale) > kMaxScale) {
+      refuse(Argument{"scale"}, " is ", scale,
+             "; it must be finite, and at most 2^120 in size so that scores fit float32");
     }
     problem_.scale = static_cast<float>(scale);
-    const bool caps = FLT_MIN <= call_.softcap && call_.softcap <= FLT_MAX;
-    if (!caps && call_.softcap != 0) {
-      refuse(Argument{"softcap"}, " is ", call_.softcap,
-             "; it must be a positive finite float32, or 0 for none");
-    }
-    problem_.softcap = static_cast<float>(call_.softcap);
     if (call_.num_splits < 0) {
       refuse(Argument{"num_splits"}, " is ", call_.num_splits,
              "; it must be positive, or 0 for automatic");
@@ -262,12 +264,31 @@ class AttentionReader {
     problem_.dropout = take_dropout(call_.dropout, call_.rng_state);
   }
 
+  void read_score_mods() {
+#define OF_READ(field, feature, kind) problem_.field = read(#field, call_.field, kind##Tag{});
+    OF_SCORE_MODS(OF_READ)
+#undef OF_READ
+  }
+
+  static float read(const char* name, double value, PositiveScalarTag /*kind*/) {
+    const bool is_normal = FLT_MIN <= value && value <= FLT_MAX;
+    if (!is_normal && value != 0) {
+      refuse(Argument{name}, " is ", value,
+             "; it must be a positive finite float32, or 0 for none");
+    }
+    return static_cast<float>(value);
+  }
+
+  Tensor read(const char* name, const oneflash_tensor& argument, PerHeadTag /*kind*/) const {
+    return argument.rank == 1 ? take_if_given(name, argument, kFloat32, {heads_})
+                              : take_if_given(name, argument, kFloat32, {batch_.or_one(), heads_});
+  }
+
+  Tensor read(const char* name, const oneflash_tensor& argument, PerScoreTag /*kind*/) {
+    return given(argument) ? take_over_scores(name, argument, kFloats, 1) : Tensor{};
+  }
+
   void read_head_options() {
-    const oneflash_tensor& slopes = call_.alibi_slopes;
-    problem_.alibi_slopes =
-        slopes.rank == 1
-            ? take_if_given("alibi_slopes", slopes, kFloat32, {heads_})
-            : take_if_given("alibi_slopes", slopes, kFloat32, {batch_.or_one(), heads_});
     problem_.sinks = take_if_given("sinks", call_.sinks, kFloats, {heads_});
     const auto descale = [&](const char* name, const oneflash_tensor& argument) {
       return take_if_given(name, argument, kFloat32, {batch_.or_one(), key_heads_.or_one()});
@@ -310,7 +331,6 @@ class AttentionReader {
 
   void read_masks() {
     problem_.tile_mask.is_sparse = has(ONEFLASH_SPARSE_MASK);
-    if (given(call_.bias)) problem_.bias = take_over_scores("bias", call_.bias, kFloats, 1);
     if (given(call_.mask)) problem_.mask = take_over_scores("mask", call_.mask, {DType::kBool}, 1);
     require("mask_bits", call_.mask_bits, "mask_tiles", call_.mask_tiles);
     if (!given(call_.mask_tiles)) return;

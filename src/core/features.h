@@ -8,47 +8,48 @@
 
 namespace oneflash {
 
+// All but the score mods, which core/score_mod.h lists.
 // X(enumerator, its name in manifests and messages, whether `problem` has it)
-#define OF_FEATURES(X)                                                                         \
-  X(kSoftcap, "softcap", problem.softcap != 0.0F)                                              \
-  X(kAlibi, "alibi_slopes", problem.alibi_slopes.present())                                    \
-  X(kBias, "bias", problem.bias.present())                                                     \
-  X(kMask, "mask", problem.mask.present() || problem.tile_mask.tiles.present())                \
-  X(kDropout, "dropout", problem.dropout.active())                                             \
-  X(kWindow, "window", problem.window.has_sides())                                             \
-  X(kChunk, "chunk", problem.window.chunk != 0)                                                \
-  X(kSinks, "sinks", problem.sinks.present())                                                  \
-  X(kVarlenQ, "varlen_q", problem.queries.packed() || problem.queries.used.present())          \
-  X(kPackedK, "packed_k", problem.keys.packed())                                               \
-  X(kKeyLengths, "seqused_k", problem.keys.used.present())                                     \
-  X(kBatchIndex, "cache_batch_idx", problem.cache.batch_index.present())                       \
-  X(kLeftpad, "cache_leftpad", problem.cache.leftpad.present())                                \
-  X(kPaged, "block_table", problem.cache.paged())                                              \
-  /* Pages that do not hold whole groups of 8 keys of a sequence. */                           \
-  X(kOddPages, "odd_pages",                                                                    \
-    problem.cache.paged() && (problem.keys.rows % 8 != 0 || problem.cache.leftpad.present()))  \
-  X(kAppend, "append", problem.append.present())                                               \
-  X(kPackedAppend, "packed_append", problem.append.layout.packed())                            \
-  X(kRotary, "rotary", problem.append.rotary_dim != 0)                                         \
-  X(kQv, "qv", problem.qv.present())                                                           \
-  X(kFp8, "fp8", problem.k.dtype == DType::kE4M3)                                              \
-  X(kMixedTypes, "mixed_types", problem.q.dtype != problem.k.dtype)                            \
-  X(kDescales, "descales",                                                                     \
-    problem.q_descale.present() || problem.k_descale.present() || problem.v_descale.present()) \
-  X(kDeterministic, "deterministic", problem.is_backward() && problem.deterministic)           \
-  X(kCenterKeys, "center_keys", problem.is_backward() && problem.center_keys)                  \
-  X(kDbias, "dbias", problem.grad.dbias.present())                                             \
-  /* A dbias that is not dS, being under a softcap, or whose sums need a fixed order. */       \
-  X(kExactDbias, "exact_dbias",                                                                \
-    problem.grad.dbias.present() &&                                                            \
-        (problem.softcap != 0.0F || (problem.deterministic && problem.dbias_is_shared())))     \
-  /* Operands of any type and strides. A back end asks for it where it has made no copy. */    \
+#define OF_FEATURES(X)                                                                            \
+  X(kMask, "mask", problem.mask.present() || problem.tile_mask.tiles.present())                   \
+  X(kDropout, "dropout", problem.dropout.active())                                                \
+  X(kWindow, "window", problem.window.has_sides())                                                \
+  X(kChunk, "chunk", problem.window.chunk != 0)                                                   \
+  X(kSinks, "sinks", problem.sinks.present())                                                     \
+  X(kVarlenQ, "varlen_q", problem.queries.packed() || problem.queries.used.present())             \
+  X(kPackedK, "packed_k", problem.keys.packed())                                                  \
+  X(kKeyLengths, "seqused_k", problem.keys.used.present())                                        \
+  X(kBatchIndex, "cache_batch_idx", problem.cache.batch_index.present())                          \
+  X(kLeftpad, "cache_leftpad", problem.cache.leftpad.present())                                   \
+  X(kPaged, "block_table", problem.cache.paged())                                                 \
+  /* Pages that do not hold whole groups of 8 keys of a sequence. */                              \
+  X(kOddPages, "odd_pages",                                                                       \
+    problem.cache.paged() && (problem.keys.rows % 8 != 0 || problem.cache.leftpad.present()))     \
+  X(kAppend, "append", problem.append.present())                                                  \
+  X(kPackedAppend, "packed_append", problem.append.layout.packed())                               \
+  X(kRotary, "rotary", problem.append.rotary_dim != 0)                                            \
+  X(kQv, "qv", problem.qv.present())                                                              \
+  X(kFp8, "fp8", problem.k.dtype == DType::kE4M3)                                                 \
+  X(kMixedTypes, "mixed_types", problem.q.dtype != problem.k.dtype)                               \
+  X(kDescales, "descales",                                                                        \
+    problem.q_descale.present() || problem.k_descale.present() || problem.v_descale.present())    \
+  X(kDeterministic, "deterministic", problem.is_backward() && problem.deterministic)              \
+  X(kCenterKeys, "center_keys", problem.is_backward() && problem.center_keys)                     \
+  X(kDbias, "dbias", problem.grad.dbias.present())                                                \
+  /* A dbias that is not dS, being without a score mod's slope, or whose sums need a fixed order. \
+   */                                                                                             \
+  X(kExactDbias, "exact_dbias",                                                                   \
+    problem.grad.dbias.present() && (score_mods_of(problem).has_any(kSlopedScoreMods) ||          \
+                                     (problem.deterministic && problem.dbias_is_shared())))       \
+  /* Operands of any type and strides. A back end asks for it where it has made no copy. */       \
   X(kAnyLayout, "any_layout", false)
 
 enum class Feature {
+#define OF_MOD(field, enumerator, kind) enumerator,
 #define OF_ENUMERATOR(enumerator, name, present) enumerator,
-  OF_FEATURES(OF_ENUMERATOR)
+  OF_SCORE_MODS(OF_MOD) OF_FEATURES(OF_ENUMERATOR)
 #undef OF_ENUMERATOR
+#undef OF_MOD
 };
 
 // A set of them. Its bits are public so that it can be a template argument.
@@ -63,6 +64,7 @@ struct Features {
   OF_PORTABLE constexpr bool has(Feature feature) const {
     return (bits >> static_cast<int>(feature) & 1U) != 0;
   }
+  OF_PORTABLE constexpr bool has_any(Features others) const { return (bits & others.bits) != 0; }
   OF_PORTABLE constexpr bool empty() const { return bits == 0; }
   constexpr bool operator==(const Features&) const = default;
 
@@ -76,18 +78,32 @@ struct Features {
   }
 };
 
+inline constexpr Features kSlopedScoreMods{OF_SLOPED_SCORE_MODS};
+inline constexpr Features kGpuScoreMods{OF_GPU_SCORE_MODS};
+
 // Those that concern only the kernel that makes dq.
 inline constexpr Features kDqFeatures{Feature::kDeterministic, Feature::kCenterKeys,
                                       Feature::kDbias, Feature::kExactDbias};
 
 inline constexpr const char* kFeatureNames[] = {
 #define OF_NAME(enumerator, name, present) name,
-    OF_FEATURES(OF_NAME)
+#define OF_MOD(field, enumerator, kind) #field,
+    OF_SCORE_MODS(OF_MOD) OF_FEATURES(OF_NAME)
+#undef OF_MOD
 #undef OF_NAME
 };
 
-constexpr Features features_of(const Problem& problem) {
+constexpr Features score_mods_of(const Problem& problem) {
   Features found;
+#define OF_DETECT(field, enumerator, kind) \
+  if (is_given(problem.field)) found = found | Features{Feature::enumerator};
+  OF_SCORE_MODS(OF_DETECT)
+#undef OF_DETECT
+  return found;
+}
+
+constexpr Features features_of(const Problem& problem) {
+  Features found = score_mods_of(problem);
 #define OF_DETECT(enumerator, name, present) \
   if (present) found = found | Features{Feature::enumerator};
   OF_FEATURES(OF_DETECT)
@@ -103,6 +119,10 @@ consteval Features features_named(std::initializer_list<const char*> names) {
   };
   Features found;
   for (const char* name : names) {
+    if (same(name, "score_mods")) {
+      found = found | kGpuScoreMods;
+      continue;
+    }
     int index = 0;
     while (!same(kFeatureNames[index], name)) ++index;
     found = found | Features{static_cast<Feature>(index)};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/portable.h"
+#include "core/score_mod.h"
 
 namespace oneflash {
 
@@ -143,8 +144,16 @@ struct Gradients {
   Tensor delta;
   Tensor dsinks;
   Tensor dbias;
+  Tensor row_factors;      // a GPU's own, with adjacent rows: see kernels/simt/renormalise.cuh
   int32_t dbias_shape[4];  // (batch, heads, queries, keys): it may reach past every sequence
 };
+
+// The kinds of core/score_mod.h.
+using PositiveScalar = float;
+using PerHead = Tensor;
+using PerScore = Tensor;
+OF_PORTABLE constexpr bool is_given(float scalar) { return scalar != 0.0F; }
+OF_PORTABLE constexpr bool is_given(const Tensor& tensor) { return tensor.present(); }
 
 struct Problem {
   int32_t batch;
@@ -157,7 +166,6 @@ struct Problem {
   RowLayout keys;
   Window window;
   float scale;
-  float softcap;    // 0 for none
   float empty_lse;  // an infinity
   int32_t num_splits;
   bool deterministic;
@@ -170,10 +178,11 @@ struct Problem {
   Tensor lse;
   Gradients grad;
 
-  Tensor alibi_slopes;
+#define OF_FIELD(field, feature, kind) kind field;
+  OF_SCORE_MODS(OF_FIELD)
+#undef OF_FIELD
   Tensor sinks;
   Dropout dropout;
-  Tensor bias;
   Tensor mask;
   TileMask tile_mask;
 

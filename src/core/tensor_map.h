@@ -29,8 +29,8 @@ inline constexpr int32_t kRaggedRows = 1 << 30;
 // kRaggedRows times this many bytes is a multiple of 2^64.
 inline constexpr int64_t kWrapBytes = int64_t{1} << 34;
 
-struct MappedTensor {
-  TensorMap map;
+// How a kernel addresses a map. It is kept apart from that, whose alignment would pad it.
+struct MapAddressing {
   int32_t entry_rows;  // ragged only: the batch stride, in rows
   bool ragged;
 
@@ -40,6 +40,11 @@ struct MappedTensor {
     if (!ragged) return {0, 0, head, entry, 0};
     return {0, kRaggedRows - length, head, entry * entry_rows + start + length, kRaggedRows};
   }
+};
+
+struct MappedTensor {
+  const TensorMap& map;
+  const MapAddressing& addressing;
 };
 
 }  // namespace oneflash

@@ -61,6 +61,8 @@ struct Tile {
   Lanes lanes;
   Softmax softmax;  // its references are lse, or plus infinity where the probabilities are zero
   alignas(64) float delta[kLanes];
+  alignas(64) float factors[kLanes];  // for P, with `renormalises`
+  bool renormalises;
   int32_t width;  // the lanes and their padding
   LaneFactors queries;
   LaneFactors dout;
@@ -114,6 +116,7 @@ class BackwardWorker {
       done += kLanes;
     }
     const Range blocks = unit.blocks_of(task);
+    renormalise(blocks);
     for (int32_t index = blocks.begin; problem_.center_keys && index < blocks.end; ++index) {
       for_each_tile(index, [&](Tile& tile, Range keys) { add_to_delta(tile, keys); });
     }
@@ -147,6 +150,7 @@ class BackwardWorker {
     read_factors(problem_.q, tile, tile.queries);
     read_factors(problem_.grad.dout, tile, tile.dout);
     clear(tile.dq);
+    tile.renormalises = false;
     std::ranges::fill(tile.softmax.reference, kInfinity);
     std::ranges::fill(tile.softmax.sum, 0.0F);
     std::ranges::fill(tile.delta, 0.0F);
@@ -158,6 +162,48 @@ class BackwardWorker {
     kernels_.widen(list_.of_lanes(problem_.out, problem_.value_dim, *unit_, tile.lanes, tile.width),
                    by_lane_);
     kernels_.dot_rows(tile.dout.rows.slice(0, tile.width), by_lane_, tile.delta);
+  }
+
+  // A huge lse, as of a row that a bias of -1e9 pads, has lost log(sum) to rounding. P then adds up
+  // to the number of keys and not to 1, so it is added up once more and divided by that.
+  void renormalise(Range blocks) {
+    if (std::ranges::none_of(active_, [&](const Tile& tile) { return has_huge_row(tile); })) return;
+    for (Tile& tile : active_) std::ranges::fill(tile.factors, 0.0F);
+    for (int32_t index = blocks.begin; index < blocks.end; ++index) {
+      for_each_tile(index, [&](Tile& tile, Range keys) {
+        for (int32_t key = 0; key < keys.size(); ++key) {
+          add_scaled(weights_.row(key), 1, tile.width, tile.factors);
+        }
+      });
+    }
+    for (Tile& tile : active_) {
+      tile.renormalises = true;
+      for (int32_t lane = 0; lane < tile.width; ++lane) {
+        const float lse = tile.softmax.reference[lane];
+        float sum = tile.factors[lane];
+        if (problem_.sinks.present()) {
+          sum += std::exp(min_of(read_sink(kernels_, problem_, tile.lanes.head[lane]) - lse, 0.0F));
+        }
+        // A sum that is further below 1 than rounding explains has keys in another call.
+        const bool is_whole = sum > max_of(std::exp(-std::fabs(lse) * 0x1p-21F), 0.25F);
+        tile.factors[lane] = is_huge(lse) && is_whole ? 1 / sum : 1;
+      }
+    }
+  }
+
+  static bool is_huge(float lse) { return std::fabs(lse) > 1024 && lse != kInfinity; }
+
+  // Padding usually has no gradient, and its P then does not matter.
+  bool has_huge_row(const Tile& tile) const {
+    for (int32_t lane = 0; lane < tile.lanes.count; ++lane) {
+      if (!is_huge(tile.softmax.reference[lane])) continue;
+      const std::span dout(tile.dout.rows.row(lane), problem_.value_dim);
+      if (problem_.grad.dlse.present() ||
+          std::ranges::any_of(dout, [](float x) { return x != 0; })) {
+        return true;
+      }
+    }
+    return false;
   }
 
   void finish_delta(Tile& tile) const {
@@ -209,6 +255,10 @@ class BackwardWorker {
       weights_ = weights_.sized(keys.size(), tile.width);
       gradient_ = gradient_.sized(keys.size(), tile.width);
       find_probabilities(tile, Factors::rows_from(packed_.keys, skipped));
+      for (int32_t key = 0; tile.renormalises && key < keys.size(); ++key) {
+        for (int32_t lane = 0; lane < tile.width; ++lane)
+          weights_.row(key)[lane] *= tile.factors[lane];
+      }
       factors_.multiply(Factors::rows_from(packed_.values, skipped), tile.dout.transposed, 1,
                         nullptr, gradient_);
       if (problem_.dropout.active()) {
@@ -233,7 +283,7 @@ class BackwardWorker {
       kernels_.transpose(gradient_, by_lane_);
       bias_gradient_.add(*unit_, tile.lanes, overlap(keys, {0, unit_->band.keys}), by_lane_);
     }
-    if (problem_.softcap != 0) kernels_.scale(gradient_, derivative_);
+    if (score_mods_of(problem_).has_any(kSlopedScoreMods)) kernels_.scale(gradient_, derivative_);
     factors_.multiply(factors_.left(gradient_, tile_buffer_), tile.queries.plain, problem_.scale,
                       kRetainAll.data(), dk_.slice(row, keys.size()));
     factors_.multiply(
@@ -328,6 +378,7 @@ void clear_unused_rows(const Problem& problem, const Kernels& kernels) {
 
 void run_backward(const Problem& problem, int32_t most_threads, Interrupt& interrupt) {
   constexpr double kWorkBesideForward = 2.5;
+  require_score_mods(problem);
   const Kernels& kernels = choose_kernels();
   int32_t threads = threads_for(estimate_work(problem) * kWorkBesideForward, most_threads);
   BiasGradient bias_gradient(problem, kernels);

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "core/feature_names.h"
+
 namespace oneflash::cpu {
 namespace {
 
@@ -26,6 +28,12 @@ int32_t count_shown(const Rows& mask) {
 }
 
 }  // namespace
+
+void require_score_mods(const Problem& problem) {
+  constexpr Features kApplied{Feature::kSoftcap, Feature::kAlibi, Feature::kBias};  // see `apply`
+  const Features lacked = score_mods_of(problem) - kApplied;
+  if (!lacked.empty()) fail(ONEFLASH_UNSUPPORTED, "the CPU back end lacks ", list_names(lacked));
+}
 
 void describe_lanes(const Problem& problem, const Unit& unit, int64_t first, int32_t count,
                     Lanes& lanes) {
@@ -117,8 +125,8 @@ Matrix ScoreOptions::gather(const Rows& rows) {
 }
 
 bool ScoreOptions::is_plain(const Matrix& scores) const {
-  return problem_.softcap == 0 && !problem_.alibi_slopes.present() && !problem_.bias.present() &&
-         mask_.count == 0 && lanes_->seen_by_all.begin <= keys_.begin &&
+  return score_mods_of(problem_).empty() && mask_.count == 0 &&
+         lanes_->seen_by_all.begin <= keys_.begin &&
          keys_.begin + scores.rows <= lanes_->seen_by_all.end;
 }
 

@@ -3,10 +3,14 @@
 
 #include <array>
 
+#include "core/features.h"
 #include "cpu/rows.h"
 #include "cpu/scratch.h"
 
 namespace oneflash::cpu {
+
+// Refuses those that ScoreOptions does not apply.
+void require_score_mods(const Problem& problem);
 
 // `count` lanes of a unit, from its lane `first`.
 void describe_lanes(const Problem& problem, const Unit& unit, int64_t first, int32_t count,
@@ -29,7 +33,8 @@ class ScoreOptions {
   // Whether `apply` has nothing to do.
   bool is_plain(const Matrix& scores) const;
 
-  // Takes the tile's scaled products to its scores. `derivative`, if any, gets that of the softcap.
+  // Takes the tile's scaled products to its scores. `derivative`, if any, gets the score mods'
+  // slope.
   void apply(const Matrix& scores, const Matrix* derivative = nullptr);
 
   // For each score 0 if it is dropped, or else `kept`. Valid until the next `apply`.

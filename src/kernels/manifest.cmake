@@ -15,8 +15,7 @@
 set(sequences window sinks varlen_q packed_k seqused_k)
 set(appended append packed_append rotary)  # another kernel has written the new keys
 set(caches ${appended} cache_batch_idx cache_leftpad)
-# What kernels/attention has, at a price in registers.
-set(score_mods softcap alibi_slopes bias)
+# These, and "score_mods" (core/score_mod.h), have a price in registers.
 set(masks mask dropout chunk)
 
 include(${CMAKE_CURRENT_LIST_DIR}/common/manifest.cmake)

@@ -32,12 +32,13 @@ class AddressWalk {
     for (const T& field : fields) visit(field);
   }
   void visit(const Tensor& tensor) const { visit(tensor.data); }
-  void visit(const MappedTensor& tensor) const { visitor_.map(tensor.map); }
+  void visit(const TensorMap& map) const { visitor_.map(map); }
   void visit(const Clear& clear) const { visit(clear.address); }
   void visit(const Schedule& s) const { (*this)(s.table, s.slots_in_use, s.counter); }
   void visit(const Problem& p) const {
     (*this)(p.q, p.k, p.v, p.qv, p.out, p.lse, p.bias, p.tile_mask.tiles, p.tile_mask.bits);
-    (*this)(p.grad.dout, p.grad.dq, p.grad.dk, p.grad.dv, p.grad.delta, p.grad.dbias);
+    (*this)(p.grad.dout, p.grad.dq, p.grad.dk, p.grad.dv, p.grad.delta, p.grad.dbias,
+            p.grad.row_factors);
   }
   void visit(const MergeProblem&) const {}
   void visit(const DropoutMaskProblem&) const {}
@@ -53,13 +54,13 @@ class AddressWalk {
 
   void visit(const blockwise::Operand& operand) const { visit(operand.tensor); }
   void visit(const blockwise::Params& p) const {
-    (*this)(p.problem, p.schedule, p.operands, p.dq_sums);
+    (*this)(p.problem, p.schedule, p.operands, p.row_factors, p.dq_sums);
   }
   void visit(const mma::FinishParams& p) const { (*this)(p.problem, p.dq_sums); }
   void visit(const decode::Params& p) const { (*this)(p.problem, p.partials, p.combines); }
 
   void visit(const sm90::Params& p) const {
-    (*this)(p.resident, p.streamed, p.out, p.results, p.bias, p.problem, p.schedule);
+    (*this)(p.maps, p.problem, p.schedule);
     (*this)(p.dq.data, p.dq.blocks, p.dq.progress);
   }
   void visit(const sm90::GqaReduceParams& p) const { (*this)(p.source, p.destination); }

@@ -19,19 +19,21 @@ blockwise::Operand describe_operand(const Tensor& tensor, int32_t columns, DType
   return {tensor, columns, route};
 }
 
+void describe_operands(const KernelSpec& spec, blockwise::Params& params) {
+  const Problem& problem = params.problem;
+  const Tensor* tensors[2][2] = {
+      {&problem.q, spec.dq || spec.rows_are_keys() ? &problem.grad.dout : &problem.qv},
+      {&problem.k, &problem.v}};
+  for (int side = 0; side < 2; ++side) {
+    params.operands[side][0] = describe_operand(*tensors[side][0], problem.head_dim, spec.dtype);
+    params.operands[side][1] = describe_operand(*tensors[side][1], problem.value_dim, spec.dtype);
+  }
+}
+
 // More items than one grid holds take several launches.
 void launch_items(Builder& builder, const Kernel& kernel, int64_t items,
                   blockwise::Params& params) {
-  const Problem& problem = params.problem;
-  const Tensor* tensors[2][2] = {
-      {&problem.q, problem.is_backward() ? &problem.grad.dout : &problem.qv},
-      {&problem.k, &problem.v}};
-  for (int side = 0; side < 2; ++side) {
-    params.operands[side][0] =
-        describe_operand(*tensors[side][0], problem.head_dim, kernel.spec.dtype);
-    params.operands[side][1] =
-        describe_operand(*tensors[side][1], problem.value_dim, kernel.spec.dtype);
-  }
+  describe_operands(kernel.spec, params);
   const int64_t most = INT32_MAX / params.slices;
   for (int64_t first = 0; first < items; first += most) {
     params.first_item = static_cast<uint32_t>(first);
@@ -54,6 +56,19 @@ void launch_blockwise(Builder& builder, const Kernel& kernel, blockwise::Params 
   params.schedule = schedule_tiles(builder, params.problem, {spec.rows, spec.rows_are_keys()});
   params.slices = slices_of(spec, params);
   launch_items(builder, kernel, params.schedule.most_items(), params);
+}
+
+void renormalise_huge_rows(Builder& builder, Problem& problem) {
+  if (!problem.bias.present()) return;
+  Request request = Request::of("simt_renormalise", DType::kF32, problem);
+  request.features = request.features - kDqFeatures;
+  const Kernel& kernel = require(builder.chip(), request);
+  blockwise::Params params{problem, schedule_tiles(builder, problem, {kernel.spec.rows, false})};
+  describe_operands(kernel.spec, params);
+  problem.grad.row_factors = params.row_factors = allocate_statistic(builder, problem);
+  builder.launch(
+      kernel, min_of<int64_t>(params.schedule.most_items(), 2 * builder.chip().multiprocessors()),
+      params, Dependency::kPdl);
 }
 
 void launch_exact_bias_gradient(Builder& builder, const Problem& problem) {

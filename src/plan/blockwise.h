@@ -9,6 +9,9 @@ namespace oneflash::plan {
 // Schedules and launches a kernel. `params` has its problem and flags set.
 void launch_blockwise(Builder& builder, const Kernel& kernel, blockwise::Params params);
 
+// With a bias, makes the problem's grad.row_factors. Needs a mask in tiles.
+void renormalise_huge_rows(Builder& builder, Problem& problem);
+
 // Writes grad.dbias, with any softcap and in a fixed order. Needs grad.delta and a mask in tiles.
 void launch_exact_bias_gradient(Builder& builder, const Problem& problem);
 

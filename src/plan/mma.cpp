@@ -71,6 +71,7 @@ void run_dq(Builder& builder, const Kernel& kernel, Problem problem) {
 Tensor backward(Builder& builder, const Problem& given) {
   Staging staging(builder, given);
   Problem problem = with_mask_in_tiles(builder, staging.problem());
+  renormalise_huge_rows(builder, problem);
   plan_delta(builder, problem).launch();
   const Chip& chip = builder.chip();
   if (problem.center_keys) {

@@ -1,7 +1,6 @@
 #include "plan/plan.h"
 
-#include "core/error.h"
-#include "plan/select.h"
+#include "core/feature_names.h"
 
 namespace oneflash::plan {
 namespace {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstdlib>
 
-#include "core/error.h"
+#include "core/feature_names.h"
 
 namespace oneflash::plan {
 namespace {
@@ -66,15 +66,6 @@ std::string explain_refusal(const Chip& chip, const Request& request) {
                                   " and ", request.value_dim);
   return fewest.empty() ? concat("no ", request.family, " kernel takes ", kind)
                         : concat("its kernels for ", kind, " lack ", list_names(fewest));
-}
-
-std::string list_names(Features features, const char* quote) {
-  std::string text;
-  for (int index = 0; index < std::ssize(kFeatureNames); ++index) {
-    if (!features.has(static_cast<Feature>(index))) continue;
-    text += concat(text.empty() ? "" : ", ", quote, kFeatureNames[index], quote);
-  }
-  return text;
 }
 
 }  // namespace oneflash::plan

@@ -74,6 +74,4 @@ const Kernel& require(const Chip& chip, const Request& request);
 // Why no row serves the request, to follow "because".
 std::string explain_refusal(const Chip& chip, const Request& request);
 
-std::string list_names(Features features, const char* quote = "");
-
 }  // namespace oneflash::plan

@@ -53,6 +53,17 @@ Tensor allocate_tensor(Builder& builder, DType dtype, const Extents& extents) {
           dtype};
 }
 
+Tensor allocate_statistic(Builder& builder, const Problem& problem) {
+  const RowLayout& layout = problem.queries;
+  const int64_t entry_floats = int64_t{problem.heads} * layout.rows;
+  return {builder.allocate<float>(layout.entries * entry_floats),
+          layout.packed() ? 0 : entry_floats,
+          1,
+          layout.rows,
+          0,
+          DType::kF32};
+}
+
 bool is_aligned(const Tensor& tensor, int32_t columns) {
   const int64_t piece = 16 / bytes_of(tensor.dtype);
   const int64_t strides = tensor.batch_stride | tensor.row_stride | tensor.head_stride;
@@ -176,14 +187,7 @@ Problem with_mask_in_tiles(Builder& builder, const Problem& problem) {
 Preliminary<common::DeltaParams> plan_delta(Builder& builder, Problem& problem) {
   const Extents extents = extents_of(problem.queries, problem.heads, problem.value_dim);
   Gradients& grad = problem.grad;
-  if (!grad.delta.present()) {
-    grad.delta = {builder.allocate<float>(extents.vectors()),
-                  int64_t{extents.heads} * extents.rows,
-                  1,
-                  extents.rows,
-                  0,
-                  DType::kF32};
-  }
+  if (!grad.delta.present()) grad.delta = allocate_statistic(builder, problem);
   const bool vectorised = bytes_of(problem.out.dtype) == 2 &&
                           is_aligned(problem.out, extents.columns) &&
                           is_aligned(grad.dout, extents.columns);

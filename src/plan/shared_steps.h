@@ -19,6 +19,9 @@ inline Extents extents_of(const RowLayout& layout, int32_t heads, int32_t column
 // A dense array in the workspace.
 Tensor allocate_tensor(Builder& builder, DType dtype, const Extents& extents);
 
+// One float32 for each query and head, with adjacent queries.
+Tensor allocate_statistic(Builder& builder, const Problem& problem);
+
 // Whether a tensor's rows can be moved in aligned pieces of 16 bytes.
 bool is_aligned(const Tensor& tensor, int32_t columns);
 

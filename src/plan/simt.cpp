@@ -36,6 +36,7 @@ void forward(Builder& builder, const Problem& problem) {
 
 Tensor backward(Builder& builder, const Problem& given) {
   Problem problem = with_mask_in_tiles(builder, given);
+  renormalise_huge_rows(builder, problem);
   plan_delta(builder, problem).launch();
   if (problem.center_keys) {
     launch_blockwise(builder, choose_kernel(builder, problem, Job::kDq, 0),

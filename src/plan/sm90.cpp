@@ -6,6 +6,7 @@
 #include "kernels/sm90/layout.h"
 #include "plan/backends.h"
 #include "plan/bias_gradient.h"
+#include "plan/blockwise.h"
 #include "plan/gqa_split.h"
 #include "plan/sm90_choice.h"
 #include "plan/staging.h"
@@ -91,6 +92,11 @@ struct Side {
   const Tensor* operands[2];
 };
 
+void set_map(sm90::Params& params, int place, const PlannedMap& planned) {
+  params.maps[place] = planned.map;
+  params.addressing[place] = planned.addressing;
+}
+
 void map_tensors(const KernelSpec& spec, sm90::Params& params) {
   const Problem& problem = params.problem;
   const bool by_keys = spec.rows_are_keys();
@@ -115,25 +121,27 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
       problem.cache.paged() ? std::gcd(problem.keys.rows, spec.columns) : spec.columns;
   const int32_t widths[2] = {problem.head_dim, problem.value_dim};
   for (int which = 0; which < (spec.promotion_blocks != 0 ? 1 : 2); ++which) {
-    params.streamed[which] =
-        map(streamed, *streamed.operands[which], widths[which], params.page_box_rows);
+    set_map(params, sm90::kStreamedMap + which,
+            map(streamed, *streamed.operands[which], widths[which], params.page_box_rows));
   }
   for (int which = 0; which < (forward ? 1 : 2); ++which) {
-    params.resident[which] = map(rows, *rows.operands[which], widths[which], sm90::kWarpgroupRows);
+    set_map(params, sm90::kResidentMap + which,
+            map(rows, *rows.operands[which], widths[which], sm90::kWarpgroupRows));
   }
   if (params.makes_delta) {
-    params.out = map(rows, problem.out, problem.value_dim, sm90::kWarpgroupRows);
+    set_map(params, sm90::kOutMap, map(rows, problem.out, problem.value_dim, sm90::kWarpgroupRows));
   }
   const bool stages_results = spec.resident_stages > 1 && params.gqa_splits == 1;
   for (int which = 0; stages_results && which < (by_keys ? 2 : 1); ++which) {
-    params.results[which] = map(rows, sm90::result_tensor(problem, spec.dq, by_keys, which),
-                                widths[forward ? 1 : which], sm90::kWarpgroupRows);
+    set_map(params, sm90::kResultMap + which,
+            map(rows, sm90::result_tensor(problem, spec.dq, by_keys, which),
+                widths[forward ? 1 : which], sm90::kWarpgroupRows));
   }
   if (spec.streams_bias) {
     const Extents extents{problem.batch, problem.queries.longest, problem.heads,
                           problem.keys.longest};
-    params.bias =
-        map_tensor(problem.bias, extents, false, by_keys ? spec.columns : spec.rows, spare);
+    set_map(params, sm90::kBiasMap,
+            map_tensor(problem.bias, extents, false, by_keys ? spec.columns : spec.rows, spare));
   }
 }
 
@@ -203,7 +211,8 @@ void transpose_values(Builder& builder, const Step& reader, sm90::Params& params
                           sm90::TransposeParams{portion, problem, schedule, transposed});
   launch_beside(builder.chip(), transposing, reader, params);
   if (problem.queries.longest == 0 || problem.batch == 0) return;
-  params.streamed[1] = map_tensor(transposed, extents, false, spec.value_dim, problem.q.data);
+  set_map(params, sm90::kStreamedMap + sm90::kVdo,
+          map_tensor(transposed, extents, false, spec.value_dim, problem.q.data));
 }
 
 void forward(Builder& builder, const Problem& given) {
@@ -293,6 +302,7 @@ Tensor backward(Builder& builder, const Problem& given) {
   const Chip& chip = builder.chip();
   Staging staging(builder, given);
   Problem problem = with_score_terms_ready(builder, staging.problem());
+  renormalise_huge_rows(builder, problem);
   Delta delta = plan_delta(builder, problem);
   const int32_t gqa_splits = choose_gqa_splits(chip, problem);
   const Kernel* fused = choose_sm90_kernel(chip, problem, Job::kAllGradients);

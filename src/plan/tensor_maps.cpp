@@ -26,15 +26,15 @@ bool allows_ragged_map(const Tensor& tensor, const RowLayout& layout) {
          entry_rows(tensor) * (layout.entries - 1) + layout.rows <= INT32_MAX;
 }
 
-MappedTensor map_tensor(const Tensor& tensor, const Extents& extents, bool ragged, int box_rows,
-                        void* spare) {
+PlannedMap map_tensor(const Tensor& tensor, const Extents& extents, bool ragged, int box_rows,
+                      void* spare) {
   const bool empty = extents.vectors() == 0;
   const auto element_bytes = static_cast<uint64_t>(bytes_of(tensor.dtype));
   const auto bytes = [&](int64_t stride) { return empty ? 0 : stride * element_bytes; };
   const auto extent = [](int32_t value) { return static_cast<uint64_t>(value); };
 
-  MappedTensor mapped{};
-  mapped.ragged = ragged || empty;
+  PlannedMap mapped{};
+  mapped.addressing.ragged = ragged || empty;
   TensorMapRequest request{
       empty ? spare : tensor.data,
       {extent(extents.columns), extent(extents.rows), extent(extents.heads),
@@ -43,8 +43,8 @@ MappedTensor map_tensor(const Tensor& tensor, const Extents& extents, bool ragge
       {static_cast<uint32_t>(tile::kPanelWidth / element_bytes), static_cast<uint32_t>(box_rows), 1,
        1, 1},
       static_cast<uint32_t>(element_bytes)};
-  if (mapped.ragged) {
-    mapped.entry_rows = empty ? 0 : static_cast<int32_t>(entry_rows(tensor));
+  if (mapped.addressing.ragged) {
+    mapped.addressing.entry_rows = empty ? 0 : static_cast<int32_t>(entry_rows(tensor));
     request.extents[1] = kRaggedRows;
     request.extents[3] = request.extents[4] = uint64_t{1} << 31;
     request.stride_bytes[0] = request.stride_bytes[2] = bytes(ragged_row_stride(tensor));

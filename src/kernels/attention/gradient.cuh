@@ -8,11 +8,16 @@
 namespace oneflash::attention {
 
 // A query's lse in units of log 2. For an empty row it is +inf, which makes P 0.
-OF_DEVICE float lse_log2_of(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2E; }
+OF_DEVICE float lse_log2_of(float lse) {
+  return lse == -kInfinity ? kInfinity : to_log2_units(lse);
+}
 
 OF_DEVICE bool is_huge(float lse_log2) {
   return (ptx::abs(lse_log2) > kHugeScore) & (lse_log2 != kInfinity);
 }
+
+// More than the error that rounding has left in a huge lse.
+OF_DEVICE float rounding_of(float lse_log2) { return ptx::abs(lse_log2) * 0x1p-21F; }
 
 // The lses and deltas of a fragment whose rows are queries.
 struct RowStats {
@@ -76,8 +81,22 @@ OF_DEVICE void settle_huge_scores(float (&scores)[kSize], const Stats& stats) {
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
     const float lse_log2 = stats.lse_log2(i);
-    const float margin = is_huge(lse_log2) ? ptx::abs(lse_log2) * 0x1p-21F : -kInfinity;
+    const float margin = is_huge(lse_log2) ? rounding_of(lse_log2) : -kInfinity;
     scores[i] = scores[i] > lse_log2 - margin ? lse_log2 : scores[i];
+  }
+}
+
+// Multiplies the P of huge rows by their factors; see simt/renormalise.cuh.
+template <int kSize, bool kRowsAreKeys, typename Stats>
+OF_DEVICE void renormalise(float (&probs)[kSize], const Problem& problem,
+                           const ScorePlace<kRowsAreKeys>& place, const Stats& stats) {
+  const RowLayout& layout = problem.queries;
+  const int64_t start = layout.packed() ? layout.offsets(place.batch) : 0;  // it is valid
+  const float* factors = problem.grad.row_factors.at<const float>(place.batch, start, place.head);
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) {
+    const int32_t query = min_of(place.query(i), place.band.queries - 1);
+    if (is_huge(stats.lse_log2(i))) probs[i] *= factors[query];
   }
 }
 
@@ -88,13 +107,13 @@ struct GradientBlock {
   RowReach reach;
   int32_t mask_state;
   bool huge;              // some lse is; the same in the whole warp
-  bool plain_slopes;      // leave the softcap's slope out of dS
+  bool plain_slopes;      // leave the score mods' slopes out of dS
   bool ordinary = false;  // known to need no mask, option or care for huge scores
 };
 
-// Dropout's scale and the softcap's slope make a kernel take delta off dP before it has P.
+// Dropout's scale and a score mod's slope make a kernel take delta off dP before it has P.
 OF_PORTABLE constexpr bool subtracts_delta_first(Features features) {
-  return features.has(Feature::kDropout) || features.has(Feature::kSoftcap);
+  return features.has(Feature::kDropout) || features.has_any(kSlopedScoreMods);
 }
 
 // The first half of `softmax_backward`. It touches `dp` only if `subtracts_delta_first`.
@@ -114,20 +133,14 @@ OF_DEVICE void recompute_probs(float (&scores)[kSize], float (&dp)[kSize], const
 
   float scale = problem.scale * kLog2E;
   if (OF_RARELY(!block.ordinary)) {
-    if (OF_RARELY(block.huge || rewrites_scores<kFeatures>(problem, problem.scale))) {
-      if (kFeatures.has(Feature::kSoftcap) && problem.softcap != 0.0F) {
-        const Softcap softcap(problem.scale, problem.softcap);
-        OF_UNROLL
-        for (int i = 0; i < kSize; ++i) {
-          const float slope = softcap.apply(scores[i]);
-          if (kWantsDs && !block.plain_slopes) dp[i] *= slope;
-        }
-      } else {
-        scale_scores(scores, scale);
-      }
+    scale = apply_score_mods<kFeatures>(scores, problem, problem.scale, place, bias,
+                                        [&](int i, float slope) {
+                                          if (kWantsDs && !block.plain_slopes) dp[i] *= slope;
+                                        });
+    if (OF_RARELY(block.huge)) {
+      to_log2_units<kFeatures.has(Feature::kBias)>(scores, scale);
       scale = 1.0F;
-      add_position_terms<kFeatures>(scores, problem, place, bias);
-      if (block.huge) settle_huge_scores(scores, stats);
+      settle_huge_scores(scores, stats);
     }
     hide_unseen<kFeatures.has(Feature::kMask)>(scores, block.reach, problem.tile_mask,
                                                block.mask_state, place);
@@ -136,6 +149,10 @@ OF_DEVICE void recompute_probs(float (&scores)[kSize], float (&dp)[kSize], const
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
     scores[i] = ptx::exp2(ptx::fma(scores[i], scale, -stats.lse_log2(i)));
+  }
+  if (kFeatures.has(Feature::kBias) &&
+      OF_RARELY(block.huge && problem.grad.row_factors.present())) {
+    renormalise(scores, problem, place, stats);
   }
 }
 

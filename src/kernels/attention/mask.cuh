@@ -14,14 +14,40 @@ struct ScorePlace {
   int32_t row;     // the lane's first; the warp's is a multiple of 16
   int32_t column;  // the block's first, a multiple of 16
   Band band;
+  // From the lane's first row to its second. They differ where a GQA group's heads are packed.
+  int32_t row_step = 8;
+  int32_t head_step = 0;
 
-  OF_DEVICE int32_t row_at(int i) const { return row + 8 * tile::half_of(i); }
+  OF_DEVICE int32_t row_at(int i) const { return row + row_step * tile::half_of(i); }
+  OF_DEVICE int32_t head_at(int i) const { return head + head_step * tile::half_of(i); }
   OF_DEVICE int32_t column_at(int i) const {
     return column + tile::lane_column() + tile::column_of(i);
   }
   OF_DEVICE int32_t query(int i) const { return kRowsAreKeys ? column_at(i) : row_at(i); }
   OF_DEVICE int32_t key(int i) const { return kRowsAreKeys ? row_at(i) : column_at(i); }
 };
+
+// Calls `visit(i, pointer)` for each value of the fragment that has an element in `matrix`.
+template <typename Element, int kSize, bool kRowsAreKeys, typename Visit>
+OF_DEVICE void for_each_element(const Tensor& matrix, const ScorePlace<kRowsAreKeys>& place,
+                                Visit visit) {
+  const int32_t rows = kRowsAreKeys ? place.band.keys : place.band.queries;
+  const int32_t columns = kRowsAreKeys ? place.band.queries : place.band.keys;
+  const int64_t stride = kRowsAreKeys ? matrix.row_stride : matrix.column_stride;
+  OF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int first = 2 * half;
+    Element* pointer =
+        matrix.at<Element>(place.batch, place.query(first), place.head_at(first), place.key(first));
+    const int32_t room = place.row_at(first) < rows ? columns - place.column_at(0) : 0;
+    OF_UNROLL
+    for (int i = first; i < kSize; i += 4) {
+      if (tile::column_of(i) < room) visit(i, pointer);
+      if (tile::column_of(i + 1) < room) visit(i + 1, pointer + stride);
+      pointer += 8 * stride;
+    }
+  }
+}
 
 // One bit for each value of a fragment: in each half, in the order of their columns.
 template <int kSize>
@@ -55,10 +81,10 @@ struct RowReach {
 
   // A row outside the sequence takes the nearest row's reach: its results are dropped anyway.
   template <bool kRowsAreKeys>
-  OF_DEVICE static RowReach of(const Band& band, int32_t row) {
+  OF_DEVICE static RowReach of(const Band& band, int32_t row, int32_t row_step = 8) {
     const int32_t last = (kRowsAreKeys ? band.keys : band.queries) - 1;
     return {{band.columns_of<kRowsAreKeys>(clamp_to(row, 0, last)),
-             band.columns_of<kRowsAreKeys>(clamp_to(row + 8, 0, last))}};
+             band.columns_of<kRowsAreKeys>(clamp_to(row + row_step, 0, last))}};
   }
 
   // Makes rows from `end` see nothing, for results that are summed over rows.

@@ -9,12 +9,11 @@
 // and FP8's limit, so each block's maximum is looked at first.
 #pragma once
 
-#include "kernels/attention/options.cuh"
+#include "kernels/attention/dropout.cuh"
+#include "kernels/attention/log2_units.cuh"
+#include "kernels/attention/score_mod.cuh"
 
 namespace oneflash::attention {
-
-// From this size, a score's rounding error in a fused multiply-add could upset the exponential.
-inline constexpr float kHugeScore = 65536.0F;
 
 // How a row ends.
 struct RowResult {
@@ -25,18 +24,18 @@ struct RowResult {
 // A head's sink in units of log 2, or minus infinity if there are none.
 OF_DEVICE float sink_of(const Problem& problem, int32_t head) {
   if (!problem.sinks.present()) return -kInfinity;
-  return kLog2E * tile::load_element(problem.sinks, problem.sinks.offset(0, 0, head));
+  return to_log2_units(tile::load_element(problem.sinks, problem.sinks.offset(0, 0, head)));
 }
 
 // `running_max` is in units of log 2 and `sum` is the whole row's. It has no branch, so that two
 // rows can share its latencies.
 OF_DEVICE RowResult finish_row_with_sink(const Problem& problem, float sink, float running_max,
                                          float sum) {
-  const float top = ptx::max(ptx::max(running_max, sink), -0x1.fffffep127F);
+  const float top = ptx::max(ptx::max(running_max, sink), -kLargestFloat);
   const float shrink = ptx::exp2(running_max - top);
   sum = ptx::fma(sum, shrink, ptx::exp2(sink - top));
   const float factor = problem.dropout.keep_scale * shrink * ptx::reciprocal(sum);
-  const float lse = (top + ptx::log2(sum)) * kLn2;
+  const float lse = to_natural_units(top + ptx::log2(sum));
   return {sum == 0.0F ? 0.0F : factor, sum == 0.0F ? problem.empty_lse : lse};
 }
 
@@ -44,6 +43,8 @@ OF_DEVICE RowResult finish_row(const Problem& problem, int32_t head, float runni
   return finish_row_with_sink(problem, sink_of(problem, head), running_max, sum);
 }
 
+// P will be rounded to `kProbType`.
+template <DType kProbType, Features kFeatures>
 class Softmax {
  public:
   OF_DEVICE void reset() {
@@ -57,15 +58,14 @@ class Softmax {
   // `shrink(factors)` must scale what has been summed so far.
   template <int kSize, typename Shrink, typename Emit>
   OF_DEVICE void step(float (&scores)[kSize], float scale, Shrink shrink, Emit emit) {
-    step_if<false>(
+    step_if(
         true, [] { return false; }, [&] { return scale; }, scores, scale, shrink, emit);
   }
 
   // The same, but with one branch before the exponentials of an ordinary block. If `unusual`, which
   // it must be while `unsettled()`, then P is all zero if `is_hidden()`. Otherwise
   // `adjust()` may rewrite the scores, and returns their scale.
-  template <bool kFp8, int kSize, typename IsHidden, typename Adjust, typename Shrink,
-            typename Emit>
+  template <int kSize, typename IsHidden, typename Adjust, typename Shrink, typename Emit>
   OF_DEVICE void step_if(bool unusual, IsHidden is_hidden, Adjust adjust, float (&scores)[kSize],
                          float scale, Shrink shrink, Emit emit) {
     float offset[2] = {running_max_[0], running_max_[1]};
@@ -118,7 +118,13 @@ class Softmax {
   OF_DEVICE float row_sum(int half) const { return tile::quad_sum(sum_[half]); }
 
  private:
-  static constexpr float kLargestSum = 16384.0F;  // all of P then fits float16
+  static constexpr bool kFp8 = kProbType == DType::kE4M3;
+  static constexpr bool kMayBeBiased = kFeatures.has(Feature::kBias);
+  // All of P must fit its type. bfloat16 has float32's range, of which O gets the most.
+  static constexpr float kLargestSum = kProbType == DType::kBF16 ? 0x1p48F : 0x1p14F;
+  // After a rise of the max by this much, the next block's is taken first. Scores that climb
+  // steadily then cost a maximum for each block, and not a second round of exponentials.
+  static constexpr float kSteepRise = kProbType == DType::kBF16 ? 72.0F : 10.0F;
   static constexpr float kUsualFp8Power = 7.0F;
   static constexpr float kLargestFp8Power = 8.8F;  // FP8 ends at 448
 
@@ -139,21 +145,25 @@ class Softmax {
   OF_DEVICE void raise_max(float (&scores)[kSize], float& scale, float lift, float (&offset)[2],
                            Shrink shrink) {
     float factor[2];
+    bool steep = false;
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float block_top = tile::quad_max(lane_top(scores, half));
-      const float raised = ptx::max(running_max_[half], ptx::multiply(block_top, scale) - lift);
+      const float raised =
+          ptx::max(running_max_[half], to_log2_units<kMayBeBiased>(block_top, scale) - lift);
       offset[half] = raised == -kInfinity ? 0.0F : raised;
       factor[half] = ptx::exp2(running_max_[half] - offset[half]);
+      steep |=
+          !kFp8 & (running_max_[half] > -kHugeScore) & (raised - running_max_[half] > kSteepRise);
       running_max_[half] = raised;
       sum_[half] *= factor[half];
     }
     shrink(factor);
     // Rows that are still empty, or huge, come this way again.
-    unsettled_ =
-        ptx::any(ptx::max(ptx::abs(running_max_[0]), ptx::abs(running_max_[1])) > kHugeScore);
+    unsettled_ = ptx::any(
+        steep | (ptx::max(ptx::abs(running_max_[0]), ptx::abs(running_max_[1])) > kHugeScore));
     if (OF_RARELY(ptx::any(ptx::max(ptx::abs(offset[0]), ptx::abs(offset[1])) > kHugeScore))) {
-      scale_scores(scores, scale);  // rounded as the max was, so the top one cancels exactly
+      to_log2_units<kMayBeBiased>(scores, scale);
       scale = 1.0F;
     }
   }
@@ -162,21 +172,5 @@ class Softmax {
   float sum_[2];    // this lane's part
   bool unsettled_;  // the same in the whole warp
 };
-
-// Applies the scale, if it cannot wait, and the options. Returns the scale that is still due.
-template <Features kFeatures, int kSize, typename Bias = BiasInPlace>
-OF_DEVICE float prepare_scores(float (&scores)[kSize], const Problem& problem, float scale,
-                               const ScorePlace<false>& place, const Bias& bias = {}) {
-  if (!OF_RARELY(rewrites_scores<kFeatures>(problem, scale))) return scale * kLog2E;
-  if (kFeatures.has(Feature::kSoftcap) && problem.softcap != 0.0F) {
-    const Softcap softcap(scale, problem.softcap);
-    OF_UNROLL
-    for (int i = 0; i < kSize; ++i) softcap.apply(scores[i]);
-  } else {
-    scale_scores(scores, scale * kLog2E);
-  }
-  add_position_terms<kFeatures>(scores, problem, place, bias);
-  return 1.0F;
-}
 
 }  // namespace oneflash::attention

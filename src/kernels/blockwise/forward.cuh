@@ -18,6 +18,7 @@ class Forward {
   }
 
  private:
+  using Softmax = attention::Softmax<kSpec.dtype, kSpec.features>;
   using Products = typename Engine::Products;
   static constexpr int kWarpRows = kSpec.rows / kSpec.warps;
   static constexpr int kFragments = kWarpRows / 16;
@@ -48,7 +49,7 @@ class Forward {
     const int32_t first_row = task_.item.row + warp_row_;
     const Range clear = task_.band.seen_by_all<false>(
         {first_row, min_of(first_row + kWarpRows, task_.band.queries)});
-    for (attention::Softmax& softmax : softmax_) softmax.reset();
+    for (Softmax& softmax : softmax_) softmax.reset();
     if (kSpec.has(Feature::kDropout) && problem_.dropout.active()) {
       dropout_ = DropoutStream::of(problem_.dropout, task_.item.batch, task_.item.head);
     }
@@ -87,7 +88,7 @@ class Forward {
                               float (&scores)[kScores], Probs& probs) {
     const attention::ScorePlace<false> place{task_.item.batch, task_.item.head, lane_row(fragment),
                                              block.column, task_.band};
-    scale = attention::prepare_scores<kSpec.features>(scores, problem_, scale, place);
+    scale = attention::apply_score_mods<kSpec.features>(scores, problem_, scale, place);
     if (masked) {
       attention::hide_unseen<kSpec.has(Feature::kMask)>(
           scores, attention::RowReach::of<false>(place.band, place.row), problem_.tile_mask,
@@ -107,7 +108,7 @@ class Forward {
 
   OF_DEVICE void epilogue(int fragment) const {
     const SequenceSpan& span = task_.item.sequence.queries;
-    const attention::Softmax& softmax = softmax_[fragment];
+    const Softmax& softmax = softmax_[fragment];
     const bool writes_lse = problem_.lse.present() && task_.slice == 0 && tile::lane_column() == 0;
     float factor[2];
     OF_UNROLL
@@ -128,7 +129,7 @@ class Forward {
   const Task& task_;
   int warp_row_;
   DropoutStream dropout_{};
-  attention::Softmax softmax_[kFragments];
+  Softmax softmax_[kFragments];
   float output_[kFragments][Layout::kVdoSlice / 2] = {};
 };
 

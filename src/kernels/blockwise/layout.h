@@ -42,6 +42,7 @@ struct Params {
   int32_t slices;
   bool measures_delta;   // the dq kernel sums P * dP into delta
   bool dbias_is_shared;  // several scores add into each element of dbias
+  Tensor row_factors;    // what simt/renormalise.cuh writes
   float* dq_sums;        // the fused kernel's; null if another kernel produces dq
 };
 

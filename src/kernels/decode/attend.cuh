@@ -116,61 +116,39 @@ struct Attend {
     }
   }
 
-  // The scales, slopes and visible keys of a lane's two rows. Unlike elsewhere they may be
-  // different heads of one token.
+  // A lane's two rows, which may be different heads of one token.
   struct LaneRows {
+    attention::ScorePlace<false> place;
     attention::RowReach reach;
-    float scales[2];
-    float slopes[2];  // of ALiBi, in units of log 2
-    int32_t positions[2];
+    float scale;
+    float query_scales[2];  // with an FP8 cache
 
     OF_DEVICE static LaneRows of(const Problem& problem, const Segment& segment,
                                  const PackGqaRows& rows) {
       const Band band{problem.window, rows.queries.length,
                       segment.sequence.valid() ? segment.sequence.keys.length : 0};
-      const float scale = problem.scale *
-                          tile::descale_of(problem.q_descale, rows.batch, rows.kv_head) *
-                          tile::descale_of(problem.k_descale, rows.batch, rows.kv_head);
-      LaneRows lane{};
-      OF_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const int row = min_of(tile::lane_row() + 8 * half, rows.count() - 1);
-        lane.reach.columns[half] = band.keys_of(rows.token(row));
-        lane.scales[half] = scale * (Stream::kFp8 ? shared().query_scales[row] : 1.0F) *
-                            (problem.softcap != 0.0F ? 1.0F : kLog2E);
-        lane.positions[half] = rows.token(row) + band.shift();
-        if (problem.alibi_slopes.present()) {
-          lane.slopes[half] =
-              -kLog2E * *problem.alibi_slopes.at<const float>(rows.batch, 0, rows.head(row));
-        }
+      const int first = min_of(tile::lane_row(), rows.count() - 1);
+      const int second = min_of(tile::lane_row() + 8, rows.count() - 1);
+      LaneRows lane{{rows.batch, rows.head(first), rows.token(first), 0, band,
+                     rows.token(second) - rows.token(first), rows.head(second) - rows.head(first)},
+                    {{band.keys_of(rows.token(first)), band.keys_of(rows.token(second))}},
+                    problem.scale * tile::descale_of(problem.q_descale, rows.batch, rows.kv_head) *
+                        tile::descale_of(problem.k_descale, rows.batch, rows.kv_head)};
+      if constexpr (Stream::kFp8) {
+        lane.query_scales[0] = shared().query_scales[first];
+        lane.query_scales[1] = shared().query_scales[second];
       }
       return lane;
     }
 
-    // Leaves the scores in units of log 2. There is time to spare, so the scale is not fused.
-    OF_DEVICE void adjust(Scores& scores, const Problem& problem, int32_t first_key) const {
-      constexpr int kSize = kSpec.columns / 2;
-      OF_UNROLL
-      for (int i = 0; i < kSize; ++i) {
-        scores[i] = ptx::multiply(scores[i], scales[tile::half_of(i)]);
+    // Applies the score mods and masks to the keys from place.column, and returns the scale due.
+    OF_DEVICE float adjust(Scores& scores, const Problem& problem) const {
+      if constexpr (Stream::kFp8) tile::scale_rows(scores, query_scales);
+      const float due = attention::apply_score_mods<kSpec.features>(scores, problem, scale, place);
+      if (reach.cuts(place.column, kSpec.columns)) {
+        reach.bits<kSpec.columns / 2>(place.column).fill_others(scores, -kInfinity);
       }
-      if (problem.softcap != 0.0F) {
-        const attention::Softcap softcap(1.0F, problem.softcap);
-        OF_UNROLL
-        for (int i = 0; i < kSize; ++i) softcap.apply(scores[i]);
-      }
-      if (problem.alibi_slopes.present()) {
-        OF_UNROLL
-        for (int i = 0; i < kSize; ++i) {
-          const int32_t distance =
-              positions[tile::half_of(i)] - (first_key + tile::lane_column() + tile::column_of(i));
-          scores[i] =
-              ptx::fma(ptx::abs(static_cast<float>(distance)), slopes[tile::half_of(i)], scores[i]);
-        }
-      }
-      if (reach.cuts(first_key, kSpec.columns)) {
-        reach.bits<kSize>(first_key).fill_others(scores, -kInfinity);
-      }
+      return due;
     }
   };
 
@@ -180,14 +158,14 @@ struct Attend {
     const Problem& problem = params.problem;
     if (Stream::kFp8 || !params.copies_inputs) QueryTile<kSpec>::convert(params, segment, rows);
     if constexpr (Stream::kFp8) ptx::sync_block();  // for the queries' scales
-    const LaneRows lane = LaneRows::of(problem, segment, rows);
+    LaneRows lane = LaneRows::of(problem, segment, rows);
     ptx::copy_wait<kSpec.stages>();
     ptx::sync_block();
     typename Stream::Queries queries;
     QueryTile<kSpec>::load(queries, rows.count());
 
     typename Stream::Sums sums = {};
-    attention::Softmax softmax{};
+    attention::Softmax<Stream::kProductType, kSpec.features> softmax{};
     softmax.reset();
     int stage = 0;
     for (int32_t block = segment.blocks.begin; block < segment.blocks.end; ++block) {
@@ -196,10 +174,11 @@ struct Attend {
       Scores scores;
       Stream::gemm_qk(scores, queries, stage);
       if constexpr (L::kSlices > 1) add_slices(scores, block);
-      lane.adjust(scores, problem, Stream::first_key(block));
+      lane.place.column = Stream::first_key(block);
+      const float scale = lane.adjust(scores, problem);
       typename Stream::Probs probs;
       softmax.step(
-          scores, 1.0F, [&](const float(&factor)[2]) { tile::scale_rows(sums, factor); },
+          scores, scale, [&](const float(&factor)[2]) { tile::scale_rows(sums, factor); },
           [&](int i, float first, float second) {
             tile::pack_into_operand<Stream::kProductType>(probs, i, first, second);
           });

@@ -25,7 +25,7 @@ function(_oneflash_mma_rows family dtype least greatest)
   foreach(spec IN LISTS ARGN)
     set(features ${sequences} chunk ${_plain_${family}})
     if(spec MATCHES " options$")
-      list(APPEND features ${score_mods} ${masks} ${_options_${family}})
+      list(APPEND features score_mods ${masks} ${_options_${family}})
       if(family MATCHES "forward" AND NOT dtype STREQUAL "f32")
         list(APPEND features fp8 mixed_types)  # it is widened to 16 bits, but no further
       endif()

@@ -4,7 +4,7 @@ function(_oneflash_simt_kernels family kernel source features)
   oneflash_kernels(${family} KERNEL simt::${kernel} SOURCE simt/${source}.cuh
                    LAYOUT blockwise::PanelLayout LAYOUT_SOURCE blockwise/layout.h
                    SM 61 999 AMPERE DTYPES f32 SPECS ${specs}
-                   FEATURES ${sequences} ${score_mods} ${masks} any_layout ${features})
+                   FEATURES ${sequences} score_mods ${masks} any_layout ${features})
 endfunction()
 
 _oneflash_simt_kernels(simt_forward Forward attention
@@ -22,3 +22,8 @@ _oneflash_simt_kernels(simt_backward Backward attention ""
 _oneflash_simt_kernels(simt_bias_gradient BiasGradient bias_gradient
   "deterministic;center_keys;dbias;exact_dbias"
   "dq=1 rows=64 warps=4")
+
+oneflash_kernels(simt_renormalise KERNEL simt::Renormalise SOURCE simt/renormalise.cuh
+                 LAYOUT blockwise::PanelLayout LAYOUT_SOURCE blockwise/layout.h SM 61 999 DTYPES f32
+                 FEATURES ${sequences} score_mods ${masks} any_layout
+                 SPECS "columns=64 rows=64 warps=4")

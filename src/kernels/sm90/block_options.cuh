@@ -1,7 +1,7 @@
 // What a consumer needs to apply the options to one block.
 #pragma once
 
-#include "kernels/attention/options.cuh"
+#include "kernels/attention/softmax.cuh"
 #include "kernels/sm90/consumer.cuh"
 
 namespace oneflash::sm90 {
@@ -36,9 +36,8 @@ struct StreamedBias {
 
   uint32_t stage;
 
-  template <typename Place>
-  OF_DEVICE void add(float (&scores)[kSpec.columns / 2], const Problem& /*problem*/,
-                     const Place& /*place*/) const {
+  template <int kSize, typename Place, typename Visit>
+  OF_DEVICE void for_each(const Problem& /*problem*/, const Place& /*place*/, Visit visit) const {
     const uint32_t address =
         ptx::shared_address(&ptx::shared_memory<typename Layout<kSpec>::Shared>().bias[stage]);
     const int lane = tile::lane();
@@ -56,8 +55,7 @@ struct StreamedBias {
       }
       OF_UNROLL
       for (int i = 0; i < 8; ++i) {
-        float& score = scores[8 * step + i];
-        score = ptx::fma(tile::unpack_pair<kSpec.dtype>(words[i / 2], i % 2), kLog2E, score);
+        visit(8 * step + i, tile::unpack_pair<kSpec.dtype>(words[i / 2], i % 2));
       }
     }
   }

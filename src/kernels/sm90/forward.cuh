@@ -24,6 +24,7 @@ struct Forward {
   }
 
  private:
+  using Softmax = attention::Softmax<Layout::kSumType, kSpec.features>;
   using Scores = float[kSpec.columns / 2];
   using Probs = uint32_t[kSpec.columns * bytes_of(Layout::kSumType) / 32][4];
   using Output = float[kSpec.value_dim / 2];
@@ -39,7 +40,7 @@ struct Forward {
 
   // The softmax state and visible keys of the lane's two queries.
   struct Rows {
-    attention::Softmax softmax;
+    Softmax softmax;
     attention::RowReach reach;
     float own_scale;  // these two serve FP8
     AccumulatorPromotion<kSpec> promotion;
@@ -176,7 +177,7 @@ struct Forward {
     };
     const auto adjust = [&] {
       const auto place = place_of(problem, consumer, block);
-      const float scale = attention::prepare_scores<kSpec.features>(
+      const float scale = attention::apply_score_mods<kSpec.features>(
           scores, problem, rows.scale(problem), place, bias_at<kSpec>(outlook.key_stage));
       // FP8 has no registers to keep the whole of the reach in.
       const auto reach =
@@ -186,7 +187,7 @@ struct Forward {
       if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
       return scale;
     };
-    rows.softmax.template step_if<Layout::kFp8Pv>(
+    rows.softmax.step_if(
         outlook.unusual, is_hidden, adjust, scores, rows.scale(problem) * kLog2E,
         [&](const float(&factor)[2]) {
           if (!fresh) tile::scale_rows(output, factor);
@@ -199,7 +200,7 @@ struct Forward {
 
   // Writes the finished tile's lse, and finds what its output must be multiplied by.
   OF_DEVICE static void epilogue_lse(const Problem& problem, const Consumer<kSpec>& consumer,
-                                     const attention::Softmax& softmax, float (&factor)[2]) {
+                                     const Softmax& softmax, float (&factor)[2]) {
     const Tile& tile = consumer.finished_tile();
     const int32_t row = tile.item.row + consumer.lane_row();
     const Range rows{0, problem.lse.present() ? tile.item.sequence.queries.length : 0};

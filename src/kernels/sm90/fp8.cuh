@@ -13,6 +13,7 @@ namespace oneflash::sm90 {
 template <KernelSpec kSpec>
 class AccumulatorPromotion {
  public:
+  using Softmax = attention::Softmax<Layout<kSpec>::kSumType, kSpec.features>;
   using Output = float[kSpec.value_dim / 2];
 
   OF_DEVICE void shrink(const float (&factor)[2]) {
@@ -22,7 +23,7 @@ class AccumulatorPromotion {
 
   // Call when a block has been added to `output`. After a tile's last, that is the whole sum.
   OF_DEVICE void count_block(const Consumer<kSpec>& consumer, Output& output,
-                             const attention::Softmax& softmax, bool last) {
+                             const Softmax& softmax, bool last) {
     const bool holds_some = ++blocks_ > kSpec.promotion_blocks;
     if (last ? holds_some : blocks_ % kSpec.promotion_blocks == 0) {
       OF_NO_UNROLL
@@ -41,8 +42,8 @@ class AccumulatorPromotion {
     return all[ptx::thread_index() - kWarpgroupThreads + zero + step * 2 * kSpec.rows];
   }
 
-  OF_DEVICE void exchange(const Consumer<kSpec>& consumer, Output& output,
-                          const attention::Softmax& softmax, bool last) {
+  OF_DEVICE void exchange(const Consumer<kSpec>& consumer, Output& output, const Softmax& softmax,
+                          bool last) {
     // Half of the growth that is expected is promoted in advance. The accumulator then passes
     // through zero on its way, and so stays half as large.
     const float usual_share = kSpec.promotion_blocks * ptx::reciprocal(static_cast<float>(blocks_));

@@ -49,12 +49,17 @@ struct DqSums {
   }
 };
 
+// Places in Params::maps. Those of a pair are followed by that of its other member.
+inline constexpr int kResidentMap = 0;
+inline constexpr int kStreamedMap = 2;
+inline constexpr int kResultMap = 4;  // where results are staged: out, dq or dk; and dv
+inline constexpr int kOutMap = 6;     // with `makes_delta`
+inline constexpr int kBiasMap = 7;    // where it is streamed
+inline constexpr int kMaps = 8;
+
 struct Params {
-  MappedTensor resident[2];
-  MappedTensor streamed[2];
-  MappedTensor out;         // with `makes_delta`
-  MappedTensor results[2];  // where they are staged: out, dq or dk; and dv
-  MappedTensor bias;        // where it is streamed
+  TensorMap maps[kMaps];
+  MapAddressing addressing[kMaps];
   Problem problem;
   Schedule schedule;
   int32_t page_box_rows;   // paged keys: the rows of one copy, which divide a page and a block
@@ -65,7 +70,12 @@ struct Params {
   bool runs_beside;        // it needs nothing of the kernel before it, which is one of these too
   bool dbias_is_shared;    // several scores add into each element of dbias
   DqSums dq;
+
+  OF_PORTABLE constexpr MappedTensor mapped(int place) const {
+    return {maps[place], addressing[place]};
+  }
 };
+static_assert(sizeof(Params) <= kMaxParamsBytes);
 
 // For that, a tile's rows of out come through the qk pipeline, ahead of its blocks of keys.
 OF_PORTABLE constexpr bool can_make_delta(const KernelSpec& spec) {

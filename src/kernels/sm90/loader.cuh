@@ -73,8 +73,8 @@ class Loader {
                   max_of(item.row + first, 0),
                   static_cast<uint32_t>(first * tile::kPanelWidth)};
     ptx::barrier_wait(shared_.qk_pipeline.empty[qk_.stage], qk_.empty_parity());
-    fill<2>(shared_.qk[qk_.stage], shared_.qk_pipeline.full[qk_.stage], params_.out, box, item.head,
-            ptx::elect_one());
+    fill<2>(shared_.qk[qk_.stage], shared_.qk_pipeline.full[qk_.stage], params_.mapped(kOutMap),
+            box, item.head, ptx::elect_one());
     qk_.advance();
   }
 
@@ -140,14 +140,15 @@ class Loader {
     }
     if (elected) shared_.blocks[qk_.stage] = block;
     uint64_t& full = shared_.qk_pipeline.full[qk_.stage];
-    fill<L::kElementBytes>(shared_.qk[qk_.stage], full, params_.streamed[0], box, head, elected,
-                           kSpec.streams_bias ? L::BiasTile::kBytes : 0);
+    fill<L::kElementBytes>(shared_.qk[qk_.stage], full, params_.mapped(kStreamedMap), box, head,
+                           elected, kSpec.streams_bias ? L::BiasTile::kBytes : 0);
     if constexpr (kSpec.streams_bias) {
       const BoxOrigin at{kByKeys ? tile.item.row : block.column,
                          kByKeys ? block.column : tile.item.row, block.head, tile.item.batch, 0};
       if (elected) {
         load_panels<typename L::BiasTile, 2>(ptx::shared_address(&shared_.bias[qk_.stage]),
-                                             params_.bias.map, at, full, ptx::Eviction::kNormal);
+                                             params_.maps[kBiasMap], at, full,
+                                             ptx::Eviction::kNormal);
       }
     }
     qk_.advance();
@@ -163,7 +164,7 @@ class Loader {
     }
     ptx::barrier_wait(shared_.vdo_pipeline.empty[vdo_.stage], vdo_.empty_parity());
     fill<bytes_of(L::kSumType)>(shared_.vdo[vdo_.stage], shared_.vdo_pipeline.full[vdo_.stage],
-                                params_.streamed[1], box, head, elected);
+                                params_.mapped(kStreamedMap + kVdo), box, head, elected);
     vdo_.advance();
   }
 
@@ -174,7 +175,7 @@ class Loader {
     ptx::sync_warp();  // the arrival publishes what every lane has written
     if (elected) ptx::barrier_arrive_expecting(full, Target::kBytes + further_bytes);
     if (!box.exists) return;
-    BoxOrigin at = tensor.origin(box.entry, box.start, box.length, head);
+    BoxOrigin at = tensor.addressing.origin(box.entry, box.start, box.length, head);
     at.row += box.row;
     load_panels<Target, kElementBytes>(ptx::shared_address(&target) + box.offset, tensor.map, at,
                                        full, ptx::Eviction::kNormal);

@@ -23,7 +23,7 @@ _oneflash_sm90_kernels(sm90_forward Forward forward FEATURES ${caches} block_tab
   "${d192} rows=128 columns=96"
   "${d256} rows=128 columns=80")
 _oneflash_sm90_kernels(sm90_forward Forward forward TAG options
-                       FEATURES ${caches} block_table ${score_mods} ${masks} SPECS
+                       FEATURES ${caches} block_table score_mods ${masks} SPECS
   "${d64} rows=128 columns=128 stages=4 resident_stages=2"
   "${d128} rows=128 columns=128 resident_stages=2"
   "${d128} rows=128 columns=64 stages=3 resident_stages=2 register_operands=1 streams_bias=1"
@@ -61,13 +61,13 @@ _oneflash_sm90_kernels(sm90_backward Backward backward SPECS
   "${d256} ${dk} columns=64 vdo_stages=1 registers=240"
   "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
-                       FEATURES ${score_mods} ${masks} deterministic center_keys dbias SPECS
+                       FEATURES score_mods ${masks} deterministic center_keys dbias SPECS
   "${d64} ${dq} columns=64 stages=4 resident_stages=2"
   "${d128} ${dq} columns=64 stages=3 resident_stages=2"
   "${d128} ${dq} columns=64 stages=3 streams_bias=1"
   "${d256} ${dq} columns=32 stages=3")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
-                       FEATURES ${score_mods} ${masks} SPECS
+                       FEATURES score_mods ${masks} SPECS
   "${d64} dk=1 dv=1 rows=128 columns=64 stages=4 resident_stages=2"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2 prefetch=4"
   "${d128} ${dkv} columns=64 stages=3 prefetch=4 streams_bias=1"

@@ -67,10 +67,11 @@ class Mover {
     OF_NO_UNROLL
     for (int box = 0; box < L::kWarpgroups * L::kResidents; ++box) {
       const int which = box % L::kResidents;
-      BoxOrigin at = resident_origin(params.resident[which], tile, box / L::kResidents);
+      BoxOrigin at =
+          resident_origin(params.mapped(kResidentMap + which), tile, box / L::kResidents);
       for (; at.column < (which == 0 ? kSpec.head_dim : kSpec.value_dim);
            at.column += tile::kPanelWidth / L::kElementBytes) {
-        ptx::prefetch_box(params.resident[which].map, at);
+        ptx::prefetch_box(params.maps[kResidentMap + which], at);
       }
     }
   }
@@ -111,11 +112,11 @@ class Mover {
   OF_DEVICE static void store_result(const Params& params, const WorkItem& item, int warpgroup,
                                      uint32_t address) {
     using Result = typename L::template Result<kWhich>;
-    BoxOrigin at = origin(params.results[kWhich], item, warpgroup);
+    BoxOrigin at = origin(params.mapped(kResultMap + kWhich), item, warpgroup);
     OF_UNROLL
     for (int panel = 0; panel < (L::has_result(kWhich) ? Result::kPanels : 0); ++panel) {
       at.column = panel * tile::kPanelWidth / 2;
-      ptx::store_box(params.results[kWhich].map, at,
+      ptx::store_box(params.maps[kResultMap + kWhich], at,
                      address + L::result_offset(kWhich) + panel * Result::kPanelBytes);
     }
   }
@@ -124,7 +125,7 @@ class Mover {
   OF_DEVICE static BoxOrigin origin(const MappedTensor& tensor, const WorkItem& item,
                                     int warpgroup) {
     const SequenceSpan& span = item.rows(kByKeys);
-    BoxOrigin at = tensor.origin(span.entry, span.start, span.length, item.head);
+    BoxOrigin at = tensor.addressing.origin(span.entry, span.start, span.length, item.head);
     at.row += max_of(item.row + warpgroup * kWarpgroupRows, 0);
     return at;
   }
@@ -141,12 +142,13 @@ class Mover {
     const uint32_t address = ptx::shared_address(&target);
     ptx::barrier_arrive_expecting(full, L::kResidentBytes);
     load_panels<typename L::ResidentQk, L::kElementBytes>(
-        address, params.resident[0].map, resident_origin(params.resident[0], tile, warpgroup), full,
-        ptx::Eviction::kFirst);
+        address, params.maps[kResidentMap],
+        resident_origin(params.mapped(kResidentMap), tile, warpgroup), full, ptx::Eviction::kFirst);
     if constexpr (L::kResidents == 2) {
       load_panels<typename L::ResidentVdo, L::kElementBytes>(
-          address + L::ResidentQk::kBytes, params.resident[1].map,
-          resident_origin(params.resident[1], tile, warpgroup), full, ptx::Eviction::kFirst);
+          address + L::ResidentQk::kBytes, params.maps[kResidentMap + kVdo],
+          resident_origin(params.mapped(kResidentMap + kVdo), tile, warpgroup), full,
+          ptx::Eviction::kFirst);
     }
   }
 };

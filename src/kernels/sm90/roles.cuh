@@ -29,8 +29,8 @@ OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
     }
     ptx::fence_async_shared();  // the copies will signal these barriers
   } else if (ptx::thread_index() == 32) {
-    for (int i = 0; i < L::kResidents; ++i) ptx::prefetch_map(params.resident[i].map);
-    for (const MappedTensor& tensor : params.streamed) ptx::prefetch_map(tensor.map);
+    for (int i = 0; i < L::kResidents; ++i) ptx::prefetch_map(params.maps[kResidentMap + i]);
+    for (int i = 0; i < 2; ++i) ptx::prefetch_map(params.maps[kStreamedMap + i]);
   }
   ptx::sync_block();
   if (params.early_items == 0) {  // otherwise the planner does this, after those

@@ -1,0 +1,116 @@
+// The score mods on a fragment, for every GPU kernel and both passes:
+//   S = softcap * tanh(scale * S / softcap) - slope * |position - key| + bias
+// They work in natural units, so that a huge bias absorbs a score exactly as it does in torch.
+#pragma once
+
+#include "core/features.h"
+#include "kernels/attention/mask.cuh"
+
+namespace oneflash::attention {
+
+static_assert(kGpuScoreMods == Features{Feature::kSoftcap, Feature::kAlibi, Feature::kBias},
+              "apply_score_mods must have each of them");
+
+template <int kSize>
+OF_DEVICE void scale_scores(float (&scores)[kSize], float factor) {
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) scores[i] = ptx::multiply(scores[i], factor);
+}
+
+// The hardware's tanh is too coarse: its error, times the cap, would reach P as several percent.
+template <int kSize, typename WithSlope>
+OF_DEVICE void apply_softcap(float (&scores)[kSize], float scale, float softcap,
+                             WithSlope with_slope) {
+  const float inner = 2.0F * kLog2E * scale * ptx::reciprocal(softcap);
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) {
+    scores[i] = ptx::fma(-2.0F, ptx::reciprocal(1.0F + ptx::exp2(scores[i] * inner)), 1.0F);
+    with_slope(i, ptx::fma(-scores[i], scores[i], 1.0F));
+  }
+}
+
+template <int kSize, bool kRowsAreKeys>
+OF_DEVICE void add_alibi(float (&scores)[kSize], float scale, const Tensor& slopes,
+                         const ScorePlace<kRowsAreKeys>& place) {
+  OF_UNROLL
+  for (int first = 0; first < 4; first += 2) {
+    const float slope = -*slopes.at<const float>(place.batch, 0, place.head_at(first));
+    const auto distance =
+        static_cast<float>(place.query(first) + place.band.shift() - place.key(first));
+    OF_UNROLL
+    for (int n = 0; n < kSize / 2; ++n) {
+      const int i = first + n / 2 * 4 + n % 2;
+      const auto step = static_cast<float>(kRowsAreKeys ? tile::column_of(i) : -tile::column_of(i));
+      scores[i] = ptx::fma(ptx::abs(distance + step), slope, ptx::multiply(scores[i], scale));
+    }
+  }
+}
+
+// Calls `visit(i, value)` for each score that the bias has a value for.
+template <int kSize, bool kRowsAreKeys, typename Visit>
+OF_DEVICE void for_each_bias(const Tensor& bias, const ScorePlace<kRowsAreKeys>& place,
+                             Visit visit) {
+  if (bias.dtype == DType::kF32) {
+    for_each_element<const float, kSize>(bias, place,
+                                         [&](int i, const float* at) { visit(i, *at); });
+  } else {
+    const bool half_precision = bias.dtype == DType::kF16;
+    for_each_element<const uint16_t, kSize>(bias, place, [&](int i, const uint16_t* at) {
+      visit(i, half_precision ? ptx::unpack_f16(*at) : tile::unpack_pair<DType::kBF16>(*at, 0));
+    });
+  }
+}
+
+// Where a kernel gets the bias from, unless it has a quicker way: straight from global memory.
+struct BiasInPlace {
+  template <int kSize, bool kRowsAreKeys, typename Visit>
+  OF_DEVICE void for_each(const Problem& problem, const ScorePlace<kRowsAreKeys>& place,
+                          Visit visit) const {
+    for_each_bias<kSize>(problem.bias, place, visit);
+  }
+};
+
+// Whether scores must be rewritten before the masks. Otherwise the scale waits, and is fused into
+// the exponential's argument; that needs a positive one, which keeps order and infinities.
+template <Features kFeatures>
+OF_PORTABLE constexpr bool rewrites_scores(const Problem& problem, float scale) {
+#define OF_IS_GIVEN(field, feature, kind) \
+  || (kFeatures.has(Feature::feature) && is_given(problem.field))
+  return scale <= 0.0F OF_SCORE_MODS(OF_IS_GIVEN);
+#undef OF_IS_GIVEN
+}
+
+// Applies the mods of `kFeatures` that the problem has. Returns the positive factor that is still
+// due to put the scores in units of log 2. `with_slope(i, slope)` gets any derivative that is
+// not 1.
+template <Features kFeatures, int kSize, bool kRowsAreKeys, typename Bias, typename WithSlope>
+OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem, float scale,
+                                 const ScorePlace<kRowsAreKeys>& place, const Bias& bias,
+                                 WithSlope with_slope) {
+  if (!OF_RARELY(rewrites_scores<kFeatures>(problem, scale))) return scale * kLog2E;
+  if (kFeatures.has(Feature::kSoftcap) && problem.softcap != 0.0F) {
+    apply_softcap(scores, scale, problem.softcap, with_slope);
+    scale = problem.softcap;
+  }
+  if (kFeatures.has(Feature::kAlibi) && problem.alibi_slopes.present()) {
+    add_alibi(scores, scale, problem.alibi_slopes, place);
+    scale = 1.0F;
+  }
+  if (kFeatures.has(Feature::kBias) && problem.bias.present()) {
+    bias.template for_each<kSize>(
+        problem, place, [&](int i, float term) { scores[i] = ptx::fma(scores[i], scale, term); });
+    scale = 1.0F;
+  }
+  if (scale > 0.0F) return scale * kLog2E;
+  scale_scores(scores, scale);
+  return kLog2E;
+}
+
+// The same for the forward.
+template <Features kFeatures, int kSize, typename Bias = BiasInPlace>
+OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem, float scale,
+                                 const ScorePlace<false>& place, const Bias& bias = {}) {
+  return apply_score_mods<kFeatures>(scores, problem, scale, place, bias, [](int, float) {});
+}
+
+}  // namespace oneflash::attention
