@@ -11,8 +11,7 @@ import targets
 import torch
 
 import oneflash
-from oneflash import _calls
-from oneflash._torch import sdpa_override
+from oneflash._torch import memo, sdpa_override
 from oneflash._torch.arrays import TORCH
 
 oneflash.activate("fa2", "fa3")  # before any test imports transformers
@@ -139,7 +138,7 @@ def _isolated():
     with pytest.MonkeyPatch.context() as monkeypatch:
         for name in ("ONEFLASH_BACKEND", "ONEFLASH_CHECK"):
             monkeypatch.delenv(name, raising=False)
-        _calls._prepared.clear()  # or a call would get the workspace of another back end
+        memo.forget()  # or a call would get the workspace of another back end
         torch.manual_seed(0)
         numpy.random.seed(0)
         yield

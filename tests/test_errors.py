@@ -1,7 +1,10 @@
 """Bad arguments raise an error that names them, as the caller does."""
 
 import math
+import pickle
 import re
+import signal
+import time
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from checks import FP8
 from inputs import blank
 
 import oneflash
+from flash_attn.flash_attn_interface import _flash_attn_backward, flash_attn_func
 from oneflash import _abi
 
 
@@ -149,3 +153,48 @@ def test_merge_names_what_is_wrong():
         oneflash.merge([Q], [lse.mT])
     with pytest.raises(ValueError, match=r"outs\[1\] is on device meta"):
         oneflash.merge([Q, Q.to("meta")], [lse, lse])
+
+
+@pytest.mark.parametrize(
+    "function,message",
+    [
+        (lambda: flash_attn_func(Q, KV, KV, softmax_scale=math.inf), "^softmax_scale is inf"),
+        (lambda: flash_attn_func(Q, KV, KV, softmax_scale="scale"), "^softmax_scale is 'scale'"),
+        (lambda: flash_attn_func(Q, KV, KV, window_size=(0.5, 0)), r"^window_size\[0\] is 0.5"),
+        (lambda: oneflash.cache_attention(Q, None, KV, 3), "^k_cache is None"),
+        (lambda: oneflash.cache_attention(Q, KV, KV.double(), 3), "^v_cache has dtype"),
+    ],
+)
+def test_each_interface_has_its_own_names(function, message):
+    with pytest.raises((TypeError, ValueError), match=message) as caught:
+        function()
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timer signals")
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_signal_handler_ends_a_long_cpu_call(direction):
+    """As Ctrl-C does. Either pass would take many minutes."""
+    x = blank(1, 2**15, 256, 8, dtype=torch.float32)
+    lse, signals = blank(1, 256, 2**15, dtype=torch.float32), []
+
+    def handle(*_):
+        signals.append(time.monotonic())
+        if len(signals) == 2:  # the first shows that a handler which returns ends nothing
+            raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGALRM, handle)
+    signal.setitimer(signal.ITIMER_REAL, 0.3, 0.3)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            if direction == "forward":
+                oneflash.attention(x, x, x)
+            else:
+                _flash_attn_backward(
+                    x, x, x, x, x, lse, None, None, None, 0, 1, False, -1, -1, 0, None, False
+                )
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, usual)
+    assert time.monotonic() - signals[1] < 10
+    assert oneflash.attention(Q, KV, KV).isfinite().all()

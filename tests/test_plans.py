@@ -1,12 +1,16 @@
-"""record_plans."""
+"""record_plans, and the workspace that a plan asks for."""
 
+import ctypes
+import struct
 import threading
 
 import pytest
 import torch
+from checks import assert_same_bits, cases
 
 import oneflash
-from oneflash import _plans
+from oneflash import _abi, _fields, _plans
+from oneflash._torch.arrays import TORCH
 
 
 def test_each_pass_leaves_an_entry(target):
@@ -19,6 +23,9 @@ def test_each_pass_leaves_an_entry(target):
     for plan in plans:
         assert plan.backend == target.backend or not target.backend
         assert str(plan).startswith(f"{plan.direction} on {plan.backend}")
+        assert len(plan.kernels) == len(plan.launches) == str(plan).count("\n")
+        assert bool(plan.kernels) == (plan.backend != "cpu")
+        assert all(launch.blocks > 0 for launch in plan.launches if launch.kernel != "memset")
 
 
 def test_recordings_nest_and_hear_other_threads():
@@ -34,3 +41,60 @@ def test_recordings_nest_and_hear_other_threads():
     assert [plan.backend for plan in inner] == ["cpu"]
     assert [plan.backend for plan in outer] == ["cpu", "torch"]
     assert str(outer[1]) == "forward on torch: the tensors are float64"
+
+
+@cases("keys", [200, 5000])
+def test_the_library_is_entered_once_a_call_and_gets_its_workspace(target, monkeypatch, keys):
+    entries, function = [], _abi.library.oneflash_forward
+    monkeypatch.setattr(_abi.library, "oneflash_get_plan", None)
+    monkeypatch.setattr(
+        _abi.library, "oneflash_forward", lambda call: entries.append(call) or function(call)
+    )
+    inputs = target.qkv(1, 1 if keys > 1000 else 200, keys, 2, 2, 64)
+    first, again = (oneflash.attention(*inputs, causal=True) for _ in range(2))
+    assert len(entries) == 2
+    assert_same_bits("out", again, first)
+
+
+class AskingLibrary:
+    """Stands in for a GPU call that needs a workspace."""
+
+    def __init__(self, monkeypatch):
+        self.needed, self.workspaces, self.asked = 1000, [], 0
+        monkeypatch.setattr(TORCH, "device", lambda array: (_abi.CUDA, 0, 0))
+        monkeypatch.setattr(_abi.library, "oneflash_forward", self.forward)
+
+    def forward(self, call):
+        def word(name):
+            return struct.unpack_from("Q", call, _fields.ATTENTION.offsets[name])[0]
+
+        address = word("workspace")
+        if word("workspace_bytes") < self.needed:
+            if not word("allocate_workspace"):
+                return _abi.WORKSPACE_TOO_SMALL
+            self.asked += 1
+            prototype = ctypes.CFUNCTYPE(*[ctypes.c_uint64] * 3)
+            address = prototype(word("allocate_workspace"))(word("user"), self.needed)
+            if not address:
+                return 7
+        ctypes.memset(address, 1, self.needed)
+        self.workspaces.append(address)
+        return 0
+
+
+def test_a_workspace_is_asked_for_once_until_more_is_needed(monkeypatch, guards):
+    library, x = AskingLibrary(monkeypatch), torch.ones(1, 4, 2, 8)
+    monkeypatch.setattr(TORCH, "empty", guards.empty)
+    for library.needed, asked in ((1000, 1), (1000, 1), (5000, 2), (5000, 2)):
+        oneflash.attention(x, x, x)
+        assert library.asked == asked
+    assert [address % 256 for address in library.workspaces] == [0] * 4
+    guards.check()
+
+
+def test_the_allocators_own_error_reaches_the_caller(monkeypatch):
+    library, x = AskingLibrary(monkeypatch), torch.ones(1, 4, 2, 8)
+    library.needed = 2**60
+    with pytest.raises(RuntimeError, match="allocate"):
+        oneflash.attention(x, x, x)
+    assert not library.workspaces

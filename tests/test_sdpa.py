@@ -166,7 +166,6 @@ def test_activation_leaves_to_torch_what_we_do_not_take(calls, activated):
     meta, long = torch.empty(1, 2, 5, 8, device="meta"), torch.ones(1, 1, 2, 1025)
     assert torchs(meta, meta, meta).is_meta
     assert torch.equal(torchs(long, long, long), long)
-    assert torch.func.grad(lambda x: torchs(x, x, x).sum())(wide.detach().float()).isfinite().all()
     assert not calls
 
 

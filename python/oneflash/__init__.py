@@ -29,5 +29,4 @@ __all__ = [
     "varlen_attention",
 ]
 
-# A saved program names our operators, so they must exist before any call is made.
-_when_imported("torch", lambda _: _importlib.import_module("oneflash._torch.operators"))
+_when_imported("torch", lambda _: _importlib.import_module("oneflash._torch.startup"))

@@ -7,8 +7,11 @@ import json
 import os
 import struct
 import sys
+from collections.abc import Container
 from pathlib import Path
 from typing import Any, NoReturn
+
+from oneflash._errors import Part, error_of
 
 
 class UnsupportedError(NotImplementedError):
@@ -19,7 +22,6 @@ class UnsupportedError(NotImplementedError):
 
 CPU, CUDA = 0, 1
 FORWARD, BACKWARD = 0, 1
-PASSES = ("forward", "backward")
 BACKENDS = ("auto", "cpu", "simt", "mma", "sm90")
 MASK_TILE = 128
 WORKSPACE_ALIGNMENT = 256
@@ -70,7 +72,7 @@ def _library_path() -> Path:
 def load(path: Path) -> ctypes.CDLL:
     try:
         loaded = ctypes.CDLL(str(path))
-        for name in ("oneflash_last_error", "oneflash_version", "oneflash_describe"):
+        for name in ("oneflash_last_error_parts", "oneflash_version", "oneflash_describe"):
             getattr(loaded, name).restype = ctypes.c_char_p
     except (OSError, AttributeError) as error:
         raise ImportError(
@@ -85,9 +87,15 @@ LIBRARY_PATH = _library_path()
 library = load(LIBRARY_PATH)
 
 
-def fail(status: int) -> NoReturn:
-    message = library.oneflash_last_error().decode(errors="replace")
-    raise _EXCEPTIONS.get(status, RuntimeError)(message)
+def fail(status: int, swapped: Container[str] = ()) -> NoReturn:
+    """Raises the last error. The middle axes of `swapped` are the other way round."""
+    parts = []
+    for part in json.loads(library.oneflash_last_error_parts().decode(errors="replace")):
+        axes = part.get("axes", ())
+        if len(axes) == 4 and part["axes_of"] in swapped:
+            part["text"] = f"({axes[0]}, {axes[2]}, {axes[1]}, {axes[3]})"
+        parts.append(Part(part["text"], "argument" in part))
+    raise error_of(_EXCEPTIONS.get(status, RuntimeError), parts)
 
 
 def version() -> str:

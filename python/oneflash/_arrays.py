@@ -9,13 +9,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from oneflash import _abi
+from oneflash._errors import wrong
 
 Array = Any  # a torch tensor, a NumPy array or a CuPy array
 Arrays = dict[str, Array]
 Device = tuple[int, int, int]  # the fields of oneflash_device
 View = tuple[int, int, Sequence[int], Sequence[int]]  # address, dtype, shape, strides in elements
-# A signature, which is equal for calls that differ only in their addresses; and those.
-Survey = tuple[tuple[Any, ...], Sequence[int]]
 
 
 @functools.lru_cache(1024)
@@ -71,15 +70,9 @@ class ArrayKind(abc.ABC):
     @abc.abstractmethod
     def contiguous(self, array: Array) -> Array: ...
 
-    def survey(self, arrays: Arrays) -> Survey:
-        place = self.place(arrays["q"])
-        views = [self.view(name, array, place) for name, array in arrays.items()]
-        return (self.description, *arrays, *(x[1:] for x in views)), [x[0] for x in views]
-
     def refuse_kind(self, name: str, value: object) -> NoReturn:
-        raise TypeError(
-            f"{name} is {type_name(value)}, but must be {self.description} like the first argument"
-        )
+        complaint = f"is {type_name(value)}, but must be {self.description} like the first argument"
+        raise wrong(TypeError, name, complaint)
 
 
 def type_name(value: object) -> str:
@@ -87,14 +80,18 @@ def type_name(value: object) -> str:
 
 
 def refuse_dtype(name: str, dtype: object) -> NoReturn:
-    raise TypeError(
-        f"{name} has dtype {dtype}; oneflash takes float32, float16, bfloat16 and float8_e4m3fn "
-        "values, int32 and int64 indices and bool masks"
+    raise wrong(
+        TypeError,
+        name,
+        f"has dtype {dtype}; oneflash takes float32, float16, bfloat16 and float8_e4m3fn "
+        "values, int32 and int64 indices and bool masks",
     )
 
 
 def refuse_device(name: str, found: object, expected: object) -> NoReturn:
-    raise ValueError(f"{name} is on device {found}, but must be on {expected} with the others")
+    raise wrong(
+        ValueError, name, f"is on device {found}, but must be on {expected} with the others"
+    )
 
 
 @functools.cache  # NumPy takes microseconds to name a dtype
@@ -123,7 +120,7 @@ class NumpyArrays(ArrayKind):
         if self.place(array) != device:
             refuse_device(name, self.place(array), device)
         code = self.code(name, array.dtype)
-        strides = tuple([stride // array.itemsize for stride in array.strides])
+        strides = [stride // array.itemsize for stride in array.strides]
         return self.address(array), code, array.shape, strides
 
     def code(self, name: str, dtype: Any) -> int:
@@ -136,9 +133,10 @@ class NumpyArrays(ArrayKind):
         steps = (self.address(array), *array.strides)
         usable = array.dtype.isnative and not any(step % (array.itemsize or 1) for step in steps)
         if written and not (usable and getattr(array.flags, "writeable", True)):
-            raise ValueError(
-                f"{name} is updated in place, so it must be writeable, aligned and in native "
-                "byte order"
+            raise wrong(
+                ValueError,
+                name,
+                "is updated in place, so it must be writeable, aligned and in native byte order",
             )
         return array if usable else array.astype(array.dtype.newbyteorder("="))
 
@@ -198,7 +196,7 @@ def is_torch(array: object) -> bool:
 def require_torch(**arguments: object) -> None:
     for name, value in arguments.items():
         if not is_torch(value):
-            raise TypeError(f"{name} is {type_name(value)}, but must be a torch tensor")
+            raise wrong(TypeError, name, f"is {type_name(value)}, but must be a torch tensor")
 
 
 def rank_of(value: Any) -> int:

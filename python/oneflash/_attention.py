@@ -9,6 +9,7 @@ from oneflash import _abi, _calls
 from oneflash._arrays import Array, Arrays, is_torch, rank_of
 from oneflash._block_mask import BlockMask
 from oneflash._errors import ARGUMENT_ERRORS, reword
+from oneflash._fields import written_by
 from oneflash._kinds import kind_of, plain_kind_of
 from oneflash._options import LARGEST_INT64, LONGEST, Options, Window, integer, make_options
 
@@ -66,7 +67,7 @@ def _check_mask_lengths(mask: BlockMask, q: Array, k: Array | None, heads_first:
 
 def _attend_without_torch(options: Options, arrays: Arrays, want_lse: bool) -> Sequence[Array]:
     kind = plain_kind_of("q", arrays["q"])
-    written = ("k", "v") if "k_new" in arrays else ()
+    written = written_by("forward", arrays)
     arrays = {name: kind.addressable(name, x, name in written) for name, x in arrays.items()}
     if options.dropout and "rng_state" not in arrays:
         arrays["rng_state"] = kind.draw_rng_state(arrays["q"])
@@ -83,7 +84,7 @@ def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = 
         else:
             result = _attend_without_torch(options, arrays, return_lse)
     except ARGUMENT_ERRORS as error:
-        reword(error, _CACHE_NAMES if is_cache else _NAMES, options.heads_first)
+        reword(error, _CACHE_NAMES if is_cache else _NAMES)
         raise
     return tuple(result) if return_lse else result[0]
 

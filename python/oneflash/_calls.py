@@ -8,13 +8,16 @@ from __future__ import annotations
 import array
 import ctypes
 import functools
+import math
 import operator
 import struct
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
-from oneflash import _abi, _plans
-from oneflash._arrays import Array, ArrayKind, Arrays, Survey, contiguous_strides
+from oneflash import _abi, _callbacks, _plans
+from oneflash._arrays import Array, ArrayKind, Arrays, contiguous_strides
+from oneflash._errors import wrong
 from oneflash._fields import (
     ATTENTION,
     DROPOUT,
@@ -25,13 +28,13 @@ from oneflash._fields import (
     describe_result,
 )
 
-__all__ = ["Arrays", "Strides", "dropout_mask", "merge", "pack", "plan", "run"]
-
 Strides = tuple[tuple[str, tuple[int, ...]], ...]  # of the results that are not contiguous
 
-_MOST_PREPARED = 1024  # of 4 KB each
 _DEVICE = ATTENTION.offsets["device"]  # as in every struct
-_WORKSPACE = ATTENTION.offsets["workspace"] // 8
+_WORD = {name: offset // 8 for name, offset in ATTENTION.offsets.items()}
+_WORKSPACE, _WORKSPACE_BYTES = _WORD["workspace"], _WORD["workspace_bytes"]
+_FOLLOW_LAYOUT = [name for name, field in ATTENTION.fields.items() if field.follows_layout]
+_LONG = 2**28  # elements of q times those of k: a CPU call with fewer ends before anyone minds
 _pack_device = struct.Struct("=iiQ").pack_into
 # An oneflash_tensor for each rank, with the unused extents as padding.
 _PACK_TENSOR = [
@@ -73,9 +76,8 @@ class _Struct:
         """Packs a tensor, and returns the index of its address among the words."""
         field, rank = self.layout.fields[name], len(shape)
         if rank > MAX_RANK:
-            raise ValueError(
-                f"{name} has shape {tuple(shape)}, but may have {MAX_RANK} axes at most"
-            )
+            complaint = f"has shape {tuple(shape)}, but may have {MAX_RANK} axes at most"
+            raise wrong(ValueError, name, complaint)
         if field.broadcasts and rank < MAX_RANK:
             ones = (1,) * (MAX_RANK - rank)
             rank, shape, strides = MAX_RANK, (*ones, *shape), (*ones, *strides)
@@ -88,42 +90,6 @@ class _Struct:
     def on(self, device: Sequence[int]) -> bytes:
         _pack_device(self.words, _DEVICE, *device)
         return self.words.tobytes()
-
-
-class _Prepared(_Struct):
-    """An attention call, packed once for all arrays of the same shapes, strides and types."""
-
-    def __init__(
-        self,
-        kind: ArrayKind,
-        options: Options,
-        arrays: Arrays,
-        wanted: Sequence[str],
-        strides: Strides,
-    ) -> None:
-        super().__init__(kind, ATTENTION, options[1:], arrays, options.heads_first)
-        self.workspace_bytes = 0  # what it last needed
-        self.results: list[tuple[int, tuple[Any, ...]]] = []  # a slot, and how to allocate
-        given = dict(strides)
-        for name in wanted:
-            shape, dtype = describe_result(name, arrays, options.heads_first)
-            dtype = kind.dtype(dtype) if isinstance(dtype, str) else dtype
-            dense = contiguous_strides(shape)
-            steps = given.get(name, dense)
-            slot = self.put(name, 0, kind.code(name, dtype), shape, steps)
-            self.results.append((slot, (shape, dtype) if steps == dense else (shape, dtype, steps)))
-
-
-_prepared: dict[object, _Prepared] = {}
-
-
-def _plan(call: bytes, direction: str) -> tuple[str, int]:
-    plan = ctypes.create_string_buffer(_abi.PLAN.pack(_abi.PLAN.size, 0, 0))
-    status = _abi.library.oneflash_get_plan(call, _abi.PASSES.index(direction), plan)
-    if status:
-        _abi.fail(status)
-    _, backend, workspace_bytes = _abi.PLAN.unpack_from(plan)
-    return _abi.BACKENDS[backend], workspace_bytes
 
 
 def _allocate_workspace(kind: ArrayKind, like: Array, size: int) -> tuple[Array, int]:
@@ -139,63 +105,117 @@ def _allocate_workspace(kind: ArrayKind, like: Array, size: int) -> tuple[Array,
     return workspace, address + -address % _abi.WORKSPACE_ALIGNMENT
 
 
-def run(
-    kind: ArrayKind,
-    direction: str,
-    options: Options,
-    arrays: Arrays,
-    wanted: tuple[str, ...],
-    strides: Strides = (),
-    survey: Survey | None = None,
-) -> list[Array]:
-    """Makes the "forward" or the "backward" pass, and returns the `wanted` results.
+class Call(_Struct):
+    """A "forward" or "backward" pass, packed once for any arrays of the same metadata.
 
-    Results that the caller has allocated are among `arrays` instead.
+    It allocates the `wanted` results. Those that the caller has allocated are among `arrays`.
     """
-    signature, addresses = survey or kind.survey(arrays)
-    key = signature, options, wanted, strides
-    call = _prepared.get(key)
-    if call is None:
-        if len(_prepared) >= _MOST_PREPARED:
-            _prepared.clear()
-        call = _prepared[key] = _Prepared(kind, options, arrays, wanted, strides)
-    like = arrays["q"]
-    words = call.words[:]  # other threads may be using the same call
-    _pack_device(words, _DEVICE, *kind.device(like))
-    for slot, address in zip(call.slots, addresses):
-        words[slot] = address
-    results = []
-    for slot, description in call.results:
-        result = kind.empty(like, *description)
-        words[slot] = kind.address(result)
-        results.append(result)
-    library = _abi.library
-    function = library.oneflash_forward if direction == "forward" else library.oneflash_backward
-    size = call.workspace_bytes
-    while True:
-        if size:
-            _workspace, words[_WORKSPACE] = _allocate_workspace(kind, like, size)
-            words[_WORKSPACE + 1] = size
-        status = function(words.tobytes())
-        if status != _abi.WORKSPACE_TOO_SMALL:
-            break
-        size = call.workspace_bytes = _plan(words.tobytes(), direction)[1]
-    if status:
-        _abi.fail(status)
-    if _plans.recordings:
-        backend, size = _plan(words.tobytes(), direction)
-        _plans.record(_plans.Plan(direction, backend, (), size))
-    return results
+
+    def __init__(
+        self,
+        kind: ArrayKind,
+        direction: str,
+        options: Options,
+        arrays: Arrays,
+        wanted: Sequence[str] = (),
+        strides: Strides = (),
+    ) -> None:
+        super().__init__(kind, ATTENTION, options[1:], arrays, options.heads_first)
+        self.kind, self.direction = kind, direction
+        self.function = f"oneflash_{direction}"
+        on_cpu = self.on_cpu = kind.device(arrays["q"])[0] == _abi.CPU
+        self.is_long = on_cpu and math.prod((*arrays["q"].shape, *arrays["k"].shape)) >= _LONG
+        # What the last run needed. None makes a run listen to the library.
+        self.workspace_bytes = 0 if on_cpu and not self.is_long else None
+        self.results: list[tuple[int, tuple[Any, ...]]] = []  # a slot, and how to allocate
+        for name in wanted:
+            shape, dtype = describe_result(name, arrays, options.heads_first)
+            dtype = kind.dtype(dtype) if isinstance(dtype, str) else dtype
+            dense = contiguous_strides(shape)
+            steps = dict(strides).get(name, dense) if strides else dense
+            slot = self.put(name, 0, kind.code(name, dtype), shape, steps)
+            self.results.append((slot, (shape, dtype) if steps == dense else (shape, dtype, steps)))
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        """Takes arrays in the order of those that it was made from, and returns the results."""
+        kind, like = self.kind, arrays[0]
+        address = kind.address
+        words = self.words[:]  # other threads may be running the same call
+        _pack_device(words, _DEVICE, *kind.device(like))
+        for slot, each in zip(self.slots, arrays):
+            words[slot] = address(each)
+        results = []
+        for slot, description in self.results:
+            result = kind.empty(like, *description)
+            words[slot] = address(result)
+            results.append(result)
+        size = self.workspace_bytes
+        if size is not None and not _plans.recordings:
+            if size:
+                _workspace, words[_WORKSPACE] = _allocate_workspace(kind, like, size)
+                words[_WORKSPACE_BYTES] = size
+            status = getattr(_abi.library, self.function)(words.tobytes())
+            if not status:
+                return results
+            if status != _abi.WORKSPACE_TOO_SMALL:  # other addresses may need more
+                self.fail(status)
+        self._run_with_callbacks(words, like)
+        return results
+
+    def _run_with_callbacks(self, words: array.array[int], like: Array) -> None:
+        workspaces: list[Array] = []
+        plans: list[bytes] = []
+        errors: list[BaseException] = []
+
+        def allocate(size: int) -> int:
+            workspace, address = _allocate_workspace(self.kind, like, size)
+            workspaces.append(workspace)
+            words[_WORKSPACE_BYTES] = size
+            return address
+
+        listener = _callbacks.listen(None if self.on_cpu else allocate, plans, errors)
+        next(listener)
+        words[_WORD["user"]] = id(listener)
+        hears_signals = threading.current_thread() is threading.main_thread()
+        for name, is_wanted in (
+            ("allocate_workspace", not self.on_cpu),
+            ("report_plan", _plans.recordings),
+            ("is_interrupted", self.on_cpu and hears_signals),
+        ):
+            words[_WORD[name]] = _callbacks.ADDRESSES[name] if is_wanted else 0
+        status = getattr(_abi.library, self.function)(words.tobytes())
+        listener.close()
+        if errors:
+            raise errors.pop()
+        if status:
+            self.fail(status)
+        if not self.is_long:
+            self.workspace_bytes = words[_WORKSPACE_BYTES]
+        for text in plans:
+            _plans.record(_plans.parse(text))
+
+    def fail(self, status: int) -> NoReturn:
+        _abi.fail(status, _FOLLOW_LAYOUT if self.heads_first else ())
+
+
+def run(
+    kind: ArrayKind, direction: str, options: Options, arrays: Arrays, wanted: Sequence[str] = ()
+) -> list[Array]:
+    return Call(kind, direction, options, arrays, wanted).run(list(arrays.values()))
 
 
 def pack(kind: ArrayKind, options: Options, arrays: Arrays) -> bytes:
     """The oneflash_attention of a call whose results are among `arrays`."""
-    return _Prepared(kind, options, arrays, (), ()).on(kind.device(arrays["q"]))
+    return Call(kind, "forward", options, arrays).on(kind.device(arrays["q"]))
 
 
 def plan(kind: ArrayKind, options: Options, arrays: Arrays, direction: int) -> tuple[str, int]:
     """The back end that would serve a call, and the bytes of workspace that it needs."""
-    return _plan(pack(kind, options, arrays), _abi.PASSES[direction])
+    found = ctypes.create_string_buffer(_abi.PLAN.pack(_abi.PLAN.size, 0, 0))
+    if status := _abi.library.oneflash_get_plan(pack(kind, options, arrays), direction, found):
+        _abi.fail(status)
+    _, backend, workspace_bytes = _abi.PLAN.unpack_from(found)
+    return _abi.BACKENDS[backend], workspace_bytes
 
 
 def merge(kind: ArrayKind, outs: Array, lses: Array, dtype: Any) -> tuple[Array, Array]:

@@ -1,26 +1,36 @@
-"""Puts an error, which comes in the terms of the C interface, into those of the caller."""
+"""Errors that name arguments. Each keeps its message in parts, to be put into a caller's terms."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-
-from oneflash._abi import UnsupportedError
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 ARGUMENT_ERRORS = (TypeError, ValueError, RuntimeError)
 
-_ABOUT_ROWS_AND_HEADS = re.compile(r"(q|k|v|qv|k_new|v_new) has ")
-_FOUR_AXES = re.compile(r"\(([^(),]+), ([^(),]+), ([^(),]+), ([^(),]+)\)")
-_NAME = re.compile(r"(?<![\w'.])\w+")  # not a quoted value
+
+class Part(NamedTuple):
+    text: str
+    is_argument: bool = False  # then `text` is its name in the C interface
 
 
-def reword(error: Exception, names: Mapping[str, str], heads_first: bool = False) -> None:
+def error_of(kind: type[Exception], parts: Iterable[Part]) -> Exception:
+    parts = list(parts)
+    error = kind("".join(part.text for part in parts))
+    error.parts = parts  # type: ignore[attr-defined]
+    return error
+
+
+def wrong(kind: type[Exception], name: str, complaint: str) -> Exception:
+    """An error about one argument, or about an element such as window[0]."""
+    argument, bracket, index = name.partition("[")
+    return error_of(kind, [Part(argument, True), Part(f"{bracket}{index} {complaint}")])
+
+
+def reword(error: Exception, names: Mapping[str, str]) -> None:
     """`names` gives the caller's name for each argument that it calls something else."""
-    if isinstance(error, UnsupportedError):  # it speaks of features, and not of arguments
-        return
-    if len(error.args) != 1 or not isinstance(message := error.args[0], str):
-        return
-    if heads_first and _ABOUT_ROWS_AND_HEADS.match(message):
-        message = _FOUR_AXES.sub(r"(\1, \3, \2, \4)", message)
-    message = _NAME.sub(lambda word: names.get(word[0], word[0]), message)
-    error.args = (re.sub(r"\b(\w+) \(\1\)", r"\1", message),)  # where it gave both names
+    if parts := getattr(error, "parts", None):
+        parts[:] = [
+            Part(names.get(part.text, part.text), True) if part.is_argument else part
+            for part in parts
+        ]
+        error.args = ("".join(part.text for part in parts),)

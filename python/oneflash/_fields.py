@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import collections
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from oneflash._errors import wrong
 
 Shape = tuple[int, ...]
 # From the call's arrays and whether heads come before rows: a shape, and a dtype or its name.
@@ -44,7 +46,7 @@ def _like(name: str, dtype: str | None = None) -> Rule:
 def _out(arrays: Mapping[str, Any], heads_first: bool) -> tuple[Shape, Any]:
     q, v = arrays["q"], arrays["v"]
     if not v.shape:
-        raise ValueError("v has shape (), but must have 3 or 4 axes")
+        raise wrong(ValueError, "v", "has shape (), but must have 3 or 4 axes")
     is_fp8 = q.dtype.itemsize == 1 and "float8" in str(q.dtype)
     return (*tuple(q.shape)[:-1], v.shape[-1]), "bfloat16" if is_fp8 else q.dtype
 
@@ -143,3 +145,11 @@ def gradients_for(inputs: Iterable[str]) -> tuple[str, ...]:
     """
     named = ["d" + name for name in ("q", "k", "v", *inputs)]
     return tuple(dict.fromkeys(name for name in named if name in ATTENTION.fields))
+
+
+def written_by(direction: str, given: Collection[str]) -> list[str]:
+    """Those of the `given` tensors that a pass writes."""
+    results = [name for name in given if ATTENTION.fields[name].rule]
+    if direction == "backward":
+        return [name for name in results if not ATTENTION.fields[name].backward_only]
+    return [*results, "k", "v"] if "k_new" in given else results

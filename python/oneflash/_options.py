@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Optional
 
 from oneflash import _abi
+from oneflash._errors import wrong
 from oneflash._fields import ATTENTION, Options
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "is_heads_first",
     "key_heads_beside",
     "make_options",
+    "real",
 ]
 
 Window = Optional[Sequence[Optional[int]]]
@@ -28,15 +30,15 @@ _LARGEST_COUNT = 2**31 - 1  # beyond every limit, so larger values mean the same
 _LEAST_DROPOUT = 2.0**-16  # the kernels compare 15 random bits, so less than this drops nothing
 
 
-def _real(name: str, value: Any) -> float:
+def real(name: str, value: Any) -> float:
     if isinstance(value, float):
         return value
     if isinstance(value, (str, bytes)) or getattr(value, "requires_grad", False):
-        raise TypeError(f"{name} is {value!r}, but must be a plain number")
+        raise wrong(TypeError, name, f"is {value!r}, but must be a plain number")
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
-        raise TypeError(f"{name} is {value!r}, but must be a number") from None
+        raise wrong(TypeError, name, f"is {value!r}, but must be a number") from None
 
 
 def integer(name: str, value: Any, largest: int = _LARGEST_COUNT) -> int:
@@ -44,14 +46,14 @@ def integer(name: str, value: Any, largest: int = _LARGEST_COUNT) -> int:
         try:
             value = operator.index(value)
         except TypeError:
-            raise TypeError(f"{name} is {value!r}, but must be an integer") from None
+            raise wrong(TypeError, name, f"is {value!r}, but must be an integer") from None
     return max(-largest, min(value, largest))
 
 
 def _window_bounds(window: Any) -> tuple[int, int]:
     is_pair = isinstance(window, (tuple, list)) and len(window) == 2
     if not (is_pair or getattr(window, "shape", None) == (2,)):
-        raise TypeError(f"window is {window!r}, but must be None or a pair (left, right)")
+        raise wrong(TypeError, "window", f"is {window!r}, but must be None or a pair (left, right)")
     left, right = window
     return (
         -1 if left is None else integer("window[0]", left),
@@ -77,7 +79,7 @@ def is_heads_first(layout: str) -> bool:
 
 # Each scalar's place among the options, and what checks its type.
 _SCALARS = {
-    field.name: (Options._fields.index(field.name), _real if field.code == "d" else integer)
+    field.name: (Options._fields.index(field.name), real if field.code == "d" else integer)
     for field in ATTENTION.scalars()
 }
 _UNUSED = (False, *(0.0 if field.code == "d" else 0 for field in ATTENTION.scalars()))
@@ -116,9 +118,9 @@ def make_options(
         values[_LEFT], values[_RIGHT] = _window_bounds(window)
     if scale is not None:
         flags |= _abi.SCALE
-        values[_SCALE] = _real("scale", scale)
+        values[_SCALE] = real("scale", scale)
     if dropout:
-        share = _real("dropout", dropout)
+        share = real("dropout", dropout)
         values[_DROPOUT] = 0.0 if 0.0 < share < _LEAST_DROPOUT else share
     if top_left:
         flags |= _abi.TOP_LEFT

@@ -4,13 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import sys
 from collections.abc import Iterator
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
+    """`dependency` is what it needs of the work before it: see docs/c-api.md."""
+
     kernel: str
+    blocks: int
+    threads: int
+    cluster: int
+    dependency: str
+
+    def __str__(self) -> str:
+        clusters = f" in clusters of {self.cluster}" if self.cluster > 1 else ""
+        grid = f"{self.blocks} blocks of {self.threads} threads{clusters}"
+        return f"{self.kernel}: {grid}, {self.dependency}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +33,7 @@ class Plan:
     backend: str
     launches: tuple[Launch, ...] = ()
     workspace_bytes: int = 0
+    features: tuple[str, ...] = ()
     reason: str = ""
 
     @property
@@ -30,8 +43,19 @@ class Plan:
     def __str__(self) -> str:
         if self.reason:
             return f"{self.direction} on {self.backend}: {self.reason}"
-        head = f"{self.direction} on {self.backend}, {self.workspace_bytes} bytes of workspace"
-        return "\n  ".join([head, *self.kernels])
+        features = f" with {', '.join(self.features)}" if self.features else ""
+        head = f"{self.direction} on {self.backend}{features}"
+        lines = [f"{head}, {self.workspace_bytes} bytes of workspace", *map(str, self.launches)]
+        return "\n  ".join(lines)
+
+
+def parse(text: bytes) -> Plan:
+    """From the library's JSON."""
+    found = json.loads(text)
+    members = [field.name for field in dataclasses.fields(Launch)]
+    launches = tuple(Launch(*(each[name] for name in members)) for each in found["launches"])
+    features = tuple(found["features"])
+    return Plan(found["pass"], found["backend"], launches, found["workspace_bytes"], features)
 
 
 # Of the whole process, since autograd runs a GPU's backward passes on threads of its own.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,12 @@ from oneflash._arrays import (
     ArrayKind,
     Arrays,
     Device,
-    Survey,
     View,
     contiguous_strides,
     refuse_device,
     refuse_dtype,
 )
+from oneflash._errors import wrong
 
 _DTYPES_BY_NAME = {name: getattr(torch, name) for name in _abi.DTYPES}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -63,7 +63,7 @@ class TorchArrays(ArrayKind):
         try:
             return array.data_ptr(), code, array.shape, array.stride()
         except RuntimeError as error:
-            raise TypeError(f"{name} must be an ordinary strided tensor: {error}") from None
+            raise wrong(TypeError, name, f"must be an ordinary strided tensor: {error}") from None
 
     def dtype(self, name: str) -> Any:
         return _DTYPES_BY_NAME[name]
@@ -71,8 +71,7 @@ class TorchArrays(ArrayKind):
     def code(self, name: str, dtype: torch.dtype) -> int:
         return _DTYPE_CODES.get(dtype) or refuse_dtype(name, dtype)
 
-    def address(self, array: Tensor) -> int:
-        return array.data_ptr()
+    address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
 
     def empty(
         self,
@@ -107,26 +106,21 @@ class TorchArrays(ArrayKind):
 TORCH = TorchArrays()
 
 
-def survey_plain(arrays: Arrays) -> Survey | None:
-    """None unless all are ordinary tensors whose values lie in memory as they are.
+def are_plain(tensors: Iterable[Any]) -> bool:
+    """Whether all are ordinary tensors, whose values lie in memory as they are.
 
     Others are subclasses, meta tensors, vmap's batches, autograd's zeros, and lazily negated views
     such as z.conj().imag. torch's dispatcher turns those into ordinary ones.
     """
-    signature: list[Any] = [*arrays]
-    addresses = []
     try:
-        for tensor in arrays.values():
-            if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():
-                return None
-            address = tensor.data_ptr()
-            if not address and (tensor.numel() or tensor.is_meta):
-                return None
-            addresses.append(address)
-            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
-    except RuntimeError:  # it has no storage, or no strides
-        return None
-    return tuple(signature), addresses
+        for tensor in tensors:
+            if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor.is_nested:
+                return False
+            if not tensor.data_ptr() and (tensor.numel() or tensor.is_meta):
+                return False
+    except RuntimeError:  # it has no storage
+        return False
+    return True
 
 
 def require_strided(arrays: Arrays) -> None:
@@ -136,17 +130,18 @@ def require_strided(arrays: Arrays) -> None:
         if not isinstance(tensor, Tensor):
             TORCH.refuse_kind(name, tensor)
         if tensor.is_nested:
-            raise TypeError(f"{name} is a nested tensor: pass its values to varlen_attention")
+            raise wrong(TypeError, name, "is a nested tensor: pass its values to varlen_attention")
         if tensor.layout != torch.strided:
-            raise TypeError(f"{name} must be an ordinary strided tensor, but is {tensor.layout}")
+            raise wrong(
+                TypeError, name, f"must be an ordinary strided tensor, but is {tensor.layout}"
+            )
         if device is None:
             device = tensor.device
         elif tensor.device != device:
             refuse_device(name, tensor.device, device)
 
 
-def mark_written(*tensors: Tensor) -> None:
-    """Lets autograd notice that what it saved of them is gone."""
-    for tensor in tensors:
-        if not tensor.is_inference():
-            increment_version(tensor)
+def mark_written(tensor: Tensor) -> None:
+    """Lets autograd notice that what it saved of the tensor is gone."""
+    if not tensor.is_inference():
+        increment_version(tensor)

@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad, profiler
-from torch.compiler import is_compiling
+from torch.autograd import forward_ad
 
-from oneflash import _abi, _calls
-from oneflash._arrays import Arrays, Survey
+from oneflash import _calls
+from oneflash._arrays import Arrays
 from oneflash._calls import Strides
 from oneflash._fields import Options, gradients_for
-from oneflash._torch.arrays import TORCH, mark_written, require_strided, survey_plain
+from oneflash._torch.arrays import TORCH, are_plain, require_strided
 from oneflash._torch.derivatives import first_order, refuse_tangents
+from oneflash._torch.direct import Pass, find_pass, is_traced
+from oneflash._torch.memo import Memo
 from oneflash._torch.schemas import BACKWARD, FORWARD
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 _OUT, _OUT_AND_LSE = ("out",), ("out", "lse")
-_C = torch._C
 
 
 class Imitation(NamedTuple):
@@ -40,25 +41,6 @@ class Imitation(NamedTuple):
 _AS_ITSELF = Imitation()
 
 
-def is_traced() -> bool:
-    """Whether a compiler, a tracer, a transform or a mode is at work."""
-    return bool(
-        is_compiling()
-        or _C._len_torch_dispatch_stack()
-        or _C._are_functorch_transforms_active()
-        or _C._is_tracing()
-        or (
-            _C._is_torch_function_mode_enabled()  # cheaper, and implied by the next
-            and torch._ops._len_torch_dispatch_stack_pre_dispatch()
-        )
-    )
-
-
-def is_intercepted(arrays: Arrays) -> bool:
-    """Whether something must see a call on `arrays` as an operator."""
-    return is_traced() or survey_plain(arrays) is None
-
-
 def needs_gradient(arrays: Iterable[Tensor]) -> bool:
     if torch.is_grad_enabled():
         for array in arrays:
@@ -67,34 +49,18 @@ def needs_gradient(arrays: Iterable[Tensor]) -> bool:
     return False
 
 
-def run_pass(
-    direction: str,
+def _gradients(
     options: Options,
-    arrays: Arrays,
+    names: tuple[str, ...],
+    tensors: Sequence[Tensor],
     wanted: tuple[str, ...],
     strides: Strides = (),
-    survey: Survey | None = None,
-) -> list[Tensor]:
-    """The one way into the library, on real tensors."""
-    if direction == "backward" and _C._get_deterministic_algorithms():
-        options = options._replace(flags=options.flags | _abi.DETERMINISTIC)
-    if profiler._is_profiler_enabled:
-        with _C._profiler._RecordFunctionFast(f"oneflash::{direction}"):
-            results = _calls.run(TORCH, direction, options, arrays, wanted, strides, survey)
-    else:
-        results = _calls.run(TORCH, direction, options, arrays, wanted, strides, survey)
-    if "k_new" in arrays:
-        mark_written(arrays["k"], arrays["v"])
-    return results
-
-
-def gradients(
-    options: Options, arrays: Arrays, wanted: tuple[str, ...], strides: Strides = ()
 ) -> Sequence[Tensor]:
     """The backward pass, with no derivative of its own."""
-    survey = None if is_traced() else survey_plain(arrays)
-    if survey:
-        return run_pass("backward", options, arrays, wanted, strides, survey)
+    found = find_pass("backward", options, names, tensors, wanted, strides)
+    if found:
+        return found.launch(tensors)
+    arrays = dict(zip(names, tensors))
     require_strided(arrays)
     flat = BACKWARD.flatten(options, arrays)
     results: Sequence[Tensor] = torch.ops.oneflash.backward(" ".join(wanted), *flat)
@@ -104,77 +70,90 @@ def gradients(
 def backward(options: Options, arrays: Arrays, wanted: Arrays) -> Arrays:
     """`wanted` maps the name of each result ("dq", ...) to the tensor to fill, or to None."""
     given = {name: tensor for name, tensor in wanted.items() if tensor is not None}
-    everything = {**arrays, **given}
-    survey = None if is_traced() else survey_plain(everything)
-    if survey:
-        missing = tuple(name for name in wanted if name not in given)
-        results = run_pass("backward", options, everything, missing, (), survey)
-        mark_written(*given.values())
-        return {**wanted, **dict(zip(missing, results))}
-    require_strided(everything)
-    found = zip(wanted, gradients(options, arrays, tuple(wanted)))
-    return {name: given[name].copy_(x) if name in given else x for name, x in found}
+    missing = tuple(name for name in wanted if name not in given)
+    tensors = [*arrays.values(), *given.values()]
+    found = find_pass("backward", options, (*arrays, *given), tensors, missing)
+    if found:
+        return {**wanted, **dict(zip(missing, found.launch(tensors)))}
+    require_strided({**arrays, **given})
+    results = _gradients(options, tuple(arrays), list(arrays.values()), tuple(wanted))
+    return {name: given[name].copy_(x) if name in given else x for name, x in zip(wanted, results)}
 
 
-def save_call(
-    ctx: Any,
-    options: Options,
-    arrays: Arrays,
-    out: Tensor,
-    lse: Tensor,
-    imitation: Imitation = _AS_ITSELF,
-) -> None:
-    ctx.call = options, (*arrays, "out", "lse"), imitation
-    ctx.save_for_backward(*arrays.values(), out, lse)
-    ctx.set_materialize_grads(False)
+class Derivative:
+    """Differentiates calls with these options and `names` of tensors.
+
+    `inputs` names the arguments of their node in autograd's graph.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        names: Iterable[str],
+        inputs: Sequence[str],
+        imitation: Imitation = _AS_ITSELF,
+    ) -> None:
+        self.options, self.inputs, self.imitation = options, tuple(inputs), imitation
+        self.names = (*names, "out", "lse", "dout")
+
+    def save(self, ctx: Any, *tensors: Tensor) -> None:
+        """Takes the named tensors, out and lse."""
+        ctx.derivative = self
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+
+    def __call__(self, ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
+        saved, names = ctx.saved_tensors, self.names
+        tensors = (*saved, torch.zeros_like(saved[-2]) if dout is None else dout)
+        if dlse is not None:
+            names, tensors = (*names, "dlse"), (*tensors, dlse)
+        wanted, pick = _choose_gradients(self.inputs, ctx.needs_input_grad)
+        call = self.options, names, tensors, wanted, self.imitation.gradient_strides
+        if not (torch.is_grad_enabled() or forward_ad._current_level >= 0):
+            results = _gradients(*call)
+        elif self.imitation.differentiable:
+            results = self.imitation.differentiable(self.options, dict(zip(names, tensors)), wanted)
+        else:
+            refuse_tangents(dict(zip(names, tensors)))
+            results = first_order(lambda: tuple(_gradients(*call)), tensors)
+        return pick((*results, None))
 
 
 @functools.lru_cache(256)
 def _choose_gradients(
     inputs: tuple[str, ...], needed: tuple[bool, ...]
-) -> tuple[tuple[str, ...], list[int]]:
-    """The results to ask for, and each input's place among them: -1 for none."""
+) -> tuple[tuple[str, ...], Callable[[Sequence[Any]], tuple[Any, ...]]]:
+    """The results to ask for, and what picks each input's gradient from them and a last None."""
     wanted = gradients_for(name for name, need in zip(inputs, needed) if need)
     names = ["d" + name if need else "" for name, need in zip(inputs, needed)]
-    return wanted, [wanted.index(name) if name in wanted else -1 for name in names]
+    return wanted, itemgetter(*(wanted.index(name) if name in wanted else -1 for name in names))
+
+
+def save_call(ctx: Any, options: Options, arrays: Arrays, out: Tensor, lse: Tensor) -> None:
+    """For another operator's setup_context."""
+    Derivative(options, arrays, ()).save(ctx, *arrays.values(), out, lse)
 
 
 def differentiate_call(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None, inputs: tuple[str, ...]
-) -> tuple[Tensor | None, ...]:
-    """After `save_call`, the gradient of each of the node's `inputs`."""
-    options, names, imitation = ctx.call
-    arrays = dict(zip(names, ctx.saved_tensors))
-    arrays["dout"] = torch.zeros_like(arrays["out"]) if dout is None else dout
-    if dlse is not None:
-        arrays["dlse"] = dlse
-    wanted, places = _choose_gradients(inputs, ctx.needs_input_grad)
-    strides = imitation.gradient_strides
-    if not (torch.is_grad_enabled() or forward_ad._current_level >= 0):
-        results = gradients(options, arrays, wanted, strides)
-    elif imitation.differentiable:
-        results = imitation.differentiable(options, arrays, wanted)
-    else:
-        refuse_tangents(arrays)
-        results = first_order(
-            lambda: tuple(gradients(options, arrays, wanted, strides)), arrays.values()
-        )
-    return tuple(map((*results, None).__getitem__, places))
+) -> tuple[Any, ...]:
+    """After `save_call`, the gradient of each of that operator's `inputs`."""
+    derivative: Derivative = ctx.derivative
+    derivative.inputs = inputs
+    return derivative(ctx, dout, dlse)
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        """`call` holds the same tensors by name, and a function that makes out and lse."""
-        compute, options, arrays, want_lse, imitation = call
-        out, lse = compute()
-        save_call(ctx, options, arrays, out, lse, imitation)
-        ctx.inputs = ("", *arrays)
+        compute, derivative, want_lse = call
+        out, lse = compute(tensors)
+        derivative.save(ctx, *tensors, out, lse)
         return (out, lse) if want_lse else out
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> tuple[Any, ...]:
-        return differentiate_call(ctx, dout, dlse, ctx.inputs)
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
+        return ctx.derivative(ctx, dout, dlse)
 
 
 # Attention.apply, less the Python that prepares it for torch.func.
@@ -182,63 +161,57 @@ _apply_untransformed = super(torch.autograd.Function, Attention).apply
 
 
 def _refuse_learned_slopes(arrays: Arrays) -> None:
-    if arrays["alibi_slopes"].requires_grad and torch.is_grad_enabled():
+    if "alibi_slopes" in arrays and needs_gradient([arrays["alibi_slopes"]]):
         raise ValueError(
             "alibi_slopes requires a gradient, but gets none: detach it, or pass a learned bias "
             "as bias"
         )
 
 
-def attend_surveyed(
-    options: Options,
-    arrays: Arrays,
-    survey: Survey,
-    want_lse: bool,
-    imitation: Imitation = _AS_ITSELF,
-) -> Sequence[Tensor]:
-    """The direct route. Returns out, and lse if it is wanted."""
-    if forward_ad._current_level >= 0:
-        refuse_tangents(arrays)
-    if options.dropout and "rng_state" not in arrays:
-        arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
-        survey = survey_plain(arrays) or TORCH.survey(arrays)
-    strides = imitation.out_strides
+# Takes tensors of the metadata that it was made for. Returns out, and lse if that was wanted.
+Forward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+_forwards: Memo[Forward] = Memo()
+
+
+def prepare(
+    options: Options, arrays: Arrays, want_lse: bool, imitation: Imitation = _AS_ITSELF
+) -> Forward:
+    """The direct route for plain tensors, under the present grad mode."""
     if not needs_gradient(arrays.values()):
         wanted = _OUT_AND_LSE if want_lse else _OUT
-        return run_pass("forward", options, arrays, wanted, strides, survey)
-    if "alibi_slopes" in arrays:
-        _refuse_learned_slopes(arrays)
-    compute = functools.partial(run_pass, "forward", options, arrays, _OUT_AND_LSE, strides, survey)
-    found = _apply_untransformed((compute, options, arrays, want_lse, imitation), *arrays.values())
-    return found if want_lse else (found,)
+        return Pass("forward", options, arrays, wanted, imitation.out_strides).launch
+    _refuse_learned_slopes(arrays)
+    compute = Pass("forward", options, arrays, _OUT_AND_LSE, imitation.out_strides).launch
+    call = compute, Derivative(options, arrays, ("", *arrays), imitation), want_lse
+    if want_lse:
+        return lambda tensors: _apply_untransformed(call, *tensors)
+    return lambda tensors: (_apply_untransformed(call, *tensors),)
 
 
-def attend_directly(options: Options, arrays: Arrays, want_lse: bool) -> Sequence[Tensor] | None:
+def attend_directly(
+    options: Options, arrays: Arrays, want_lse: bool, imitation: Imitation = _AS_ITSELF
+) -> Sequence[Tensor] | None:
     """`attend`, or None if the call must be an operator."""
-    survey = None if is_traced() else survey_plain(arrays)
-    return attend_surveyed(options, arrays, survey, want_lse) if survey else None
+    if is_traced():
+        return None
+    if options.dropout and "rng_state" not in arrays:
+        arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
+    tensors = [*arrays.values()]
+    key = options, want_lse, imitation, torch.is_grad_enabled(), *arrays
+    forward = _forwards.find(key, tensors)
+    if forward is None:
+        if not are_plain(tensors):
+            return None
+        forward = _forwards.keep(key, tensors, prepare(options, arrays, want_lse, imitation))
+    if forward_ad._current_level >= 0:
+        refuse_tangents(arrays)
+    return forward(tensors)
 
 
-def attend_below_autograd(
-    compute: Callable[[], Sequence[Tensor]], options: Options, arrays: Arrays
-) -> Sequence[Tensor]:
-    """For an operator's autograd kernel: `compute` passes the call on to the rest of torch."""
-    if not needs_gradient(arrays.values()):
-        return compute()
-    results: Sequence[Tensor]
-    results = Attention.apply((compute, options, arrays, True, _AS_ITSELF), *arrays.values())
-    return results
-
-
-def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[Tensor]:
-    """The forward pass. Returns out, and then lse at least if it is wanted."""
-    survey = None if is_traced() else survey_plain(arrays)
-    if survey:
-        return attend_surveyed(options, arrays, survey, want_lse)
+def attend_as_operator(options: Options, arrays: Arrays) -> Sequence[Tensor]:
     require_strided(arrays)
     refuse_tangents(arrays)
-    if "alibi_slopes" in arrays:
-        _refuse_learned_slopes(arrays)
+    _refuse_learned_slopes(arrays)
     if options.dropout and "rng_state" not in arrays:
         arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
     operators = torch.ops.oneflash
@@ -247,15 +220,28 @@ def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[
     return results
 
 
+def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[Tensor]:
+    """The forward pass. Returns out, and then lse at least if it is wanted."""
+    return attend_directly(options, arrays, want_lse) or attend_as_operator(options, arrays)
+
+
+def record_gradient(compute: Forward, options: Options, arrays: Arrays) -> Sequence[Tensor]:
+    """For an operator's autograd kernel, where `compute` passes the call on."""
+    tensors = list(arrays.values())
+    if not needs_gradient(tensors):
+        return compute(tensors)
+    call = compute, Derivative(options, arrays, ("", *arrays)), True
+    results: Sequence[Tensor] = Attention.apply(call, *tensors)
+    return results
+
+
 def attend_into(out: Tensor, options: Options, arrays: Arrays) -> Sequence[Tensor]:
     """`attend`, which fills `out`."""
-    everything = {**arrays, "out": out}
-    survey = None if is_traced() else survey_plain(everything)
-    if survey:
-        (lse,) = run_pass("forward", options, everything, ("lse",), (), survey)
-        mark_written(out)
-        return out, lse
-    require_strided(everything)
+    tensors = [*arrays.values(), out]
+    found = find_pass("forward", options, (*arrays, "out"), tensors, ("lse",))
+    if found:
+        return out, *found.launch(tensors)
+    require_strided({**arrays, "out": out})
     result, lse = attend(options, arrays)
     return out.copy_(result), lse
 
@@ -285,7 +271,7 @@ def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tenso
     arrays = {"outs": outs, "lses": lses}
     require_strided(arrays)
     refuse_tangents(arrays)
-    if needs_gradient(arrays.values()) or is_intercepted(arrays):
+    if needs_gradient(arrays.values()) or is_traced() or not are_plain(arrays.values()):
         result: tuple[Tensor, Tensor] = torch.ops.oneflash.merge(outs, lses, dtype)
         return result
     return _calls.merge(TORCH, outs, lses, dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 from oneflash import _abi, _attention
 from oneflash._arrays import Arrays, rank_of, require_torch
 from oneflash._errors import ARGUMENT_ERRORS, reword
-from oneflash._options import Options, _real, integer, make_options
+from oneflash._options import Options, integer, make_options, real
 from oneflash._torch import dispatch, handover, operators
 from oneflash._torch.arrays import TORCH
 
@@ -23,7 +23,7 @@ _SCHEMA_TYPES = {"Tensor": "Tensor", "float": "float", "bool": "bool", "torch.dt
 
 def number(name: str, value: Any) -> float:
     """Upstream reads a tensor's value, and gives it no gradient."""
-    return _real(name, value.detach() if isinstance(value, Tensor) else value)
+    return real(name, value.detach() if isinstance(value, Tensor) else value)
 
 
 def _is_fp8(x: Any) -> bool:

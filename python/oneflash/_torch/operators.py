@@ -11,9 +11,10 @@ from torch import Tensor
 
 from oneflash import _calls
 from oneflash._arrays import Arrays
-from oneflash._fields import ATTENTION, describe_result
+from oneflash._fields import ATTENTION, Options, describe_result
 from oneflash._torch import dispatch, flops
-from oneflash._torch.arrays import TORCH, survey_plain
+from oneflash._torch.arrays import TORCH
+from oneflash._torch.direct import Pass, find_untraced_pass
 from oneflash._torch.schemas import BACKWARD, FORWARD
 
 _OUT_AND_LSE = ("out", "lse")
@@ -39,10 +40,15 @@ def _fake_results(names: Sequence[str], arrays: Arrays, heads_first: bool) -> li
     ]
 
 
+def _run(direction: str, options: Options, arrays: Arrays, wanted: tuple[str, ...]) -> list[Tensor]:
+    """The dispatcher gives real tensors, but leaves them their subclasses."""
+    tensors = list(arrays.values())
+    found = find_untraced_pass(direction, options, tuple(arrays), tensors, wanted)
+    return (found or Pass(direction, options, arrays, wanted)).launch(tensors)
+
+
 def _forward(*values: Any) -> tuple[Tensor, ...]:
-    options, arrays = FORWARD.unflatten(values)
-    survey = survey_plain(arrays)
-    return tuple(dispatch.run_pass("forward", options, arrays, _OUT_AND_LSE, (), survey))
+    return tuple(_run("forward", *FORWARD.unflatten(values), _OUT_AND_LSE))
 
 
 def _fake_forward(*values: Any) -> tuple[Tensor, ...]:
@@ -56,22 +62,20 @@ def _define_forward(name: str, written: Sequence[str] = ()) -> None:
     operator = getattr(torch.ops.oneflash, name).default
 
     def autograd_kernel(keyset: Any, *values: Any) -> tuple[Tensor, ...]:
-        def redispatch() -> Any:
+        def redispatch(_: object) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
                 return operator.redispatch(keyset & torch._C._after_autograd_keyset, *values)
 
         options, arrays = FORWARD.unflatten(values)
         # Compiled code comes this way, and need not pass through the dispatcher twice.
         results = dispatch.attend_directly(options, arrays, True)
-        return tuple(results or dispatch.attend_below_autograd(redispatch, options, arrays))
+        return tuple(results or dispatch.record_gradient(redispatch, options, arrays))
 
     _library.impl(name, autograd_kernel, "Autograd", with_keyset=True)
 
 
 def _backward(wanted: str, *values: Any) -> list[Tensor]:
-    options, arrays = BACKWARD.unflatten(values)
-    names = tuple(wanted.split())
-    return dispatch.run_pass("backward", options, arrays, names, (), survey_plain(arrays))
+    return _run("backward", *BACKWARD.unflatten(values), tuple(wanted.split()))
 
 
 def _fake_backward(wanted: str, *values: Any) -> list[Tensor]:

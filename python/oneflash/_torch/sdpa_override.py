@@ -1,63 +1,90 @@
-"""Routes torch's own attention operator through oneflash.
+"""Routes torch's own attention operator through oneflash, for activate("sdpa").
 
 It replaces the operator's kernels and not the Python function, so it also reaches code that
-imported the function earlier, and torch's own modules.
+imported the function earlier, and torch's own modules. What it hands to torch may come back to us
+one level down, in `fused`.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from oneflash._sdpa import scaled_dot_product_attention
-from oneflash._torch.derivatives import has_tangent
+from oneflash._abi import UnsupportedError
+from oneflash._torch.direct import is_traced
+from oneflash._torch.overrides import Overrides
+from oneflash._torch.sdpa import fused, serving
+from oneflash._torch.sdpa.serving import Settings
 
-_MAX_HEAD_DIM = 1024
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# Ordinary tensors, and what torch.compile stands in for them.
-_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-
-_libraries: list[torch.library.Library] = []
+_CACHE_TAG = "+oneflash"
+_decompose = torch.ops.aten.scaled_dot_product_attention.default.decompose
+_libraries: list[Overrides] = []
 
 
-def _takes(
+def _is_only_compiling() -> bool:
+    """Whether torch.compile alone sees the call. Anything else may look for torch's operators."""
+    is_exporting = getattr(torch.compiler, "is_exporting", None)
+    return (
+        hasattr(_compiler_config(), "cache_key_tag")
+        and torch._guards.CompileContext.try_get() is not None
+        and not (is_exporting is None or is_exporting())
+        and not torch._C._are_functorch_transforms_active()
+        and all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    )
+
+
+def _route(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
-    *_: Any,
-) -> bool:
-    tensors = [tensor for tensor in (query, key, value, attn_mask) if tensor is not None]
-    return (
-        all(type(tensor) in _TYPES and not tensor.is_nested for tensor in tensors)
-        and query.dtype in _DTYPES
-        and all(x.ndim >= 2 and 0 < x.shape[-1] <= _MAX_HEAD_DIM for x in (query, value))
-        and dropout_p < 1
-        and not (query.is_cuda and torch.version.hip)
-        and not torch._C._are_functorch_transforms_active()
-        and not any(map(has_tangent, tensors))
-    )
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    settings = dropout_p, is_causal, scale, enable_gqa, True, True
+    outcome: serving.Outcome
+    try:
+        if not is_traced():
+            outcome = serving.serve(tensors, settings)
+        elif _is_only_compiling():
+            outcome = serving.serve_traced(tensors, Settings(*settings))
+        else:
+            outcome = "a mode, a tracer or a transform is at work"
+    except (TypeError, ValueError, UnsupportedError) as refusal:
+        outcome = str(refusal)
+    if not isinstance(outcome, str):
+        return outcome
+    return serving.hand_over(outcome, lambda: Settings(*settings).call_torch(_decompose, tensors))
 
 
-def _route(*args: Any, **kwargs: Any) -> Any:
-    if _takes(*args):
-        return scaled_dot_product_attention(*args, **kwargs)
-    return torch.ops.aten.scaled_dot_product_attention.default.decompose(*args, **kwargs)
+def _compiler_config() -> object:
+    return getattr(torch.compiler, "config", None)
+
+
+def _tag_compiled_graphs(tag: str) -> None:
+    """torch.compile's caches on disk know a graph from before our operators replace torch's."""
+    config = _compiler_config()
+    if hasattr(config, "cache_key_tag"):
+        config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "") + tag
 
 
 def install() -> None:
     if not _libraries:
-        library = torch.library.Library("aten", "IMPL")
+        library = Overrides()
         for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
-            library.impl("scaled_dot_product_attention", _route, key)
+            library.add("scaled_dot_product_attention", _route, key)
         _libraries.append(library)
+        fused.install(fused.ALL, "sdpa")
+        _tag_compiled_graphs(_CACHE_TAG)
 
 
 def remove() -> None:
     if _libraries:
-        _libraries.pop()._destroy()
+        _libraries.pop().remove()
+        fused.remove("sdpa")
+        _tag_compiled_graphs("")

@@ -14,9 +14,10 @@ from torch.amp.autocast_mode import is_autocast_available
 
 from oneflash import _abi, _calls, _plans
 from oneflash._arrays import Arrays, Device
+from oneflash._errors import wrong
 from oneflash._options import Options
-from oneflash._torch import dispatch
-from oneflash._torch.arrays import TorchArrays, require_strided
+from oneflash._torch.arrays import TorchArrays, are_plain, require_strided
+from oneflash._torch.direct import is_traced
 from oneflash._torch.handover import dense, ragged
 
 SWITCH = "ONEFLASH_FORCE_TORCH"
@@ -100,7 +101,7 @@ class _Appended(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise ValueError("k_new is given, but only the forward pass takes it")
+        raise wrong(ValueError, "k_new", "is given, but only the forward pass takes it")
 
 
 @_disable_dynamo  # the lengths are data
@@ -119,7 +120,7 @@ def attend(options: Options, arrays: Arrays, want_lse: bool, why: str) -> tuple[
     """As dispatch.attend, for the options that flash-attn has and a dense `mask` of four axes."""
     q = arrays["q"]
     require_strided(arrays)
-    if q.dtype != torch.float64 and not dispatch.is_intercepted(arrays):
+    if q.dtype != torch.float64 and not is_traced() and are_plain(arrays.values()):
         _check(options, arrays)
     is_dense = q.ndim == 4 and not any(name in arrays for name in ragged.INDICES)
     with _without_autocast(q.device.type):
@@ -128,7 +129,7 @@ def attend(options: Options, arrays: Arrays, want_lse: bool, why: str) -> tuple[
             out, lse = dense.attend(options, arrays, want_lse)
         else:
             out, lse = _attend_ragged(options, arrays, want_lse, why)
-    if out.requires_grad and not dispatch.is_traced():
+    if out.requires_grad and not is_traced():
         out.register_hook(lambda _: _plans.record_handover(why, "backward"))
     if want_lse and options.flags & _abi.EMPTY_LSE_POSITIVE:
         lse = lse.masked_fill(lse == -torch.inf, torch.inf)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from oneflash import _abi
 from oneflash._arrays import Arrays
+from oneflash._errors import wrong
 from oneflash._options import Options
 from oneflash._torch.handover import dense
 
@@ -53,9 +54,11 @@ class Spans(NamedTuple):
 def _require(name: str, values: Tensor, least: Tensor | int, most: Tensor | int) -> None:
     least, most = (torch.as_tensor(x, device="cpu").expand_as(values) for x in (least, most))
     for (index,) in ((values < least) | (values > most)).nonzero()[:1].tolist():
-        raise ValueError(
-            f"{name} has the value {int(values[index])}; there it must be from "
-            f"{int(least[index])} to {int(most[index])}"
+        raise wrong(
+            ValueError,
+            name,
+            f"has the value {int(values[index])}; there it must be from "
+            f"{int(least[index])} to {int(most[index])}",
         )
 
 

@@ -18,7 +18,7 @@ from oneflash import _attention
 from oneflash._arrays import Arrays
 from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._options import _window_bounds, integer
-from oneflash._torch import dispatch, dropin, handover
+from oneflash._torch import direct, dispatch, dropin, handover
 from oneflash._torch.arrays import require_strided
 from oneflash._torch.derivatives import refuse_tangents
 from oneflash._torch.dropin import maybe_contiguous, round_multiple  # noqa: F401
@@ -310,7 +310,7 @@ def _attend(
         longest = list(map(_mask_length, "qk", packing[2:4])) if want_mask else [0, 0]
     why = handover.reason(q)
     try:
-        if not why and (dispatch.is_traced() or type(q) not in (Tensor, torch.nn.Parameter)):
+        if not why and (direct.is_traced() or type(q) not in (Tensor, torch.nn.Parameter)):
             settings = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
             found = _as_operator(
                 _attention.gather(q, k, v, **tensors), settings, want_mask, longest

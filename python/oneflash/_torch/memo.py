@@ -1,0 +1,59 @@
+"""Remembers what was worked out for tensors, to reuse it for others of the same metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+_MOST_KEYS = 256
+_MOST_FOR_A_KEY = 8
+
+# torch.compile's guard compares a tensor's type, dispatch keys, dtype, device, requires_grad, shape
+# and strides in a fraction of the time that Python takes to read them. It keeps no tensor alive.
+_Guard: Any = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_passes: Any = getattr(_Guard, "check", None)
+_strides_of: Any = Tensor.stride
+
+
+_memos: list[Memo[Any]] = []
+
+
+def forget() -> None:
+    for memo in _memos:
+        memo.entries.clear()
+
+
+class Memo(Generic[Value]):
+    """Threads may share one: at worst an entry is made twice."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, list[tuple[list[Any], Value]]] = {}
+        _memos.append(self)
+
+    def find(self, key: Hashable, tensors: Sequence[Any]) -> Value | None:
+        """`key` holds all else that the value depends on, the number of tensors included."""
+        try:  # a guard ends the process if a tensor has no strides, as a nested one has not
+            [*map(_strides_of, tensors)]
+        except (RuntimeError, TypeError):
+            return None
+        for guards, value in self.entries.get(key, ()):
+            if all(map(_passes, guards, tensors)):
+                return value
+        return None
+
+    def keep(self, key: Hashable, tensors: Iterable[Tensor], value: Value) -> Value:
+        try:  # one for each, since a guard over several refuses the same tensor twice
+            guards = [
+                _Guard(x, dynamic_dims_sizes=None, dynamic_dims_strides=None) for x in tensors
+            ]
+        except TypeError:  # the class is private: without it calls are only slower
+            return value
+        if len(self.entries) >= _MOST_KEYS:
+            self.entries.clear()
+        self.entries[key] = [(guards, value), *self.entries.get(key, ())[: _MOST_FOR_A_KEY - 1]]
+        return value

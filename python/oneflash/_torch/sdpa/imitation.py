@@ -1,0 +1,141 @@
+"""What a program can tell of the kernel that torch would have chosen for a call."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oneflash import _abi
+from oneflash._arrays import Arrays
+from oneflash._fields import Options
+from oneflash._torch import dispatch
+
+Order = tuple[int, ...]  # of (batch, heads, rows, dim) in memory, outermost first
+HEADS_FIRST: Order = (0, 1, 2, 3)
+ROWS_FIRST: Order = (0, 2, 1, 3)
+
+
+class Kernel(enum.IntEnum):
+    """The values of torch's SDPBackend."""
+
+    NONE = -1
+    MATH = 0
+    FLASH = 1
+    EFFICIENT = 2
+    CUDNN = 3
+
+
+def order_of(strides: Sequence[Any]) -> Order:
+    return (*sorted(range(3), key=lambda axis: -strides[axis]), 3)
+
+
+def strides_in(order: Order, shape: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def _order_like(x: Tensor) -> Order:
+    strides = x.stride()
+    return order_of(torch.empty_like(x).stride() if 0 in strides else strides)
+
+
+@functools.cache
+def _cpu_flash_follows_query() -> bool:
+    """Older releases of torch always put rows first."""
+    x = torch.zeros(1, 2, 2, 1, dtype=torch.float32, device="cpu")
+    operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    return bool(operator._op_dk(torch._C.DispatchKey.CPU, x, x, x)[0].is_contiguous())
+
+
+def out_order(kernel: Kernel, q: Tensor) -> Order:
+    if kernel == Kernel.FLASH and q.is_cpu and not _cpu_flash_follows_query():
+        return ROWS_FIRST
+    if kernel == Kernel.MATH or (kernel == Kernel.FLASH and q.is_cuda and q.shape[3] % 8):
+        return HEADS_FIRST  # torch pads a copy of such a query
+    return ROWS_FIRST if kernel == Kernel.EFFICIENT else _order_like(q)
+
+
+def gradient_order(kernel: Kernel, x: Tensor) -> Order:
+    if kernel == Kernel.EFFICIENT or (kernel == Kernel.FLASH and x.is_cpu):
+        return ROWS_FIRST
+    return out_order(kernel, x)
+
+
+def imitate(kernel: Kernel, arrays: Arrays, is_differentiated: bool) -> dispatch.Imitation:
+    q, v = arrays["q"], arrays["v"]
+    out_strides = (("out", strides_in(out_order(kernel, q), (*q.shape[:3], v.shape[3]))),)
+    if not is_differentiated:
+        return dispatch.Imitation(out_strides)
+    inputs = [(name, arrays[name]) for name in "qkv"]
+    return dispatch.Imitation(
+        out_strides,
+        tuple(("d" + name, strides_in(gradient_order(kernel, x), x.shape)) for name, x in inputs),
+        plain_gradients if kernel == Kernel.MATH else None,
+    )
+
+
+def unsaved(kernel: Kernel, tensors: Sequence[Tensor]) -> range:
+    """Which of query, key, value and mask torch's backward would not need.
+
+    A program may overwrite those, or have made them in inference mode, so ours needs copies.
+    """
+    if kernel == Kernel.MATH:
+        return range(len(tensors))
+    return range(3, len(tensors) if tensors[-1].dtype == torch.bool else 3)
+
+
+def copy_to_save(x: Tensor, is_mask: bool) -> Tensor:
+    if is_mask and not x.requires_grad and 0 in x.stride():  # keep it as small as it was
+        x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _probabilities(options: Options, arrays: Arrays, scores: Tensor) -> Tensor:
+    queries, keys = scores.shape[2:]
+    if "bias" in arrays:
+        scores = scores + arrays["bias"]
+    if "mask" in arrays:
+        scores = scores.masked_fill(~arrays["mask"], -math.inf)
+    if options.flags & _abi.CAUSAL:
+        diagonal = 0 if options.flags & _abi.TOP_LEFT else keys - queries
+        hidden = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
+        scores = scores.masked_fill(hidden.triu(diagonal + 1), -math.inf)
+    empty = scores.isneginf().all(-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+
+
+def plain_gradients(options: Options, arrays: Arrays, wanted: Sequence[str]) -> list[Tensor]:
+    """The backward in operations that torch can differentiate again, as it can its math kernel."""
+    with torch.autocast(arrays["q"].device.type, enabled=False):
+        q, k, v, dout = (arrays[name].float() for name in ("q", "k", "v", "dout"))
+        groups = q.shape[1] // k.shape[1]
+        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+        scale = options.scale if options.flags & _abi.SCALE else q.shape[3] ** -0.5
+        p = _probabilities(options, arrays, q @ k.mT * scale)
+        kept: Any = 1
+        if options.dropout:
+            keep = dispatch.dropout_mask(arrays["rng_state"], list(p.shape), options.dropout)
+            kept = keep / (1 - options.dropout)
+        dp = dout @ v.mT * kept
+        ds = p * (dp - (p * dp).sum(-1, keepdim=True))
+
+        def over_groups(x: Tensor) -> Tensor:
+            return x.reshape(len(x), x.shape[1] // groups, groups, *x.shape[2:]).sum(2)
+
+        found = {
+            "dq": ds @ k * scale,
+            "dk": over_groups(ds.mT @ q * scale),
+            "dv": over_groups((p * kept).mT @ dout),
+        }
+        if "dbias" in wanted:
+            found["dbias"] = ds.sum_to_size(arrays["bias"].shape)
+        return [found[name].to(arrays[name[1:]].dtype) for name in wanted]

@@ -1,0 +1,250 @@
+"""Takes a call of scaled_dot_product_attention, or says why it is torch's.
+
+`tensors` are query, key, value and any mask. A `strict` caller gets only what torch also accepts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Union
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _get_cudnn_sdp_enabled,
+    _get_deterministic_algorithms,
+    _get_flash_sdp_enabled,
+    _get_math_sdp_enabled,
+    _get_mem_efficient_sdp_enabled,
+)
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes
+
+from oneflash import _plans
+from oneflash._fields import Options
+from oneflash._options import make_options
+from oneflash._torch import dispatch
+from oneflash._torch.arrays import are_plain
+from oneflash._torch.derivatives import has_tangent
+from oneflash._torch.handover import device_reason
+from oneflash._torch.memo import Memo
+from oneflash._torch.sdpa import imitation
+from oneflash._torch.sdpa.imitation import HEADS_FIRST, ROWS_FIRST, Kernel, Order
+from oneflash._torch.sdpa.shapes import MAX_HEAD_DIM, Folding, hint, mask_fits_scores
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_STAND_INS = (FakeTensor, FunctionalTensor)  # for ordinary tensors, under torch.compile
+_get_priorities = getattr(torch._C, "_get_sdp_priority_order", tuple)  # from torch 2.6
+
+Outcome = Union[Tensor, str]  # the result, or why the call is torch's
+
+
+class Settings(NamedTuple):
+    """The arguments that are no tensors. Callers may give a plain tuple, which is quicker."""
+
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+    enable_gqa: bool
+    top_left: bool
+    strict: bool
+
+    def options(self, layout: str) -> Options:
+        return make_options(
+            causal=self.is_causal,
+            top_left=self.top_left,
+            scale=self.scale,
+            dropout=self.dropout_p,
+            layout=layout,
+        )
+
+    def call_torch(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+        named = {"enable_gqa": True} if self.enable_gqa else {}  # torch 2.4 lacks it
+        query, key, value, mask = (*tensors, None)[:4]
+        return function(
+            query, key, value, mask, self.dropout_p, self.is_causal, scale=self.scale, **named
+        )
+
+
+def is_foreign(tensor: Tensor) -> bool:
+    """Whether it brings operators of its own, as a nested tensor or a DTensor does."""
+    kind = type(tensor)
+    if kind is Tensor or kind in _STAND_INS:
+        return tensor.is_nested
+    return tensor.is_nested or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def hand_over(reason: str, call: Callable[[], Tensor]) -> Tensor:
+    """Makes torch's `call`, and records that unless it comes back to us or is only traced."""
+    if not _plans.recordings:
+        return call()
+    with _plans.record_plans() as plans:
+        out = call()
+    if not (plans or is_fake(out)):
+        _plans.record_handover(reason)
+    return out
+
+
+def _beyond_us(tensors: Sequence[Tensor], settings: Settings) -> str:
+    query, key, value = tensors[:3]
+    if reason := device_reason(query.device) or (query.is_meta and "the tensors are meta"):
+        return reason
+    if query.dtype == key.dtype == value.dtype == torch.float64:
+        return "the tensors are float64"
+    sizes = [hint(size) for tensor in tensors[:3] for size in tensor.shape]
+    if None in sizes:
+        return "a size depends on data"
+    if settings.dropout_p == 1:
+        return "dropout_p is 1"
+    dims = [hint(x.shape[-1]) or 0 for x in (query, value) if x.ndim]
+    if not all(0 < dim <= MAX_HEAD_DIM for dim in dims):
+        return f"a head dim is not from 1 to {MAX_HEAD_DIM}"
+    return "a tensor is empty" if settings.strict and 0 in sizes else ""
+
+
+def _for_torch_to_judge(tensors: Sequence[Tensor], settings: Settings) -> str:
+    """Calls that we could serve, but that some of torch's kernels refuse."""
+    query, key, value = tensors[:3]
+    if not (query.dtype in _DTYPES and query.dtype == key.dtype == value.dtype):
+        return "the dtypes are not all float32, float16 or bfloat16"
+    if settings.enable_gqa and min(query.ndim, key.ndim, value.ndim) < 3:
+        return "enable_gqa is given without heads"
+    for mask in tensors[3:]:
+        if settings.is_causal:
+            return "is_causal and attn_mask are both given"
+        if mask.dtype not in (torch.bool, query.dtype, torch.float32 if mask.is_cpu else None):
+            return "attn_mask has another dtype than query"
+        if not mask_fits_scores(query, key, mask):
+            return "attn_mask is larger than the scores"
+    if not (_get_flash_sdp_enabled() or _get_mem_efficient_sdp_enabled()):
+        return "" if _get_cudnn_sdp_enabled() else "torch's fused kernels are turned off"
+    return ""
+
+
+def _objection(tensors: Sequence[Tensor], settings: Settings) -> str:
+    reason = _beyond_us(tensors, settings)
+    return reason or (_for_torch_to_judge(tensors, settings) if settings.strict else "")
+
+
+def _torchs_kernel(tensors: Sequence[Tensor], settings: Settings) -> Kernel:
+    try:
+        return Kernel(settings.call_torch(torch._fused_sdp_choice, tensors))
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        return Kernel.NONE
+
+
+Prepared = Union[Callable[[Sequence[Tensor]], Sequence[Tensor]], str]
+_prepared: Memo[Prepared] = Memo()
+
+
+def _prepare(tensors: Sequence[Tensor], settings: Settings) -> Prepared:
+    """A function that gives the result first, for real tensors of this metadata."""
+    if reason := _objection(tensors, settings):
+        return reason
+    kernel = _torchs_kernel(tensors, settings)
+    if settings.strict and kernel == Kernel.NONE:
+        return "none of torch's kernels takes the call"
+    options, folding = settings.options("bhsd"), Folding.of(tensors, settings.enable_gqa)
+    is_differentiated = dispatch.needs_gradient(tensors)
+    copied = imitation.unsaved(kernel, tensors) if is_differentiated else ()
+    arrays = folding.fold(tensors)
+    manner = imitation.imitate(kernel, arrays, is_differentiated)
+    unchanged = all(ours is given for ours, given in zip(arrays.values(), tensors))
+    if unchanged and not (copied or options.dropout) and are_plain(tensors):
+        return dispatch.prepare(options, arrays, False, manner)
+    copies_out = is_differentiated and kernel == Kernel.MATH
+
+    def attend(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        tensors = list(tensors)
+        for index in copied:
+            tensors[index] = imitation.copy_to_save(tensors[index], is_mask=index == 3)
+        arrays = folding.fold(tensors)
+        results = dispatch.attend_directly(options, arrays, False, manner)
+        if results is None:
+            out = _through_operator(arrays, settings, imitation.out_order(kernel, arrays["q"]))
+        else:
+            out = results[0]
+        return (folding.unfold(out.clone() if copies_out else out),)
+
+    return attend
+
+
+def serve(tensors: Sequence[Tensor], settings: tuple[Any, ...]) -> Outcome:
+    """For when nothing traces the call."""
+    key = (
+        settings,
+        len(tensors),
+        torch.is_grad_enabled(),
+        _get_flash_sdp_enabled(),
+        _get_mem_efficient_sdp_enabled(),
+        _get_cudnn_sdp_enabled(),
+        _get_math_sdp_enabled(),
+        _get_deterministic_algorithms(),
+        *_get_priorities(),
+    )
+    prepared = _prepared.find(key, tensors)
+    if prepared is None:
+        if any(map(is_foreign, tensors)):
+            return "a tensor is nested, or of a subclass"
+        prepared = _prepare(tensors, Settings(*settings))
+        if are_plain(tensors):
+            _prepared.keep(key, tensors, prepared)
+    if isinstance(prepared, str):
+        return prepared
+    if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
+        return "a tensor has a tangent"
+    return prepared(tensors)[0]
+
+
+def _through_operator(arrays: dict[str, Tensor], settings: Settings, order: Order) -> Tensor:
+    """The operator's result is contiguous, which gives two of the orders without a copy."""
+    shape = arrays["q"].shape
+
+    def is_alike(other: Order) -> bool:
+        one, two = ([axis for axis in each if hint(shape[axis]) != 1] for each in (order, other))
+        return one == two
+
+    if is_alike(HEADS_FIRST):
+        return dispatch.attend_as_operator(settings.options("bhsd"), arrays)[0]
+    swapped = {name: arrays[name].transpose(1, 2) for name in "qkv"}
+    out = dispatch.attend_as_operator(settings.options("bshd"), {**arrays, **swapped})[0]
+    if is_alike(ROWS_FIRST):
+        return out.transpose(1, 2)
+    back = [order.index(axis) for axis in range(4)]
+    return out.transpose(1, 2).permute(order).contiguous().permute(back)
+
+
+def _torchs_fake_order(tensors: Sequence[Tensor], settings: Settings) -> Order | None:
+    """On fake tensors torch's own function costs nothing, and says more than _fused_sdp_choice."""
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    decompose = torch.ops.aten.scaled_dot_product_attention.default.decompose
+    try:
+        with disable_proxy_modes_tracing():
+            out = settings.call_torch(decompose, tensors)
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        return None
+    return imitation.order_of([hint(x) for x in out.stride()]) if out.ndim == 4 else HEADS_FIRST
+
+
+def serve_traced(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
+    """For when a tracer or a mode must see the call as torch.ops.oneflash.forward."""
+    if any(map(is_foreign, tensors)):
+        return "a tensor is nested, or of a subclass"
+    if reason := _objection(tensors, settings):
+        return reason
+    if any(map(has_tangent, tensors)):
+        return "a tensor has a tangent"
+    if any(map(is_fake, tensors)):
+        order = _torchs_fake_order(tensors, settings)
+    else:
+        with _disable_current_modes():
+            kernel = _torchs_kernel(tensors, settings)
+            is_fused = kernel > Kernel.MATH
+            order = imitation.out_order(kernel, tensors[0]) if is_fused else HEADS_FIRST
+    if order is None and settings.strict:
+        return "none of torch's kernels takes the call"
+    folding = Folding.of(tensors, settings.enable_gqa)
+    return folding.unfold(_through_operator(folding.fold(tensors), settings, order or HEADS_FIRST))
