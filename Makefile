@@ -22,7 +22,7 @@ RUN = PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" ONEFLASH_LIBRAR
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING "-DONEFLASH_CUDA_ARCHITECTURES=$(ARCHITECTURES)"
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: demo test test-emulated lint sanitize sanitize-address sanitize-thread fuzz library wheels
+.PHONY: demo test test-emulated test-models lint sanitize sanitize-address sanitize-thread fuzz library wheels
 .PHONY: fatbins release reproduce test-foreign compat clean
 
 demo: library $(if $(shell command -v nvidia-smi),$(call needs,bench))
@@ -41,6 +41,10 @@ test: $(call needs,test) library
 	fi
 	$(RUN) -m pytest $(PYTEST_FLAGS)
 	$(if $(filter Linux,$(shell uname)),$(MAKE) test-emulated)
+
+# "onefa" against eager attention, on every model type in transformers or on those in MODELS.
+test-models: $(call needs,test) library
+	$(RUN) tests/dropin/model_survey.py $(MODELS)
 
 # The GPU kernels on the CPU: see docs/emulator.md.
 test-emulated: LIBRARY = $(abspath $(BUILD))/tests/emulator/liboneflash_emulated.so

@@ -108,6 +108,8 @@ def survey(kind, **changes):
             ours = tiny_models.build(type(eager), config, "onefa")
         except ValueError as error:
             return REFUSED, str(error)
+        except Exception as error:
+            return WRONG, f"loading: {error!r}"
         made, disputed, used = [], [], False
         for name, trial in _trials(eager, inputs):
             try:

@@ -276,6 +276,16 @@ def test_generate_batch_over_a_paged_cache(target, calls, monkeypatch, implement
     assert calls["forward"] > 0
 
 
+@pytest.mark.skipif(IS_V4, reason="continuous batching needed a downloaded kernel")
+def test_generate_batch_refuses_onefa_on_a_cpu():
+    config = transformers.AutoConfig.for_model("llama", **GROUPED)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="onefa")
+    if transformers.utils.is_flash_attn_2_available():
+        pytest.skip("transformers switches to flash attention")
+    with pytest.raises(ValueError, match=r"onefa.* is not supported"):
+        model.generate_batch([[5, 6]], transformers.GenerationConfig(max_new_tokens=1))
+
+
 @contextlib.contextmanager
 def sdpa_activated():
     oneflash.activate("sdpa")

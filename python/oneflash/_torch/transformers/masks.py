@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionMaskInterface, masking_utils
 
-from oneflash._torch.dispatch import is_traced
+from oneflash._torch.direct import is_traced
 from oneflash._torch.transformers.compact_mask import Band, CompactMask
 from oneflash._torch.transformers.model_code import Habits, habits
 
