@@ -1,6 +1,6 @@
 """A program cannot tell either of our scaled_dot_product_attentions from torch's, but by rounding.
 
-Calls and ways to make them are drawn from a seed. ONEFLASH_TEST_DRAWS asks for more of them.
+Calls and ways to make them are drawn from a seed. ONEFLASH_TEST_SDPA_FACTOR multiplies the draws.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ pytestmark = [
     pytest.mark.skipif(torch.__version__ < "2.5", reason="torch gives NaN for a row with no key"),
 ]
 
-MORE = int(os.environ.get("ONEFLASH_TEST_DRAWS", "1"))
+MORE = int(os.environ.get("ONEFLASH_TEST_SDPA_FACTOR", "1"))
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
 
 
@@ -330,7 +330,7 @@ def order_of_axes(x):
     return sorted((axis for axis in range(x.ndim) if x.shape[axis] > 1), key=x.stride)
 
 
-def assert_alike(found, expected, call):
+def assert_alike(found, expected):
     assert len(found) == len(expected)
     if expected[0].numel():
         assert order_of_axes(found[0]) == order_of_axes(expected[0])
@@ -373,10 +373,76 @@ def test_like_torch(target, name):
             for found in (overridden, ours):
                 if isinstance(found, Exception):
                     raise found
-                assert_alike(found, expected, call)
+                assert_alike(found, expected)
         except Exception as error:
             raise AssertionError(f"draw {seed}: {call}") from error
         succeeded += 1
         served += any(plan.backend != "torch" for plan in plans)
     assert succeeded > count // 5
     assert served or name in ("tangents", "export"), "nothing reached our kernels"
+
+
+FUNCTIONS = {"activated": torchs, "ours": oneflash.scaled_dot_product_attention}
+each_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+
+
+@each_function
+def test_a_second_derivative_under_dropout_uses_the_forwards_mask(target, function):
+    x = target.randn(3, 9, 8, dtype=FP32).clone().requires_grad_()
+    with activated():
+        out = function(x, x, x, dropout_p=0.25)
+    (by_kernels,) = grad(out, x, weights(out), retain_graph=True)
+    (dx,) = grad(out, x, weights(out), create_graph=True)
+    torch.testing.assert_close(dx, by_kernels, rtol=1e-4, atol=1e-4)
+    assert grad(dx.square().sum(), x)[0].isfinite().all()
+
+
+@each_function
+def test_a_gradient_penalty_under_the_math_kernel(target, function):
+    x = target.randn(2, 2, 9, 8, dtype=FP32).clone().requires_grad_()
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = twice(torchs, [x, x.detach(), x.detach()])
+    with activated():
+        function(x, x.detach(), x.detach())  # what this prepares is for other kernels
+        with sdpa_kernel(SDPBackend.MATH):
+            assert_alike(twice(function, [x, x.detach(), x.detach()]), expected)
+
+
+class Selecting(torch.nn.Module):
+    """The number of keys depends on data."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x, chosen):
+        keys = x.index_select(-2, chosen.nonzero()[:, 0])
+        torch._check(keys.shape[-2] > 1)
+        return self.function(x, keys, keys)
+
+
+@each_function
+@pytest.mark.parametrize("heads", [(), (2,)])
+def test_export_with_sizes_that_are_unbounded_or_depend_on_data(target, function, heads):
+    def inputs(batch, rows):
+        x = target.randn(batch, *heads, rows, 8, dtype=FP32).clone()
+        return x, torch.arange(rows, device=target.device) % 3 > 0
+
+    batch, rows = torch.export.dims("batch", "rows")
+    sizes = [{0: batch, len(heads) + 1: rows}, {0: rows}]
+
+    def export(function):
+        return torch.export.export(Selecting(function), inputs(3, 9), dynamic_shapes=sizes)
+
+    try:
+        theirs = export(torchs)
+    except RuntimeError as error:
+        pytest.skip(f"torch alone cannot export it: {error}")
+    other = inputs(5, 14)
+    with activated(), oneflash.record_plans() as plans:
+        program = export(function)
+        found = program.module()(*other)
+    assert [plan.backend != "torch" for plan in plans] == [True]
+    assert_alike([found], [theirs.module()(*other)])
+    if function is torchs:
+        assert program.graph_module.code == theirs.graph_module.code

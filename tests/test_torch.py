@@ -319,7 +319,8 @@ def test_a_second_derivative_across_ranks_is_refused(tmp_path):
 
 def test_meta_tensors_give_shapes(target):
     q = torch.empty(2, 5, 4, 8, device="meta")
-    out, lse = oneflash.attention(q, q, q[..., :3], return_lse=True)
+    out, lse = oneflash.attention(q, q, q[..., 5:], return_lse=True)
+    assert oneflash.attention(*[q[1:]] * 3).is_meta  # whose data_ptr is their offset
     assert (out.shape, lse.shape, out.is_meta) == ((2, 5, 4, 3), (2, 4, 5), True)
 
 

@@ -20,6 +20,8 @@ jobs:
     steps:
       - run: apt-get update -qq && apt-get install -y -qq git make python3-dev python3-venv
       - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0 # tests/test_stored.py runs the first release
       - run: git config --global --add safe.directory "$PWD"
       - uses: mamba-org/setup-micromamba@v3
       - name: Install nvcc

@@ -12,6 +12,7 @@ from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._fields import written_by
 from oneflash._kinds import kind_of, plain_kind_of
 from oneflash._options import LARGEST_INT64, LONGEST, Options, Window, integer, make_options
+from oneflash._overlap import OverlapCheck
 
 # The callers' names for the library's arguments.
 _NAMES = {"mask_tiles": "mask.tiles", "mask_bits": "mask.bits"}
@@ -71,7 +72,12 @@ def _attend_without_torch(options: Options, arrays: Arrays, want_lse: bool) -> S
     arrays = {name: kind.addressable(name, x, name in written) for name, x in arrays.items()}
     if options.dropout and "rng_state" not in arrays:
         arrays["rng_state"] = kind.draw_rng_state(arrays["q"])
-    return _calls.run(kind, "forward", options, arrays, ("out", "lse") if want_lse else ("out",))
+    wanted = ("lse",) if want_lse else ()
+    if "out" not in arrays:
+        return _calls.run(kind, "forward", options, arrays, ("out", *wanted))
+    call = _calls.Call(kind, "forward", options, arrays, wanted)
+    OverlapCheck(kind, arrays)(list(arrays.values()))
+    return arrays["out"], *call.run(list(arrays.values()))
 
 
 def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = False) -> Any:
@@ -117,6 +123,7 @@ def attention(
     k_descale: Array | None = None,
     v_descale: Array | None = None,
     num_splits: int = 0,
+    out: Array | None = None,
 ) -> Any:
     """Exact attention, softmax(scale * q @ k.T) @ v, over a batch of sequences.
 
@@ -129,7 +136,8 @@ def attention(
     gives zeros.
 
     Returns out, shaped as q with v's last extent. With `return_lse` it returns (out, lse), where
-    lse is float32 (batch, heads, queries): the log of each row's sum of exp(score).
+    lse is float32 (batch, heads, queries): the log of each row's sum of exp(score). The result
+    is written into `out` if that is given.
     """
     options = make_options(
         causal=causal,
@@ -143,11 +151,11 @@ def attention(
         deterministic=deterministic,
         center_keys=center_keys,
         num_splits=num_splits,
-        flags=_mask_flags(mask),
+        flags=0 if mask is None else _mask_flags(mask),
     )
     # The usual call gives none of these, and sifting through them costs host time.
     plain = alibi_slopes is sinks is rng_state is bias is mask is seqused_q is seqused_k is None
-    if plain and qv is q_descale is k_descale is v_descale is None:
+    if plain and qv is q_descale is k_descale is v_descale is out is None:
         return attend(options, {"q": q, "k": k, "v": v}, return_lse)
     arrays = gather(
         q,
@@ -164,6 +172,7 @@ def attention(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        out=out,
     )
     if isinstance(mask, BlockMask):
         _check_mask_lengths(mask, q, k, options.heads_first)
@@ -200,6 +209,7 @@ def varlen_attention(
     k_descale: Array | None = None,
     v_descale: Array | None = None,
     num_splits: int = 0,
+    out: Array | None = None,
 ) -> Any:
     """`attention` over sequences of different lengths, packed end to end.
 
@@ -220,7 +230,7 @@ def varlen_attention(
         deterministic=deterministic,
         center_keys=center_keys,
         num_splits=num_splits,
-        flags=_mask_flags(mask),
+        flags=0 if mask is None else _mask_flags(mask),
     )
     arrays = gather(
         q,
@@ -240,6 +250,7 @@ def varlen_attention(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        out=out,
     )
     return attend(options, arrays, return_lse)
 
@@ -295,6 +306,7 @@ def cache_attention(
     k_descale: Array | None = None,
     v_descale: Array | None = None,
     num_splits: int = 0,
+    out: Array | None = None,
 ) -> Any:
     """`attention` over a KV cache, for inference.
 
@@ -338,6 +350,7 @@ def cache_attention(
         q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
+        out=out,
     )
     if isinstance(mask, BlockMask):
         _check_mask_lengths(mask, q, None, options.heads_first)

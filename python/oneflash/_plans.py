@@ -6,7 +6,10 @@ import contextlib
 import dataclasses
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,3 +86,14 @@ def record_handover(reason: str, direction: str = "forward") -> None:
     torch = sys.modules.get("torch")
     if not (torch and torch.compiler.is_compiling()):  # tracing makes no pass
         record(Plan(direction, "torch", reason=reason))
+
+
+def hand_over(reason: str, call: Callable[[], Result], direction: str = "forward") -> Result:
+    """Makes torch's `call`, and records that unless a route further down records the pass."""
+    if not recordings:
+        return call()
+    with record_plans() as plans:
+        result = call()
+    if not plans:
+        record_handover(reason, direction)
+    return result

@@ -116,7 +116,7 @@ def are_plain(tensors: Iterable[Any]) -> bool:
         for tensor in tensors:
             if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor.is_nested:
                 return False
-            if not tensor.data_ptr() and (tensor.numel() or tensor.is_meta):
+            if not tensor.untyped_storage().data_ptr() and (tensor.numel() or tensor.is_meta):
                 return False
     except RuntimeError:  # it has no storage
         return False

@@ -18,7 +18,9 @@ from torch.autograd import forward_ad
 from oneflash import _calls
 from oneflash._arrays import Arrays
 from oneflash._calls import Strides
-from oneflash._fields import Options, gradients_for
+from oneflash._errors import wrong
+from oneflash._fields import Options, describe_result, gradients_for
+from oneflash._overlap import OverlapCheck, overlap_error
 from oneflash._torch.arrays import TORCH, are_plain, require_strided
 from oneflash._torch.derivatives import first_order, refuse_tangents
 from oneflash._torch.direct import Pass, find_pass, is_traced
@@ -173,10 +175,48 @@ Forward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _forwards: Memo[Forward] = Memo()
 
 
+def _refuse_gradient_with_out(arrays: Arrays) -> None:
+    for name, tensor in arrays.items():
+        if needs_gradient([tensor]):
+            raise wrong(ValueError, name, "requires a gradient, but a call with out has none")
+
+
+def _prepare_to_fill(options: Options, arrays: Arrays, want_lse: bool) -> Forward:
+    _refuse_gradient_with_out(arrays)
+    call = Pass("forward", options, arrays, ("lse",) if want_lse else ())
+    refuse_overlap = OverlapCheck(TORCH, arrays)
+
+    def fill(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        refuse_overlap(tensors)
+        return tensors[refuse_overlap.place], *call.launch(tensors)
+
+    return fill
+
+
+def _fill_by_operator(options: Options, arrays: Arrays) -> Sequence[Tensor]:
+    _refuse_gradient_with_out(arrays)
+    out, inputs = arrays["out"], {name: x for name, x in arrays.items() if name != "out"}
+    shape, dtype = describe_result("out", inputs, options.heads_first)
+    dtype = TORCH.dtype(dtype) if isinstance(dtype, str) else dtype
+    if tuple(out.shape) != shape:
+        raise wrong(ValueError, "out", f"has shape {tuple(out.shape)}, but must have {shape}")
+    if out.dtype != dtype:
+        raise wrong(TypeError, "out", f"has dtype {out.dtype}, but must have {dtype}")
+    for name, tensor in inputs.items():
+        if tensor is out:
+            raise overlap_error(name)
+    if not torch.compiler.is_compiling() and are_plain(arrays.values()):
+        OverlapCheck(TORCH, arrays)(list(arrays.values()))
+    result, lse = attend_as_operator(options, inputs)
+    return out.copy_(result), lse
+
+
 def prepare(
     options: Options, arrays: Arrays, want_lse: bool, imitation: Imitation = _AS_ITSELF
 ) -> Forward:
     """The direct route for plain tensors, under the present grad mode."""
+    if "out" in arrays:
+        return _prepare_to_fill(options, arrays, want_lse)
     if not needs_gradient(arrays.values()):
         wanted = _OUT_AND_LSE if want_lse else _OUT
         return Pass("forward", options, arrays, wanted, imitation.out_strides).launch
@@ -211,6 +251,8 @@ def attend_directly(
 def attend_as_operator(options: Options, arrays: Arrays) -> Sequence[Tensor]:
     require_strided(arrays)
     refuse_tangents(arrays)
+    if "out" in arrays:
+        return _fill_by_operator(options, arrays)
     _refuse_learned_slopes(arrays)
     if options.dropout and "rng_state" not in arrays:
         arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
@@ -236,7 +278,7 @@ def record_gradient(compute: Forward, options: Options, arrays: Arrays) -> Seque
 
 
 def attend_into(out: Tensor, options: Options, arrays: Arrays) -> Sequence[Tensor]:
-    """`attend`, which fills `out`."""
+    """For flash-attn's raw operators, which fill `out` whatever it overlaps, with no gradient."""
     tensors = [*arrays.values(), out]
     found = find_pass("forward", options, (*arrays, "out"), tensors, ("lse",))
     if found:

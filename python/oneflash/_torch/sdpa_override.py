@@ -7,6 +7,8 @@ one level down, in `fused`.
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -59,7 +61,8 @@ def _route(
         outcome = str(refusal)
     if not isinstance(outcome, str):
         return outcome
-    return serving.hand_over(outcome, lambda: Settings(*settings).call_torch(_decompose, tensors))
+    call = functools.partial(Settings(*settings).call_torch, _decompose, tensors)
+    return serving.hand_over(outcome, query, call)
 
 
 def _compiler_config() -> object:

@@ -1,6 +1,7 @@
 """Makes oneflash known to torch, as soon as both are imported. None of it changes a result."""
 
-from oneflash._torch import operators  # noqa: F401  # saved programs name them
+from oneflash._torch import block_masks, operators  # noqa: F401  # saved programs name them
 from oneflash._torch.sdpa import function, fused  # noqa: F401
 
+block_masks.register()
 fused.register()

@@ -70,7 +70,7 @@ def _hand_over(reason: str, tensors: Sequence[Tensor], settings: Settings) -> Te
         name = next(name for name, x in zip(NAMES, tensors) if x.is_nested)
         raise BadType(f"{name} is a nested tensor, so all must be, and attn_mask must be None")
     try:
-        return serving.hand_over(reason, lambda: _call_torch(tensors, settings))
+        return serving.hand_over(reason, tensors[0], lambda: _call_torch(tensors, settings))
     except NotImplementedError:
         refuse_tangents(dict(zip(("q", "k", "v", "attn_mask"), tensors)))
         raise

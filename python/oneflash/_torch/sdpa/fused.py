@@ -27,6 +27,7 @@ from oneflash._torch.sdpa.imitation import Kernel, gradient_order, out_order, st
 from oneflash._torch.sdpa.shapes import MAX_HEAD_DIM
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_HAS_REGISTRY = hasattr(torch.nn.attention, "register_flash_attention_impl")  # from torch 2.10
 _KEY = torch._C.DispatchKey.BackendSelect  # just above the devices' kernels, which stay in place
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
 
@@ -91,6 +92,8 @@ def _describe(family: Family, named: dict[str, Any]) -> tuple[Options, Arrays] |
     arrays = {ours: named[name] for name, ours in _TENSORS.items() if named.get(name) is not None}
     q = arrays["q"]
     if family.layout == "bhsd" and q.ndim != 4:
+        return None
+    if q.ndim == 3 and not _HAS_REGISTRY:  # older releases shape a packed batch's lse otherwise
         return None
     if q.ndim == 4:  # some releases save empty offsets for a dense backward
         arrays = {name: x for name, x in arrays.items() if "cu_" not in name or x.numel()}
@@ -158,7 +161,8 @@ def _forward(family: Family, named: dict[str, Any]) -> Any:
     longest = iter((q.shape[2], k.shape[2]))
     for index, example in enumerate(others):  # dropout's state, and what packed batches need
         if isinstance(example, Tensor):
-            others[index] = q.new_empty(example.shape, dtype=example.dtype)
+            dtype = q.dtype if example.is_floating_point() else example.dtype
+            others[index] = q.new_empty(example.shape, dtype=dtype)
         elif example is not None:
             others[index] = next(longest)
     return out, lse, *others
@@ -193,10 +197,10 @@ def _kernel(operator: Any, direction: str, serve: Callable[[dict[str, Any]], Any
                 return results
         except ARGUMENT_ERRORS as refusal:
             reason = str(refusal)
-        results = operator.redispatch(keyset & _BELOW, *args, **kwargs)
-        if _plans.recordings and not (args[1].is_meta or device_reason(args[1].device)):
-            _plans.record_handover(reason, direction)
-        return results
+        redispatch = functools.partial(operator.redispatch, keyset & _BELOW, *args, **kwargs)
+        if args[1].is_meta or device_reason(args[1].device):  # no pass, or never ours to make
+            return redispatch()
+        return _plans.hand_over(reason, redispatch, direction)
 
     return kernel
 
@@ -237,5 +241,5 @@ class _Registered:
 
 
 def register() -> None:
-    if hasattr(torch.nn.attention, "register_flash_attention_impl"):  # from torch 2.10
+    if _HAS_REGISTRY:
         torch.nn.attention.register_flash_attention_impl("ONEFLASH", register_fn=_Registered)

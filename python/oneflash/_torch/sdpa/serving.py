@@ -76,15 +76,9 @@ def is_foreign(tensor: Tensor) -> bool:
     return tensor.is_nested or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def hand_over(reason: str, call: Callable[[], Tensor]) -> Tensor:
-    """Makes torch's `call`, and records that unless it comes back to us or is only traced."""
-    if not _plans.recordings:
-        return call()
-    with _plans.record_plans() as plans:
-        out = call()
-    if not (plans or is_fake(out)):
-        _plans.record_handover(reason)
-    return out
+def hand_over(reason: str, query: Tensor, call: Callable[[], Tensor]) -> Tensor:
+    is_recorded = _plans.recordings and not (is_fake(query) or query.is_meta)
+    return _plans.hand_over(reason, call) if is_recorded else call()
 
 
 def _beyond_us(tensors: Sequence[Tensor], settings: Settings) -> str:
