@@ -1,7 +1,7 @@
 """A tiny model of any type in transformers, with random weights, and inputs that it may take."""
 
 import copy
-import importlib
+import importlib.util
 import inspect
 import re
 
@@ -11,7 +11,7 @@ from transformers.models.auto import configuration_auto, modeling_auto
 
 BATCH, TOKENS, PADDING = 2, 20, 7
 VOCABULARY, FIRST_SPECIAL = 256, 100
-_MOST_PARAMETERS = 40e6
+_MOST_PARAMETERS = 20e6
 
 _DEPTH = re.compile(
     r"(num_|n_)?(hidden_|encoder_|decoder_|transformer_)?layers?|depth|(en|de)coder_num_layers"
@@ -24,7 +24,10 @@ _COUNTS = {
     r"(.*_)?(num_experts_per_tok(en)?|moe_topk|moe_k|top_k_experts|experts_top_k)": 2,
     r"n_group|topk_group|first_k_dense_replace|num_dense_layers|index_topk_blocks": 1,
     r"sliding_window(_size)?|local_attention|attention_chunk_size|index_topk": 8,
+    r"index_kpool|index_group_size|num_kv_shared_layers": 2,
     r"image_embedding_size": 8,
+    r"num_frames|frames_per_clip|depths": 2,
+    r"conv_dim|num_detection_tokens": 32,
     r"mm_tokens_per_image": 16,
     r"max_source_positions": 32,
 }
@@ -57,12 +60,23 @@ _IF_UNSET = dict(
     num_experts_per_tok=2,
     prediction_length=4,
 )
+_INPUTS = r".*(_ids|_embeds|_thw|_mask|_values(_videos)?|_features|hidden_states|image_sizes|bbox)"
 _BACKBONE = dict(model_type="resnet", embedding_size=16, hidden_sizes=[32] * 4, depths=[1] * 4)
 _HEADS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT")
 
 
 def model_types():
     return sorted(configuration_auto.CONFIG_MAPPING_NAMES)
+
+
+def _is_callable(model_class):
+    """Whether we could make all the inputs that it requires."""
+    parameters = list(inspect.signature(model_class.forward).parameters.values())[1:]
+    named = (each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+    required = (each.name for each in named if each.default is each.empty)
+    return all(
+        re.fullmatch(_INPUTS, name) or name == model_class.main_input_name for name in required
+    )
 
 
 def _classes(kind):
@@ -73,14 +87,13 @@ def _classes(kind):
     if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:  # it is an encoder first of all
         named = [name for name in named if not re.search("CausalLM|LMHead", str(name))]
     found = [getattr(transformers, name, None) for name in named if isinstance(name, str)]
-    module = importlib.import_module(
-        config_class.__module__.replace(".configuration_", ".modeling_")
-    )
-    for name, each in vars(module).items():
+    module = config_class.__module__.replace(".configuration_", ".modeling_")
+    members = vars(importlib.import_module(module)) if importlib.util.find_spec(module) else {}
+    for name, each in members.items():
         is_model = isinstance(each, type) and issubclass(each, transformers.PreTrainedModel)
         if is_model and each.config_class is config_class and "PreTrained" not in name:
             found.append(each)
-    return list(dict.fromkeys(filter(None, found)))[:2]
+    return [each for each in dict.fromkeys(filter(None, found)) if _is_callable(each)][:2]
 
 
 def _fewer_layers(settings):
@@ -108,6 +121,12 @@ def _fewer_layers(settings):
             settings.pop(key, None)
 
 
+def _at_most(value, most):
+    if type(value) is list:
+        return [_at_most(each, most) for each in value]
+    return min(value, most) if type(value) is int else value
+
+
 def _shrink(settings, limits, shallow, special):
     if (settings.get("backbone_config") or {}).get("model_type") == "timm_backbone":
         stages = settings["backbone_config"]["out_indices"]
@@ -130,21 +149,30 @@ def _shrink(settings, limits, shallow, special):
             _shrink(value, limits, shallow, special)
         elif re.search("token_(ids?|index)$|^(pad|bos|eos|mask)_index$", name):
             settings[name] = token(value) if limits else value
-        elif type(value) is int:
-            most = next((x for key, x in limits.items() if re.fullmatch(key, name)), value)
-            settings[name] = min(value, most)
+        elif most := next((x for key, x in limits.items() if re.fullmatch(key, name)), None):
+            settings[name] = _at_most(value, most)
+    if heads and "hidden_size" in settings and settings.get("head_dim", 0) is None:
+        settings["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
+    for name, kind in (("layer_types", "full_attention"), ("mlp_layer_types", "dense")):
+        if settings.get(name, ()) is None:
+            settings[name] = [kind] * settings["num_hidden_layers"]
     if is_ungrouped:
         settings["num_key_value_heads"] = settings["num_attention_heads"]
     if {"qk_head_dim", "qk_rope_head_dim", "qk_nope_head_dim"} <= settings.keys():
         settings["qk_head_dim"] = settings["qk_rope_head_dim"] + settings["qk_nope_head_dim"]
     if settings.get("qk_rope_head_dim") and settings.get("head_dim"):
-        settings["head_dim"] = min(settings["head_dim"], settings["qk_rope_head_dim"])
+        rope = settings.get("rope_parameters") or {}
+        if rope.get("partial_rotary_factor", 1) == 1:
+            settings["head_dim"] = min(settings["head_dim"], settings["qk_rope_head_dim"])
+    if re.match("glm(4v|_image|_ocr).*text", settings.get("model_type", "")):  # no default fits
+        settings.get("rope_parameters", {}).setdefault("partial_rotary_factor", 0.5)
     if "mrope_section" in settings and limits.get(_WIDTH) == 64:
         share = settings.get("partial_rotary_factor", 1)
         settings["mrope_section"] = [2, 3, 3] if share == 1 else [int(8 * share) - 2, 1, 1]
-    if type(settings.get("image_size")) is int and type(settings.get("patch_size")) is int:
-        if limits:
-            settings["image_size"] = min(settings["image_size"], 8 * settings["patch_size"])
+    patch = settings.get("patch_size")
+    for name in {"image_size", "crop_size"} & settings.keys() if limits else ():
+        most = max(8 * patch, 64) if type(patch) is int else 64 if patch is None else 256
+        settings[name] = _at_most(settings[name], most)
 
 
 def _configs(kind, changes):
@@ -155,7 +183,6 @@ def _configs(kind, changes):
         (_COUNTS | _WHOLE_HEADS, True),
         (_COUNTS | _NARROW_HEADS, False),
         (_COUNTS, True),
-        ({}, True),
         ({}, False),
     ):
 
@@ -271,6 +298,8 @@ def _inputs(model):
     text = {"input_ids": _tokens(BATCH, TOKENS)} if "input_ids" in takes else {}
     if text and "bbox" in takes:
         text["bbox"] = _tokens(BATCH, TOKENS, 4).sort().values
+    if text and "qformer_input_ids" in takes:
+        text["qformer_input_ids"] = _tokens(BATCH, 5)
     target = {"decoder_input_ids": _tokens(BATCH, 9)} if "decoder_input_ids" in takes else {}
     for other in (*_images(config, takes), *_sounds(config, takes), *_series(config, takes)):
         if text and "pixel_values" in other:
@@ -278,6 +307,9 @@ def _inputs(model):
         yield lambda other=other: text | target | other
     if text:
         yield lambda: text | target
+    first = next((each for each in model.modules() if isinstance(each, torch.nn.Linear)), None)
+    if first and model.main_input_name != "input_ids":
+        yield lambda: {model.main_input_name: torch.randn(BATCH, 36, first.in_features)} | target
     width = _setting(config, "hidden_size", "d_model", default=64)
     for name in {"inputs_embeds", "hidden_states", "query_embeds"} & takes:
         yield lambda name=name: {name: torch.randn(BATCH, TOKENS, width)} | target
@@ -328,5 +360,6 @@ def tiny(kind, **changes):
                 except Exception as error:
                     errors.append(error)
             if not makers:
-                raise LookupError(f"{model_class.__name__} takes none of our inputs")
-    raise LookupError(repr(errors[0]) if errors else "it has no model")
+                errors.append(TypeError(f"{model_class.__name__} takes none of our inputs"))
+                classes = [each for each in classes if each is not model_class]
+    raise LookupError(repr(errors[0]) if errors else "it has no model that takes our inputs")

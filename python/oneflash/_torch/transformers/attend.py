@@ -10,6 +10,7 @@ from transformers.utils import logging
 
 from oneflash._abi import UnsupportedError
 from oneflash._attention import attention, cache_attention, varlen_attention
+from oneflash._sdpa import scaled_dot_product_attention as sdpa
 from oneflash._torch.transformers.compact_mask import CompactMask
 from oneflash._torch.transformers.model_code import habits, uses_keyword
 
@@ -95,11 +96,27 @@ def onefa_attention(
         _check_keywords(module, others)
     if others.get("output_attentions") and not torch.compiler.is_compiling():
         _logger.warning_once('"onefa" has no attention weights to output: use "eager" for them')
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    queries, keys = query.shape[2], key.shape[2]
     mask, bias = attention_mask, position_bias
+    queries, keys = query.shape[2], key.shape[2]
     if dropout and not getattr(module, "training", True):
         dropout = 0.0
+    causal = mask is None and queries > 1 and _is_causal_without_mask(module, is_causal)
+    compact = None
+    if isinstance(mask, CompactMask):
+        band = mask.band
+        if mask.is_edited or mask.shape != (query.shape[0], 1, queries, keys):
+            mask = mask.view(mask.shape)  # its dense form
+        elif mask.is_full_or_causal and (band.top_left or queries == keys or not band.causal):
+            mask, causal = None, band.causal
+        else:
+            compact = mask
+    is_plain = mask is bias is s_aux is sinks is indices is head_mask is None and softcap is None
+    if is_plain and (queries == 1 or query.stride(2) > query.stride(1)):
+        # The route with the least host time. Its result is laid out like the query.
+        out = sdpa(query, key, value, None, dropout, causal, scaling, True)
+        return out.transpose(1, 2).contiguous(), None
+
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if sinks is not None and sinks.ndim == 1 and s_aux is None:
         s_aux, sinks = sinks, None
     wants_lse = sinks is not None
@@ -107,20 +124,14 @@ def onefa_attention(
         scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout, return_lse=wants_lse
     )
 
-    if (
-        isinstance(mask, CompactMask)
-        and not mask.is_edited
-        and mask.shape == (len(query), 1, queries, keys)
-        and indices is None
-        # Packed documents would each index a bias from their own start.
-        and (mask.offsets is None or (bias is None and not wants_lse))
-    ):
-        result = _under_compact_mask(q, k, v, mask, bias=bias, **options)
+    # Packed documents would each index a bias from their own start, and lse is laid out otherwise.
+    may_pack = bias is None and not wants_lse
+    if compact is not None and indices is None and (compact.offsets is None or may_pack):
+        result = _under_compact_mask(q, k, v, compact, bias=bias, **options)
     else:
-        causal = mask is None and queries > 1 and _is_causal_without_mask(module, is_causal)
         if mask is not None:
-            if isinstance(mask, CompactMask):
-                mask = mask.view(mask.shape)  # its dense form
+            if compact is not None:
+                mask = mask.view(mask.shape)
             if mask.shape[-1] > keys:
                 mask = mask[..., :keys]
             if mask.is_floating_point():

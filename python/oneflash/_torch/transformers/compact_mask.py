@@ -59,6 +59,10 @@ class CompactMask(Tensor):
         return self._came_edited or self._version > 0
 
     @property
+    def is_full_or_causal(self) -> bool:
+        return self.shown_keys is None and self.offsets is None and self.band.window is None
+
+    @property
     def dense(self) -> Tensor:
         if not self._dense:
             with torch.inference_mode(False):

@@ -193,7 +193,7 @@ def onefa_mask(**request: Any) -> Tensor | None:
     if mask is None:
         dense: Tensor | None = (_sdpa_mask if as_sdpa else _eager_mask)(**request)
         return dense
-    if mask.shown_keys is None and mask.offsets is None and mask.band.window is None:
+    if mask.is_full_or_causal:
         queries, keys = mask.shape[2:]
         if not mask.band.causal and request.get("allow_is_bidirectional_skip"):
             return None

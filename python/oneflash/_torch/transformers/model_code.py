@@ -17,6 +17,7 @@ import torch
 from transformers import PreTrainedModel
 
 _REGISTRY = "ALL_ATTENTION_FUNCTIONS"
+_USUAL_NAME = "attention_interface"  # of the function that was looked up there
 _POSITIONAL_ARGUMENTS = 5  # module, query, key, value and mask
 # What an eager function may read from its module, since its arguments say the same.
 _KNOWN_ATTRIBUTES = frozenset(("training", "num_key_value_groups", "head_dim", "sinks"))
@@ -39,6 +40,7 @@ class _Source(NamedTuple):
     uses_registry: bool
     names_tested: frozenset[str]  # the implementations that it treats apart from others
     has_fixed_flags: bool
+    reworks_masks: bool
 
 
 def _is_implementation(node: ast.AST) -> bool:
@@ -59,6 +61,18 @@ def _strings(node: ast.AST) -> set[str]:
     return {value for value in constants if isinstance(value, str)}
 
 
+def _reworks_mask(function: ast.FunctionDef) -> bool:
+    """Whether it gives its attention a mask of its own making. That cannot stand for causal."""
+    masks, assigned = [], set()
+    for node in ast.walk(function):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            assigned.add(node.id)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == _USUAL_NAME:
+            masks += node.args[_POSITIONAL_ARGUMENTS - 1 : _POSITIONAL_ARGUMENTS]
+            masks += [each.value for each in node.keywords if each.arg == "attention_mask"]
+    return any(isinstance(mask, ast.Call) or _names(mask) & assigned for mask in masks)
+
+
 @functools.lru_cache(8)
 def _read(module: str) -> _Source | None:
     try:
@@ -71,7 +85,7 @@ def _read(module: str) -> _Source | None:
             definitions[node.name] = node
         elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
             definitions[node.targets[0].id] = node
-    names, tested, has_fixed_flags = set(), set(), True
+    names, tested, has_fixed_flags, reworks_masks = set(), set(), True, False
     for each in ast.walk(tree):
         if isinstance(each, ast.Name):
             names.add(each.id)
@@ -79,9 +93,13 @@ def _read(module: str) -> _Source | None:
             tested |= _strings(each)
         elif isinstance(each, ast.Assign) and getattr(each.targets[0], "attr", "") == "is_causal":
             has_fixed_flags &= isinstance(each.value, ast.Constant)
+        elif isinstance(each, ast.FunctionDef) and each.name == "forward":
+            reworks_masks |= _reworks_mask(each)
     if "is_flash_attention_requested" in names:
         tested.add("flash_attention_2")
-    return _Source(definitions, _REGISTRY in names, frozenset(tested), has_fixed_flags)
+    return _Source(
+        definitions, _REGISTRY in names, frozenset(tested), has_fixed_flags, reworks_masks
+    )
 
 
 def _reachable(module: str, source: _Source, start: str) -> list[ast.AST]:
@@ -115,7 +133,7 @@ def _reads_of_eager(function: ast.FunctionDef) -> Iterator[str]:
 def _asked_of_attention(definitions: list[ast.AST]) -> set[str]:
     """The keywords that the code gives its attention function, and what its eager one reads."""
     nodes = list(_walk(definitions))
-    functions = {"attention_interface"}
+    functions = {_USUAL_NAME}
     for node in nodes:
         if isinstance(node, ast.Assign) and _REGISTRY in _names(node.value):
             functions |= _names(node.targets[0])
@@ -155,8 +173,9 @@ def _habits_of(model: type[Any], classes: tuple[type, ...]) -> Habits:
     # gpt-oss refuses "sdpa" only for its sinks. Code that is the same for flash attention copes
     # with a mask of None, and does no arithmetic on one.
     is_same_for_flash = model._supports_flash_attn and not any("flash" in name for name in tested)
+    is_special = "sdpa" in tested or any(source.reworks_masks for source in sources)
     return Habits(
-        bool(model._supports_sdpa or is_same_for_flash) and "sdpa" not in tested,
+        bool(model._supports_sdpa or is_same_for_flash) and not is_special,
         all(source.has_fixed_flags for source in sources),
     )
 
