@@ -43,7 +43,8 @@ class Link:
             project = (utils.parse_wheel_filename if wheel else utils.parse_sdist_filename)(name)[0]
         except ValueError:
             return None
-        return project if project in ("oneflash", "flash-attn", "flash-attn-3") else None
+        ours = ("oneflash", "flash-attn", "flash-attn-3", "flash-attn-4")
+        return project if project in ours else None
 
 
 def _size(count: int) -> str:

@@ -6,6 +6,7 @@ The environments borrow torch and transformers from the one that runs the tests.
 import email
 import importlib.metadata
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -233,6 +234,8 @@ def test_the_aliases_switch_off_and_on(environment, wheels):
     environment.manage("install", environment.wheel, *wheels.glob("flash_attn*"))
     installed, visible = contents(), environment.run(VISIBLE)
     assert "flash_attn_interface" in visible
+    assert "flash_attn_4" in visible
+    assert re.search("flash_attn.cute +oneflash", environment.command("doctor"))
     elsewhere = environment.folder / "linked.pth"  # as in uv's cache
     os.link(environment.site / "oneflash.pth", elsewhere)
     for _ in range(2):

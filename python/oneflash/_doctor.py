@@ -16,7 +16,7 @@ from typing import Any
 
 import oneflash
 from oneflash import _abi, _hint, _switch
-from oneflash._activate import is_alias
+from oneflash._activate import find_fa4, is_alias
 
 Findings = dict[str, Any]
 
@@ -104,6 +104,13 @@ def _owner(module: str) -> Findings:
     return {"owner": "other", "path": spec.origin, "error": last_line if trial.returncode else None}
 
 
+def _fa4_owner() -> Findings:
+    """Without importing flash_attn, which holds it."""
+    if (folder := find_fa4()) is None:
+        return {"owner": None}
+    return {"owner": "oneflash" if is_alias(str(folder)) else "other", "path": str(folder)}
+
+
 def _advice(found: Findings) -> Iterator[tuple[bool, str]]:
     """Yields (is a problem, text)."""
     cuda = found["cuda"]
@@ -169,7 +176,10 @@ def examine() -> Findings:
         "devices": devices,
         "handed_to_torch": _handovers(),
         "aliases": _switch.state(),
-        "names": {module: _owner(module) for module in _DISTRIBUTIONS},
+        "names": {
+            **{module: _owner(module) for module in _DISTRIBUTIONS},
+            "flash_attn.cute": _fa4_owner(),
+        },
     }
     advice = list(_advice(found))
     found["problems"] = [text for is_problem, text in advice if is_problem]

@@ -42,7 +42,7 @@ def _write(path: Path, text: str) -> None:
 def _installed(site: Path) -> dict[str, metadata.Distribution]:
     return {
         name: found
-        for name in ("flash_attn", "flash_attn_3")
+        for name in ("flash_attn", "flash_attn_3", "flash_attn_4")
         for found in metadata.distributions(name=name, path=[str(site)])
     }
 

@@ -1,7 +1,7 @@
-"""Builds the two alias wheels: python alias_wheels.py FOLDER
+"""Builds the alias wheels: python alias_wheels.py FOLDER
 
 They hold no code. `flash_attn` lets uv and lock files see a requirement on flash-attn as met.
-`flash_attn_3` puts oneflash's FA3 names on the path.
+`flash_attn_3` and `flash_attn_4` put oneflash's FA3 and FA4 names on the path.
 """
 
 from __future__ import annotations
@@ -46,7 +46,9 @@ def main() -> None:
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
     print(build("fa2", {}, folder))
-    print(build("fa3", {"oneflash_fa3.pth": b"oneflash/_aliases/fa3\n"}, folder))
+    for alias in ("fa3", "fa4"):
+        path_file = {f"oneflash_{alias}.pth": f"oneflash/_aliases/{alias}\n".encode()}
+        print(build(alias, path_file, folder))
 
 
 if __name__ == "__main__":

@@ -165,6 +165,7 @@ def test_what_no_release_took_is_refused():
 def test_an_earlier_call_compiles():
     def attend(*inputs):
         old = private.FlashAttnFunc.apply(*inputs, 0.0, None, True, WINDOW, SLOPES, False, False)
+        old = old + private._flash_attn_forward(*inputs, 0.0, 0.3, True, WINDOW, False)[0]
         return old + func3(*inputs, gqa_parallel=False)
 
     assert_close(torch.compile(attend, fullgraph=True, backend="eager")(*X), attend(*X))

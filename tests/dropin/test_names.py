@@ -67,7 +67,7 @@ def test_versions_and_private_names():
     assert rearrange.__module__.startswith("einops")
 
 
-@pytest.mark.parametrize("name", ["models", "cute", "flash_attn_triton"])
+@pytest.mark.parametrize("name", ["models", "flash_attn_triton"])
 def test_what_callers_guard_against_stays_missing(name):
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("flash_attn." + name)

@@ -12,6 +12,7 @@ from torch import Tensor
 from oneflash import _abi, _attention
 from oneflash._arrays import Arrays, rank_of, require_torch
 from oneflash._errors import ARGUMENT_ERRORS, reword
+from oneflash._merge import merge_rows
 from oneflash._options import Options, integer, make_options, real
 from oneflash._torch import dispatch, handover, operators
 from oneflash._torch.arrays import TORCH
@@ -167,17 +168,42 @@ def fa2_forward(
 
 
 def backward(
-    call: Call, dout: Tensor, out: Tensor, lse: Tensor, given: Sequence[Tensor | None]
+    call: Call,
+    dout: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    given: Sequence[Tensor | None],
+    last: str = "delta",
 ) -> tuple[Tensor, ...]:
-    """Returns dq, dk, dv and delta. Those of the first three that are `given` are overwritten."""
+    """Returns dq, dk, dv and `last`. Those of the first three that are `given` are overwritten."""
     options, arrays = call
     _require_our_kernels(call)
     require_torch(dout=dout, out=out, softmax_lse=lse)
     if "cu_seqlens_q" in arrays and rank_of(lse) == 3:  # xformers leaves a batch axis of 1 on it
         lse = lse.squeeze(0)
-    wanted = {**dict(zip(("dq", "dk", "dv"), given)), "delta": None}
+    wanted = {**dict(zip(("dq", "dk", "dv"), given)), last: None}
     arrays = {**arrays, "out": out, "lse": lse, "dout": dout}
     return tuple(dispatch.backward(options, arrays, wanted).values())
+
+
+def combine(
+    out_partial: Tensor, lse_partial: Tensor, out: Tensor | None, out_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    """The merged parts, in a new tensor that fits `out`."""
+    require_torch(out_partial=out_partial, lse_partial=lse_partial)
+    if why := handover.device_reason(out_partial.device):
+        handover.refuse("flash_attn_combine", why)
+    if out_partial.ndim not in (4, 5) or lse_partial.shape != out_partial.shape[:-1]:
+        raise ValueError(
+            f"out_partial has shape {tuple(out_partial.shape)} and lse_partial "
+            f"{tuple(lse_partial.shape)}, but they must be (splits, batch, rows, heads, dim) and "
+            "the same without dim"
+        )
+    dtype = out_dtype or (out_partial if out is None else out).dtype
+    result, lse = merge_rows(out_partial, lse_partial, dtype)
+    if out is not None and out.shape != result.shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but must be {tuple(result.shape)}")
+    return result, lse
 
 
 def split(name: str, packed: Tensor, parts: int, rank: int) -> tuple[Tensor, ...]:

@@ -57,7 +57,8 @@ def _sdpa(options: Options, q: Tensor, k: Tensor, v: Tensor, **masks: Any) -> Te
         k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     elif group > 1:  # a group's heads become rows, which spares decode a copy of the cache
         q = q.reshape(len(q), k.shape[1], group * q.shape[2], q.shape[3])
-    out: Tensor = _torchs_own(q, k, v, dropout_p=options.dropout, scale=options.scale, **masks)
+    scale = options.scale if options.flags & _abi.SCALE else None
+    out: Tensor = _torchs_own(q, k, v, dropout_p=options.dropout, scale=scale, **masks)
     return out.reshape(shape)
 
 
@@ -84,7 +85,8 @@ def _multiplied_out(
     wide = torch.promote_types(q.dtype, torch.float32)
     grouped = (len(q), k.shape[1], q.shape[1] // k.shape[1] * q.shape[2])
     scores = q.to(wide).reshape(*grouped, q.shape[3]) @ k.to(wide).mT
-    scores = scores.view(*q.shape[:3], k.shape[2]) * options.scale
+    scores = scores.view(*q.shape[:3], k.shape[2])
+    scores = scores * (options.scale if options.flags & _abi.SCALE else q.shape[3] ** -0.5)
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
     if "alibi_slopes" in arrays:
@@ -156,15 +158,13 @@ def attend(options: Options, arrays: Arrays, want_lse: bool) -> tuple[Tensor, Te
     if "qv" in arrays:
         qv = _heads_first(arrays["qv"], arrays.get("q_descale"), dtype)
         q, k = torch.cat([q, qv], -1), torch.cat([k, v], -1)
-    if not options.flags & _abi.SCALE:
-        options = options._replace(scale=q.shape[3] ** -0.5)
     is_tracked = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     needs_scores = bool(
         want_lse
         or options.softcap
         or "alibi_slopes" in arrays
         or "sinks" in arrays
-        or options.scale <= 0  # some of torch's kernels scale after masking
+        or (options.flags & _abi.SCALE and options.scale <= 0)  # some of torch's kernels scale after masking
         or (options.flags & _abi.DETERMINISTIC and is_tracked)
     )
     queries, keys, (left, right) = q.shape[2], k.shape[2], window_of(options)

@@ -122,7 +122,9 @@ def _flash_attn_forward(
     deterministic: bool = False,
     s_aux: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return dropin.fa2_forward(_describe(**locals()), return_softmax)
+    masks = causal, window_size_left, window_size_right
+    settings = dropout_p, softmax_scale, *masks, softcap, alibi_slopes, deterministic, s_aux
+    return dropin.fa2_forward(_describe(q, k, v, *settings), return_softmax)
 
 
 @also_takes(
@@ -152,7 +154,11 @@ def _flash_attn_varlen_forward(
     deterministic: bool = False,
     s_aux: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return dropin.fa2_forward(_describe(**locals()), return_softmax, (max_seqlen_q, max_seqlen_k))
+    masks = causal, window_size_left, window_size_right
+    settings = dropout_p, softmax_scale, *masks, softcap, alibi_slopes, deterministic, s_aux
+    keys = cu_seqlens_k, block_table, leftpad_k, seqused_k
+    call = _describe(q, k, v, *settings, cu_seqlens_q, *keys, num_splits)
+    return dropin.fa2_forward(call, return_softmax, (max_seqlen_q, max_seqlen_k))
 
 
 @also_takes(
@@ -181,7 +187,10 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
     s_aux: Tensor | None = None,
 ) -> Tensor:
-    return dropin.backward(_describe(**locals()), dout, out, softmax_lse, (dq, dk, dv))[3]
+    masks = causal, window_size_left, window_size_right
+    settings = dropout_p, softmax_scale, *masks, softcap, alibi_slopes, deterministic, s_aux
+    call = _describe(q, k, v, *settings, rng_state=rng_state)
+    return dropin.backward(call, dout, out, softmax_lse, (dq, dk, dv))[3]
 
 
 @also_takes(
@@ -215,7 +224,10 @@ def _flash_attn_varlen_backward(
     zero_tensors: bool = False,
     s_aux: Tensor | None = None,
 ) -> Tensor:
-    return dropin.backward(_describe(**locals()), dout, out, softmax_lse, (dq, dk, dv))[3]
+    masks = causal, window_size_left, window_size_right
+    settings = dropout_p, softmax_scale, *masks, softcap, alibi_slopes, deterministic, s_aux
+    call = _describe(q, k, v, *settings, cu_seqlens_q, cu_seqlens_k, rng_state=rng_state)
+    return dropin.backward(call, dout, out, softmax_lse, (dq, dk, dv))[3]
 
 
 def _define_forward(function: Callable[..., Any]) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from oneflash._merge import merge_rows
 from oneflash._torch import dropin
 
 
@@ -127,16 +126,7 @@ def fwd_combine(
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if out_partial.ndim not in (4, 5) or lse_partial.shape != out_partial.shape[:-1]:
-        raise ValueError(
-            f"out_partial has shape {tuple(out_partial.shape)} and lse_partial "
-            f"{tuple(lse_partial.shape)}, but they must be (splits, batch, rows, heads, dim) and "
-            "the same without dim"
-        )
-    dtype = out_dtype or (out_partial if out is None else out).dtype
-    result, lse = merge_rows(out_partial, lse_partial, dtype)
-    if out is not None and out.shape != result.shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}, but must be {tuple(result.shape)}")
+    result, lse = dropin.combine(out_partial, lse_partial, out, out_dtype)
     return result if out is None else out.copy_(result), lse
 
 

@@ -474,7 +474,6 @@ def flash_attn_combine(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """oneflash.merge, with each lse as (batch, rows, heads)."""
-    require_torch(out_partial=out_partial, lse_partial=lse_partial)
     return _C.fwd_combine(out_partial, lse_partial, out, out_dtype)
 
 
