@@ -55,8 +55,9 @@ def count_if_attention(operator: torch._ops.OpOverloadPacket) -> None:
     names = [argument.name for argument in operator.default._schema.arguments]
     if {"q", "k", "v"} <= set(names):
         formula = functools.partial(_count, names)
-        # Importing the counter would import Triton.
+        # Importing the counter would import Triton. torch 2.4's register_flop_formula files a
+        # formula under each overload, where the counter does not look.
         when_imported(
             "torch.utils.flop_counter",
-            lambda module: module.register_flop_formula(operator, get_raw=True)(formula),
+            lambda module: module.flop_registry.update({operator: formula}),
         )

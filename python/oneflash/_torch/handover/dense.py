@@ -164,7 +164,9 @@ def attend(options: Options, arrays: Arrays, want_lse: bool) -> tuple[Tensor, Te
         or options.softcap
         or "alibi_slopes" in arrays
         or "sinks" in arrays
-        or (options.flags & _abi.SCALE and options.scale <= 0)  # some of torch's kernels scale after masking
+        or (
+            options.flags & _abi.SCALE and options.scale <= 0
+        )  # some of torch's kernels scale after masking
         or (options.flags & _abi.DETERMINISTIC and is_tracked)
     )
     queries, keys, (left, right) = q.shape[2], k.shape[2], window_of(options)
