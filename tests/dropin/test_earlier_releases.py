@@ -6,6 +6,7 @@ from checks import FP8, cases
 from torch.testing import assert_close
 
 import flash_attn as fa2
+import flash_attn_2_cuda as raw
 import flash_attn_interface as fa3
 import oneflash
 from flash_attn import flash_attn_interface as private
@@ -70,6 +71,24 @@ SAME = {
             *PACKED, 7, 7, 0, 0.3, True, WINDOW, SLOPES, False, False, None
         ),
         varlen2(*PACKED, 7, 7, 0, 0.3, True, WINDOW, alibi_slopes=SLOPES),
+    ),
+    "2.5 raw forward": lambda: (
+        raw.fwd(*X, None, SLOPES, 0.0, 0.3, False, *WINDOW, False, None)[4],
+        func2(*X, 0, 0.3, False, WINDOW, alibi_slopes=SLOPES),
+    ),
+    "2.2 raw packed": lambda: (
+        raw.varlen_fwd(*PACKED[:3], None, CU, CU, 7, 7, 0.0, 0.3, False, True, False, None)[4],
+        varlen2(*PACKED, 7, 7, 0, 0.3, True),
+    ),
+    "2.5 raw cache": lambda: (
+        raw.fwd_kvcache(
+            *X, None, None, USED, None, None, None, TABLE, None, None, 0.3, True, -1, -1, False, 0
+        )[0],
+        cache2(*X, cache_seqlens=USED, block_table=TABLE, softmax_scale=0.3, causal=True),
+    ),
+    "FA3 2024 private": lambda: (
+        fa3._flash_attn_forward(*X, 0.3, False, WINDOW)[4:6],
+        func3(*X, 0.3, window_size=WINDOW, return_attn_probs=True),
     ),
     "FA3 Function": lambda: (
         fa3.FlashAttnVarlenFunc.apply(*PACKED, None, USED, 7, 7, 0.3, True),
@@ -145,6 +164,17 @@ def test_private_functions_return_what_their_release_did():
         V, *X, out, lse, *gradients, *settings.values(), torch.empty(0).long()
     )
     assert_close(found, torch.autograd.grad(expected, leaves, V))
+
+
+def test_the_packed_private_functions_of_fa3_in_2024():
+    *_, out, lse = fa3._flash_attn_varlen_forward(*PACKED, 7, 7, 0.3, False, WINDOW)
+    leaves = [x.clone().requires_grad_() for x in PACKED[:3]]
+    expected = varlen3(*leaves, CU, CU, 7, 7, softmax_scale=0.3, window_size=WINDOW)
+    gradients = map(torch.empty_like, leaves)
+    *found, _ = fa3._flash_attn_varlen_backward(
+        V[1], *PACKED[:3], out, lse, *gradients, CU, CU, 7, 7, 0.3, False, WINDOW
+    )
+    assert_close([out, *found], [expected, *torch.autograd.grad(expected, leaves, V[1])])
 
 
 def test_inference_params_under_their_first_names():

@@ -34,14 +34,8 @@ _RETIRED = {
     "sink_token_length": ("int", None),
     "window_size": ("Sequence[int]", None),
 }
-# For parameters that came later and have no default.
-_UNUSED: Values = {
-    "window_size_left": -1,
-    "window_size_right": -1,
-    "softcap": 0.0,
-    "alibi_slopes": None,
-    "deterministic": False,
-}
+# For parameters that came later and have no default, by annotation. The integers bound a window.
+_UNUSED: Values = {"Tensor | None": None, "bool": False, "float": 0.0, "int": -1}
 # Where one tensor has taken another's place.
 _RANKS = {
     "block_table": (2,),
@@ -128,8 +122,8 @@ def also_takes(
                 if fit(release, args, kwargs):
                     values = _translate({**dict(zip(release, args)), **kwargs}, names)
                     for name in required:
-                        if name not in values and name in _UNUSED:
-                            values[name] = _UNUSED[name]
+                        if name not in values and annotations[name] in _UNUSED:
+                            values[name] = _UNUSED[annotations[name]]
                     found = function(**values)
                     return found if results is None else results(found, values)
             return function(*args, **kwargs)  # for its own error
@@ -147,6 +141,32 @@ def also_takes(
         return cast(Function, call)
 
     return decorate
+
+
+def gained(
+    *additions: str, results: Callable[[Any, Values], Any] | None = None
+) -> Callable[[Function], Function]:
+    """`also_takes`, where each release only lacked the next one's `additions`. Newest first."""
+
+    def decorate(function: Function) -> Function:
+        names, orders = list(inspect.signature(function).parameters), []
+        for addition in additions:
+            names = [name for name in names if name not in addition.split()]
+            orders.append(" ".join(names))
+        return also_takes(*orders, results=results)(function)
+
+    return decorate
+
+
+def with_inputs(results: Sequence[Any], given: Values) -> tuple[Any, ...]:
+    """Until late 2024 a private forward gave q, k, v and out again, padded, after its out."""
+    out, *rest = results
+    return out, given["q"], given["k"], given["v"], out, *rest
+
+
+def with_gradients(delta: Tensor, given: Values) -> tuple[Any, ...]:
+    """As a private backward once gave."""
+    return given.get("dq"), given.get("dk"), given.get("dv"), delta
 
 
 class Applies:

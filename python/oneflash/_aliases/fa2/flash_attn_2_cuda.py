@@ -5,8 +5,12 @@ from __future__ import annotations
 from torch import Tensor
 
 from oneflash._torch import dropin
+from oneflash._torch.earlier_releases import gained, with_inputs
+
+_WINDOW = "window_size_left window_size_right"
 
 
+@gained("softcap", "alibi_slopes", _WINDOW, results=with_inputs)
 def fwd(
     q: Tensor,
     k: Tensor,
@@ -37,6 +41,15 @@ def fwd(
     return list(dropin.fa2_forward(call, return_softmax, out=out))
 
 
+@gained(
+    "leftpad_k num_splits",
+    "softcap",
+    "block_table",
+    "alibi_slopes",
+    "seqused_k",
+    _WINDOW,
+    results=with_inputs,
+)
 def varlen_fwd(
     q: Tensor,
     k: Tensor,
@@ -82,6 +95,7 @@ def varlen_fwd(
     return list(dropin.fa2_forward(call, return_softmax, (max_seqlen_q, max_seqlen_k), out))
 
 
+@gained("softcap", "deterministic", "alibi_slopes", _WINDOW, "rng_state")
 def bwd(
     dout: Tensor,
     q: Tensor,
@@ -120,6 +134,7 @@ def bwd(
     return list(dropin.backward(call, dout, out, softmax_lse, (dq, dk, dv)))
 
 
+@gained("softcap", "deterministic", "alibi_slopes", _WINDOW, "rng_state")
 def varlen_bwd(
     dout: Tensor,
     q: Tensor,
@@ -165,6 +180,15 @@ def varlen_bwd(
     return list(dropin.backward(call, dout, out, softmax_lse, (dq, dk, dv)))
 
 
+@gained(
+    "leftpad_k",
+    "softcap",
+    "block_table",
+    "alibi_slopes",
+    "cache_batch_idx",
+    _WINDOW,
+    "rotary_cos rotary_sin is_rotary_interleaved",
+)
 def fwd_kvcache(
     q: Tensor,
     kcache: Tensor,

@@ -13,8 +13,9 @@ from torch._compile import _disable_dynamo
 from torch.amp.autocast_mode import is_autocast_available
 
 from oneflash import _abi, _calls, _plans
-from oneflash._arrays import Arrays, Device
+from oneflash._arrays import Arrays, Device, View
 from oneflash._errors import wrong
+from oneflash._fields import ATTENTION
 from oneflash._options import Options
 from oneflash._torch.arrays import TorchArrays, are_plain, require_strided
 from oneflash._torch.direct import is_traced
@@ -71,6 +72,11 @@ class _Unread(TorchArrays):
 
     def device(self, array: Tensor) -> Device:
         return _abi.CPU, 0, 0
+
+    def view(self, name: str, array: Tensor, device: torch.device) -> View:
+        """With addresses far apart: on MPS a tensor's own are handles, which seem to overlap."""
+        _, dtype, shape, strides = super().view(name, array, device)
+        return (1 + list(ATTENTION.fields).index(name)) << 44, dtype, shape, strides
 
 
 def _check(options: Options, arrays: Arrays) -> None:

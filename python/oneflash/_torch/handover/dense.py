@@ -96,7 +96,7 @@ def _multiplied_out(
     sink = scores.new_full((*q.shape[:3], 1), -torch.inf)
     if "sinks" in arrays:
         sink = arrays["sinks"].to(wide)[:, None, None].expand_as(sink)
-    empty = scores.isneginf().all(-1, keepdim=True) & sink.isneginf()
+    empty = (scores == -torch.inf).all(-1, keepdim=True) & (sink == -torch.inf)
     scores = torch.cat([scores, sink.masked_fill(empty, 0)], -1)
     weights = functional.dropout(scores.softmax(-1)[..., :-1], options.dropout)
     out = (weights.reshape(*grouped, k.shape[2]) @ v.to(wide)).view(*q.shape[:3], v.shape[3])

@@ -22,7 +22,7 @@ from oneflash._torch import direct, dispatch, dropin, handover
 from oneflash._torch.arrays import require_strided
 from oneflash._torch.derivatives import refuse_tangents
 from oneflash._torch.dropin import maybe_contiguous, round_multiple  # noqa: F401
-from oneflash._torch.earlier_releases import Applies, Values, also_takes
+from oneflash._torch.earlier_releases import Applies, also_takes, with_gradients, with_inputs
 
 _NAMES = {
     "scale": "softmax_scale",
@@ -38,15 +38,6 @@ def _before_2_7(last: str) -> list[str]:
     """Upstream gained a window in 2.3, ALiBi in 2.4 and a softcap in 2.6, each before `last`."""
     gained = ("window_size softcap alibi_slopes", "window_size alibi_slopes", "window_size", "")
     return [f"causal {options} {last}" for options in gained]
-
-
-def _earlier_forward(results: Sequence[Tensor], given: Values) -> tuple[Tensor, ...]:
-    out, *rest = results
-    return out, given["q"], given["k"], given["v"], out, *rest
-
-
-def _earlier_backward(delta: Tensor, given: Values) -> tuple[Tensor, ...]:
-    return given["dq"], given["dk"], given["dv"], delta
 
 
 def _get_block_size(
@@ -106,7 +97,7 @@ def _describe(
     )
 
 
-@also_takes(*_before_2_7("return_softmax"), results=_earlier_forward)
+@also_takes(*_before_2_7("return_softmax"), results=with_inputs)
 def _flash_attn_forward(
     q: Tensor,
     k: Tensor,
@@ -127,9 +118,7 @@ def _flash_attn_forward(
     return dropin.fa2_forward(_describe(q, k, v, *settings), return_softmax)
 
 
-@also_takes(
-    *_before_2_7("return_softmax block_table leftpad_k seqused_k"), results=_earlier_forward
-)
+@also_takes(*_before_2_7("return_softmax block_table leftpad_k seqused_k"), results=with_inputs)
 def _flash_attn_varlen_forward(
     q: Tensor,
     k: Tensor,
@@ -164,7 +153,7 @@ def _flash_attn_varlen_forward(
 @also_takes(
     *_before_2_7("deterministic rng_state")[:2],
     *_before_2_7("rng_state")[1:],
-    results=_earlier_backward,
+    results=with_gradients,
 )
 def _flash_attn_backward(
     dout: Tensor,
@@ -196,7 +185,7 @@ def _flash_attn_backward(
 @also_takes(
     *_before_2_7("deterministic rng_state")[:2],
     *_before_2_7("rng_state")[1:],
-    results=_earlier_backward,
+    results=with_gradients,
 )
 def _flash_attn_varlen_backward(
     dout: Tensor,

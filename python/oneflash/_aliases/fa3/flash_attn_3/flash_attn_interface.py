@@ -23,7 +23,13 @@ from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._options import key_heads_beside
 from oneflash._torch import dropin, handover
 from oneflash._torch.dropin import maybe_contiguous, round_multiple  # noqa: F401
-from oneflash._torch.earlier_releases import Applies, Values, also_takes
+from oneflash._torch.earlier_releases import (
+    Applies,
+    also_takes,
+    gained,
+    with_gradients,
+    with_inputs,
+)
 
 _NAMES = {
     "scale": "softmax_scale",
@@ -64,14 +70,14 @@ _FORWARD = (
 )
 
 
-def _earlier_backward(delta: Tensor, given: Values) -> tuple[Any, ...]:
-    return given.get("dq"), given.get("dk"), given.get("dv"), delta
-
-
 def round_up_headdim(head_size: int) -> int:
     return next((size for size in (64, 96, 128, 192) if head_size <= size), 256)
 
 
+@also_takes(
+    f"v softmax_scale causal window_size {_DESCALES_2024} gqa_parallel",
+    results=lambda found, given: with_inputs(found[:3], given),
+)
 @also_takes(
     _FORWARD.replace("window_size", "window_size_left window_size_right"),
     *_in_2025(_FORWARD, "seqlens_rotary", "scheduler_metadata"),
@@ -152,7 +158,9 @@ def _flash_attn_forward(
 
 @also_takes(
     *_in_2025("softmax_scale causal window_size softcap deterministic sm_margin"),
-    results=_earlier_backward,
+    "softmax_lse dq dk dv softmax_scale causal window_size deterministic",
+    "softmax_lse dq dk dv softmax_scale causal deterministic",
+    results=with_gradients,
 )
 def _flash_attn_backward(
     dout: Tensor,
@@ -201,6 +209,69 @@ def _flash_attn_backward(
         softcap,
         deterministic,
     )[0]
+
+
+@gained("block_table", "window_size")
+def _flash_attn_varlen_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    softmax_scale: float | None,
+    causal: bool,
+    block_table: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Upstream had this and the next only in 2024."""
+    packing = cu_seqlens_q, cu_seqlens_k, None, seqused_q, seqused_k, None, None, block_table
+    out, lse, *_ = _C.fwd(
+        q,
+        k,
+        v,
+        None,
+        None,
+        None,
+        None,
+        *packing,
+        softmax_scale=softmax_scale,
+        is_causal=causal,
+        window_size_left=window_size[0],
+        window_size_right=window_size[1],
+    )
+    return out, q, k, v, out, lse
+
+
+@gained("window_size")
+def _flash_attn_varlen_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int] = (-1, -1),
+    deterministic: bool = False,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    tensors = dout, q, k, v, out, softmax_lse, dq, dk, dv
+    packing = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, None, None
+    settings = softmax_scale, causal, window_size[0], window_size[1], 0.0, deterministic
+    return dq, dk, dv, _C.bwd(*(*tensors, *packing, *settings))[0]
 
 
 _latest_forward = inspect.unwrap(_flash_attn_forward)
