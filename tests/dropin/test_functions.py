@@ -309,6 +309,15 @@ def test_a_window_may_be_an_array():
     assert_same_bits("out", found, fa2.flash_attn_func(q, q, q, window_size=(2, 0)))
 
 
+def test_options_that_can_change_are_read_at_each_call():
+    q, scale, window = torch.randn(1, 9, 2, 8), torch.tensor(0.5), [2, 0]
+    for call in (dict(softmax_scale=scale), dict(window_size=window)):
+        before = fa2.flash_attn_func(q, q, q, **call)
+        scale.mul_(2)
+        window[0] += 1
+        assert not torch.equal(fa2.flash_attn_func(q, q, q, **call), before)
+
+
 def test_the_switch_for_fa3s_old_return_value():
     code = """
         import torch, oneflash

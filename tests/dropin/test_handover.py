@@ -234,7 +234,7 @@ def test_which_devices_are_handed_over(monkeypatch):
     monkeypatch.setattr(_abi, "describe", lambda _: {"cuda": {"devices": gpus}})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GTX 980")
-    monkeypatch.setattr(handover, "_gpu_refusal", handover._gpu_refusal.__wrapped__)
+    monkeypatch.setattr(handover, "_refusal", handover._refusal.__wrapped__)
 
     def reason(name):
         return handover.device_reason(torch.device(name))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from oneflash import _abi, _attention
 from oneflash._arrays import Arrays, rank_of, require_torch
@@ -20,6 +21,10 @@ from oneflash._torch.arrays import TORCH
 Call = tuple[Options, Arrays]
 
 _SCHEMA_TYPES = {"Tensor": "Tensor", "float": "float", "bool": "bool", "torch.dtype": "ScalarType"}
+_TAKEN_AS_THEY_ARE = ("cu_seqlens_q", "cu_seqlens_k", "seqused_k", "block_table", "k_new", "sinks")
+_MOST_OPTIONS = 1024
+
+_known_options: dict[tuple[Any, ...], Options] = {}
 
 
 def number(name: str, value: Any) -> float:
@@ -59,6 +64,48 @@ def _as_upstream_reads(arrays: Arrays) -> None:
                 arrays[name] = x.flatten()[:batch]
 
 
+def _make_options(
+    scale: Any,
+    causal: Any,
+    window: Any,
+    softcap: Any,
+    dropout: Any,
+    chunk: Any,
+    deterministic: Any,
+    num_splits: Any,
+    flags: int,
+) -> Options:
+    return make_options(
+        causal=causal,
+        window=None if type(window) is tuple and window == (-1, -1) else window,
+        scale=scale if scale is None else number("scale", scale),
+        softcap=max(0.0, number("softcap", softcap)) if softcap else 0.0,
+        dropout=dropout,
+        chunk=max(integer("chunk", chunk), 0) if chunk else 0,
+        deterministic=deterministic,
+        num_splits=max(integer("num_splits", num_splits), 0) if num_splits else 0,
+        flags=flags,
+    )
+
+
+def _is_constant(value: object) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_constant, value))
+    return value is None or type(value) in (bool, int, float)
+
+
+def _remembered_options(settings: tuple[Any, ...]) -> Options:
+    """A program has few, and checking them again would be a fifth of a call's host time."""
+    try:
+        return _known_options[settings]
+    except (KeyError, TypeError):  # the second for a list, say
+        pass
+    options = _make_options(*settings)
+    if _is_constant(settings) and len(_known_options) < _MOST_OPTIONS:
+        _known_options[settings] = options
+    return options
+
+
 def describe_call(
     q: Tensor,
     k: Tensor,
@@ -68,7 +115,7 @@ def describe_call(
     window: Sequence[int | None] | None,
     softcap: float | None,
     *,
-    empty_lse_positive: bool,
+    empty_lse_positive: bool | None = None,
     dropout: float = 0.0,
     chunk: int = 0,
     deterministic: bool = False,
@@ -76,53 +123,51 @@ def describe_call(
     rotary_interleaved: bool = False,
     **tensors: Tensor | None,
 ) -> Call:
-    """`tensors` go by the names of the C interface."""
+    """`tensors` go by the names of the C interface. By default, lse has FA3's sign."""
     if not isinstance(q, Tensor):
         raise TypeError(f"q is {type(q)}, but must be a torch tensor")
+    if empty_lse_positive is None:  # it changes when there are no keys at all
+        empty_lse_positive = isinstance(k, Tensor) and k.numel() == 0
     flags = _abi.EMPTY_LSE_POSITIVE if empty_lse_positive else 0
-    options = make_options(
-        causal=causal,
-        window=None if type(window) is tuple and window == (-1, -1) else window,
-        scale=scale if scale is None else number("scale", scale),
-        softcap=max(0.0, number("softcap", softcap)) if softcap else 0.0,
-        dropout=dropout,
-        chunk=max(integer("chunk", chunk), 0) if chunk else 0,
-        deterministic=deterministic,
-        num_splits=max(integer("num_splits", num_splits), 0) if num_splits else 0,
-        flags=flags | _abi.ROTARY_INTERLEAVED if rotary_interleaved else flags,
-    )
-    arrays = _attention.gather(q, k, v, **tensors)
-    if len(arrays) > 3:
+    flags = flags | _abi.ROTARY_INTERLEAVED if rotary_interleaved else flags
+    settings = scale, causal, window, softcap, dropout, chunk, deterministic, num_splits, flags
+    options = _make_options(*settings) if is_compiling() else _remembered_options(settings)
+    arrays, needs_care = {"q": q, "k": k, "v": v}, False
+    for name, tensor in tensors.items():
+        if tensor is not None and (name != "rng_state" or options.dropout):
+            arrays[name] = tensor
+            needs_care = needs_care or name not in _TAKEN_AS_THEY_ARE
+    if needs_care:
         _as_upstream_reads(arrays)
-        if not options.dropout:
-            arrays.pop("rng_state", None)
     return options, arrays
 
 
-def describe_fa3_call(q: Tensor, k: Tensor, *others: Any, **named: Any) -> Call:
-    # Upstream gives lse the other sign when there are no keys at all.
-    no_keys = isinstance(k, Tensor) and k.numel() == 0
-    return describe_call(q, k, *others, empty_lse_positive=no_keys, **named)
-
-
-def fa2_cache(q: Tensor, cache: Tensor, *indices: Tensor | None) -> Tensor:
-    """Without `indices` to say otherwise, FA2 uses the first entries of a cache that has more."""
-    if all(x is None for x in indices) and rank_of(cache) == rank_of(q) == 4:
-        return cache[: q.shape[0]] if cache.shape[0] > q.shape[0] else cache
-    return cache
+def fa2_caches(
+    q: Tensor, k: Tensor, v: Tensor, entries: Tensor | None, table: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Unless told which, FA2 uses the first entries of a cache that has more than the batch."""
+    try:
+        if entries is None and table is None and k.shape[0] > (batch := q.shape[0]):
+            return (k[:batch], v[:batch]) if k.shape[:2] == v.shape[:2] and k.ndim == 4 else (k, v)
+    except (AttributeError, IndexError):  # the call goes on to say what is wrong
+        pass
+    return k, v
 
 
 def attend(call: Call, want_lse: bool, why: str | None, is_cache: bool = False) -> Any:
     """A public function's call. `why` is handover.reason's answer."""
     options, arrays = call
-    if why is None:
-        return _attention.attend(options, arrays, want_lse, is_cache)
     try:
-        found = handover.attend(options, dispatch.autocast(arrays, is_cache), want_lse, why)
+        arrays = dispatch.autocast(arrays, is_cache)
+        found: Sequence[Tensor]
+        if why is None:
+            found = dispatch.attend(options, arrays, want_lse)
+        else:
+            found = handover.attend(options, arrays, want_lse, why)
     except ARGUMENT_ERRORS as error:
         reword(error, _attention._CACHE_NAMES if is_cache else {})
         raise
-    return found if want_lse else found[0]
+    return tuple(found) if want_lse else found[0]
 
 
 def _require_our_kernels(call: Call) -> None:

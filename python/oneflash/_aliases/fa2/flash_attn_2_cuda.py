@@ -213,8 +213,7 @@ def fwd_kvcache(
 ) -> list[Tensor]:
     call = dropin.describe_call(
         q,
-        dropin.fa2_cache(q, kcache, cache_batch_idx, block_table),
-        dropin.fa2_cache(q, vcache, cache_batch_idx, block_table),
+        *dropin.fa2_caches(q, kcache, vcache, cache_batch_idx, block_table),
         softmax_scale,
         is_causal,
         (window_size_left, window_size_right),

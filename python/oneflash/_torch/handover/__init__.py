@@ -22,10 +22,17 @@ from oneflash._torch.direct import is_traced
 from oneflash._torch.handover import dense, ragged
 
 SWITCH = "ONEFLASH_FORCE_TORCH"
+# Every call reads it, and os.environ.get raises and catches an exception when it is not set.
+_ENVIRONMENT, _KEY = os.environ._data, os.environ.encodekey(SWITCH)  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _gpu_refusal(index: int) -> str | None:
+def _refusal(device: torch.device) -> str | None:
+    if device.type in ("cpu", "meta"):
+        return None
+    if device.type != "cuda":
+        return f"oneflash has no kernels for the device {device}"
+    index = device.index or 0
     if torch.version.hip:
         return f"oneflash has no kernels for cuda:{index}, a ROCm device"
     if index >= torch.cuda.device_count():  # a fake tensor, traced for another machine
@@ -40,14 +47,9 @@ def _gpu_refusal(index: int) -> str | None:
 
 def device_reason(device: torch.device) -> str | None:
     """Why calls on `device` go to torch, in words that name it. None if oneflash serves it."""
-    kind = device.type
-    if kind == "meta":
-        return None
-    if os.environ.get(SWITCH, "0") not in ("", "0"):
+    if _KEY in _ENVIRONMENT and os.environ[SWITCH] not in ("", "0") and device.type != "meta":
         return f"{SWITCH} is set, so {device} counts as a device that oneflash does not serve"
-    if kind == "cuda":
-        return _gpu_refusal(device.index)
-    return None if kind == "cpu" else f"oneflash has no kernels for the device {device}"
+    return _refusal(device)
 
 
 # torch.compiler.assume_constant_result, which would import the compiler.

@@ -514,8 +514,7 @@ def flash_attn_with_kvcache(
     try:
         call = dropin.describe_call(
             q,
-            dropin.fa2_cache(q, k_cache, cache_batch_idx, block_table),
-            dropin.fa2_cache(q, v_cache, cache_batch_idx, block_table),
+            *dropin.fa2_caches(q, k_cache, v_cache, cache_batch_idx, block_table),
             softmax_scale,
             causal,
             window_size,

@@ -44,7 +44,7 @@ def fwd(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    call = dropin.describe_fa3_call(
+    call = dropin.describe_call(
         q,
         k,
         v,
@@ -102,7 +102,7 @@ def bwd(
     sm_margin: int = 0,
 ) -> tuple[Tensor, ...]:
     """Returns each row's sum of dout * out, then four empty tensors for upstream's scratch."""
-    call = dropin.describe_fa3_call(
+    call = dropin.describe_call(
         q,
         k,
         v,

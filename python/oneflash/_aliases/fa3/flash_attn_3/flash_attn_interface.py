@@ -325,7 +325,7 @@ def flash_attn_func(
 ) -> Any:
     """oneflash.attention. With `return_attn_probs` it returns (out, lse)."""
     try:
-        call = dropin.describe_fa3_call(
+        call = dropin.describe_call(
             q,
             k,
             v,
@@ -385,7 +385,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """oneflash.varlen_attention. Either set of offsets may be None, for dense tensors."""
     try:
-        call = dropin.describe_fa3_call(
+        call = dropin.describe_call(
             q,
             k,
             v,
@@ -500,7 +500,7 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """oneflash.cache_attention."""
     try:
-        call = dropin.describe_fa3_call(
+        call = dropin.describe_call(
             q,
             k_cache,
             v_cache,

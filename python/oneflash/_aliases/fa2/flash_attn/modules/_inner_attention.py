@@ -63,7 +63,7 @@ class _Attention(HoldsConstants):
                 inputs, causal, False, cu_seqlens_q=cu_seqlens, cu_seqlens_k=keys, **common
             )
         if cu_seqlens is None and all(
-            name == "mask" and isinstance(x, Tensor) for name, x in options.items()
+            name == "mask" and isinstance(x, Tensor) and x.ndim == 4 for name, x in options.items()
         ):
             return self._run(inputs, causal, False, **options, **common)
         if why := handover.reason(q, is_module=True):

@@ -1,6 +1,6 @@
 """The interface of flash-attn 4, served by oneflash. This is not the work of its authors."""
 
-from flash_attn.cute.interface import (
+from .interface import (
     BlockScales,
     TensorwiseScales,
     flash_attn_func,

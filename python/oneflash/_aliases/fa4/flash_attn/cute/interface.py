@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flash_attn.cute.block_sparsity import BlockSparseTensorsTorch, _as_mask
 from oneflash._abi import UnsupportedError
 from oneflash._arrays import require_torch
 from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._options import Window
 from oneflash._torch import dispatch, dropin, handover
+
+from .block_sparsity import BlockSparseTensorsTorch, _as_mask
 
 _NAMES = {
     "scale": "softmax_scale",
