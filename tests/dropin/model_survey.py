@@ -72,7 +72,7 @@ def _trials(model, inputs):
         is_decoder = "input_ids" in inputs and "decoder_input_ids" not in inputs
         left = inputs | {"attention_mask": _padding(inputs, is_decoder)}
     if set(inputs) == {"input_ids"} and {"position_ids", "use_cache"} <= set(takes):
-        positions = torch.cat([torch.arange(length) for length in (12, 1, 7)]).expand(BATCH, -1)
+        positions = torch.cat([torch.arange(length) for length in (11, 1, 4)]).expand(BATCH, -1)
         packed = inputs | {"position_ids": positions, "use_cache": False}
         yield "packed", functools.partial(_forward, inputs=packed)
     if "logits_to_keep" in takes:

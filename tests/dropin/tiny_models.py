@@ -9,7 +9,7 @@ import torch
 import transformers
 from transformers.models.auto import configuration_auto, modeling_auto
 
-BATCH, TOKENS, PADDING = 2, 20, 7
+BATCH, TOKENS, PADDING = 2, 16, 7
 VOCABULARY, FIRST_SPECIAL = 256, 100
 _MOST_PARAMETERS = 20e6
 
@@ -28,6 +28,8 @@ _COUNTS = {
     r"image_embedding_size": 8,
     r"num_frames|frames_per_clip|depths": 2,
     r"conv_dim|num_detection_tokens": 32,
+    r"num_queries": 4,
+    r"(mamba_)?n_?groups": 1,
     r"mm_tokens_per_image": 16,
     r"max_source_positions": 32,
 }
@@ -43,6 +45,7 @@ _NARROW_HEADS = {
     r"qk_(rope|nope)_head_dim|rotary_dim": 8,
     r"(.*_)?head_(dim|size)|d_kv|d_head|dim_head|kv_channels": 16,
     r"num_pos_feats": 32,
+    r"decoder_in_channels": 64,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
     r"mamba_(d_head|headdim|d_state|chunk_size)|(ssm_)?state_size": 16,
     r"mamba_d_ssm": 128,
@@ -59,6 +62,7 @@ _IF_UNSET = dict(
     n_shared_experts=1,
     num_experts_per_tok=2,
     prediction_length=4,
+    default_language="en_XX",
 )
 _INPUTS = r".*(_ids|_embeds|_thw|_mask|_values(_videos)?|_features|hidden_states|image_sizes|bbox)"
 _BACKBONE = dict(model_type="resnet", embedding_size=16, hidden_sizes=[32] * 4, depths=[1] * 4)
@@ -150,9 +154,12 @@ def _shrink(settings, limits, shallow, special):
         elif re.search("token_(ids?|index)$|^(pad|bos|eos|mask)_index$", name):
             settings[name] = token(value) if limits else value
         elif most := next((x for key, x in limits.items() if re.fullmatch(key, name)), None):
-            settings[name] = _at_most(value, most)
+            is_for_each_stage = type(value) is list and "heads" in name  # 3 would not divide 64
+            settings[name] = [2] * len(value) if is_for_each_stage else _at_most(value, most)
     if heads and "hidden_size" in settings and settings.get("head_dim", 0) is None:
         settings["head_dim"] = settings["hidden_size"] // settings["num_attention_heads"]
+    if heads and settings.get("num_key_value_heads", 0) is None:
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
     for name, kind in (("layer_types", "full_attention"), ("mlp_layer_types", "dense")):
         if settings.get(name, ()) is None:
             settings[name] = [kind] * settings["num_hidden_layers"]
@@ -169,6 +176,8 @@ def _shrink(settings, limits, shallow, special):
     if "mrope_section" in settings and limits.get(_WIDTH) == 64:
         share = settings.get("partial_rotary_factor", 1)
         settings["mrope_section"] = [2, 3, 3] if share == 1 else [int(8 * share) - 2, 1, 1]
+    if limits and {"depths", "window_size"} <= settings.keys():  # Swin's last stage is 2 x 2
+        settings["window_size"] = _at_most(settings["window_size"], 2)
     patch = settings.get("patch_size")
     for name in {"image_size", "crop_size"} & settings.keys() if limits else ():
         most = max(8 * patch, 64) if type(patch) is int else 64 if patch is None else 256
@@ -183,7 +192,7 @@ def _configs(kind, changes):
         (_COUNTS | _WHOLE_HEADS, True),
         (_COUNTS | _NARROW_HEADS, False),
         (_COUNTS, True),
-        ({}, False),
+        ({}, True),
     ):
 
         def make(limits=limits, shallow=shallow):
@@ -249,7 +258,7 @@ def _sounds(config, takes):
     if "input_values" in takes:
         yield {"input_values": torch.randn(BATCH, 4000)}
         yield {"input_values": torch.randn(BATCH, 1, 4000)}
-        if bins := _setting(config, "num_mel_bins"):
+        if (bins := _setting(config, "num_mel_bins")) and hasattr(config, "max_length"):
             yield {"input_values": torch.randn(BATCH, config.max_length, bins)}
     if "input_features" in takes:
         names = "num_mel_bins feature_projection_input_dim input_feat_per_channel input_dim"

@@ -23,7 +23,7 @@ from oneflash._torch.transformers.model_code import Habits, habits
 MaskFunction = Callable[..., Any]
 
 _sdpa_mask, _eager_mask = (AttentionMaskInterface()[name] for name in ("sdpa", "eager"))
-_UNKNOWN = Habits(takes_sdpa_masks=False, has_fixed_flags=False)
+_UNKNOWN = Habits(takes_sdpa_masks=False, flags=frozenset())
 _COMPILES_SUBCLASSES = torch.__version__ >= "2.6"  # a compiled layer may be handed our mask
 
 
@@ -184,7 +184,7 @@ def _may_be_compact(request: dict[str, Any]) -> bool:
 
 def onefa_mask(**request: Any) -> Tensor | None:
     """To the model it is "sdpa"'s mask if the model is known to take those, else "eager"'s."""
-    as_sdpa, has_fixed_flags = habits.get(type(request.get("config")), _UNKNOWN)
+    as_sdpa, flags = habits.get(type(request.get("config")), _UNKNOWN)
     mask = None
     if _may_be_compact(request):
         dtype = request.pop("dtype", torch.float32)
@@ -195,10 +195,11 @@ def onefa_mask(**request: Any) -> Tensor | None:
         return dense
     if mask.is_full_or_causal:
         queries, keys = mask.shape[2:]
-        if not mask.band.causal and request.get("allow_is_bidirectional_skip"):
+        may_skip = request.get("allow_is_bidirectional_skip") and (flags == {False} or not as_sdpa)
+        if may_skip and not mask.band.causal:
             return None
         is_top_left = mask.band.causal and (mask.band.top_left or queries == keys)
         is_implied = queries > 1 if is_top_left else queries == 1 and not mask.band.causal
-        if as_sdpa and has_fixed_flags and is_implied and request.get("allow_is_causal_skip", True):
+        if as_sdpa and flags == {True} and is_implied and request.get("allow_is_causal_skip", True):
             return None
     return mask

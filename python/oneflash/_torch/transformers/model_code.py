@@ -28,8 +28,9 @@ class Habits(NamedTuple):
 
     # Bools, or None for plain causal attention. Otherwise "eager"'s, which every model takes.
     takes_sdpa_masks: bool
-    # A layer's is_causal that follows a setting can disagree with the mask, which eager obeys.
-    has_fixed_flags: bool
+    # The values of their layers' is_causal, with None for one that follows a setting. Without a
+    # mask the flag decides, yet it can disagree with the mask, which eager obeys.
+    flags: frozenset[bool | None]
 
 
 habits: dict[type, Habits] = {}
@@ -39,7 +40,7 @@ class _Source(NamedTuple):
     definitions: dict[str, ast.AST]  # at the top level, by name
     uses_registry: bool
     names_tested: frozenset[str]  # the implementations that it treats apart from others
-    has_fixed_flags: bool
+    flags: frozenset[bool | None]
     reworks_masks: bool
 
 
@@ -65,8 +66,10 @@ def _reworks_mask(function: ast.FunctionDef) -> bool:
     """Whether it gives its attention a mask of its own making. That cannot stand for causal."""
     masks, assigned = [], set()
     for node in ast.walk(function):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            assigned.add(node.id)
+        if isinstance(node, ast.Assign) and not isinstance(node.value, ast.Name):
+            assigned |= _names(node.targets[0])
+        elif isinstance(node, ast.AugAssign):
+            assigned |= _names(node.target)
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == _USUAL_NAME:
             masks += node.args[_POSITIONAL_ARGUMENTS - 1 : _POSITIONAL_ARGUMENTS]
             masks += [each.value for each in node.keywords if each.arg == "attention_mask"]
@@ -85,20 +88,20 @@ def _read(module: str) -> _Source | None:
             definitions[node.name] = node
         elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
             definitions[node.targets[0].id] = node
-    names, tested, has_fixed_flags, reworks_masks = set(), set(), True, False
+    names, tested, flags, reworks_masks = set(), set(), set(), False
     for each in ast.walk(tree):
         if isinstance(each, ast.Name):
             names.add(each.id)
         elif isinstance(each, ast.Compare) and _is_implementation(each.left):
             tested |= _strings(each)
         elif isinstance(each, ast.Assign) and getattr(each.targets[0], "attr", "") == "is_causal":
-            has_fixed_flags &= isinstance(each.value, ast.Constant)
+            flags.add(bool(each.value.value) if isinstance(each.value, ast.Constant) else None)
         elif isinstance(each, ast.FunctionDef) and each.name == "forward":
             reworks_masks |= _reworks_mask(each)
     if "is_flash_attention_requested" in names:
         tested.add("flash_attention_2")
     return _Source(
-        definitions, _REGISTRY in names, frozenset(tested), has_fixed_flags, reworks_masks
+        definitions, _REGISTRY in names, frozenset(tested), frozenset(flags), reworks_masks
     )
 
 
@@ -176,7 +179,7 @@ def _habits_of(model: type[Any], classes: tuple[type, ...]) -> Habits:
     is_special = "sdpa" in tested or any(source.reworks_masks for source in sources)
     return Habits(
         bool(model._supports_sdpa or is_same_for_flash) and not is_special,
-        all(source.has_fixed_flags for source in sources),
+        frozenset(flag for source in sources for flag in source.flags),
     )
 
 
@@ -184,7 +187,10 @@ def examine(model: Any, known_keywords: frozenset[str]) -> str | None:
     """Notes the model's habits. Returns the reason, if oneflash cannot serve it."""
     classes = tuple(each for each in type(model).__mro__ if PreTrainedModel in each.__mro__[1:])
     kind, found = type(model.config), _habits_of(model.__class__, classes)
-    habits[kind] = Habits(*map(min, found, habits.get(kind, found)))
+    known = habits.get(kind, found)
+    habits[kind] = Habits(
+        found.takes_sdpa_masks and known.takes_sdpa_masks, found.flags | known.flags
+    )
     for each in classes:
         if obstacle := _obstacle_in(each.__module__, each.__name__, known_keywords):
             return obstacle
