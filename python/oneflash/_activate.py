@@ -60,7 +60,8 @@ def find_fa4() -> Path | None:
     for entry in map(Path, sys.path):
         in_fa2 = (entry / "flash_attn/__init__.py").is_file()
         if (entry / "flash_attn/cute/__init__.py").is_file():
-            if not in_fa2 or any(entry.glob("flash_attn_4-*-info")):
+            wheels = entry.glob("flash_attn_4-*-info")
+            if not in_fa2 or any("oneflash" not in each.name for each in wheels):
                 found.append(entry / "flash_attn/cute")
     return min(found, key=lambda path: is_alias(str(path)), default=None)
 

@@ -150,6 +150,7 @@ def test_a_real_fa4_wins_but_not_the_cute_of_fa2(tmp_path):
     """
     assert str(tmp_path) in run_python(code)
     (tmp_path / "flash_attn/__init__.py").touch()
+    (tmp_path / "flash_attn_4-4.0.0b43+oneflash.dist-info").mkdir()
     assert str(ALIAS_FOLDER) in run_python(code)
 
 
