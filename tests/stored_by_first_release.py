@@ -15,6 +15,8 @@ import flash_attn_interface as fa3  # noqa: E402
 from flash_attention import FlashAttention  # noqa: E402
 from flash_attn import flash_attn_interface as fa2  # noqa: E402
 
+EXPORTS = torch.__version__ >= "2.11"
+
 
 class Ours(torch.nn.Module):
     def forward(self, q, k, v, offsets, lengths, rng_state, cache):
@@ -85,7 +87,7 @@ def run_module(module):
 
 def main(folder):
     results = {}
-    for name, module in dict(ours=Ours(), upstreams=Upstreams()).items():
+    for name, module in dict(ours=Ours(), upstreams=Upstreams()).items() if EXPORTS else ():
         torch.export.save(torch.export.export(module, program_inputs()), folder / f"{name}.pt2")
         results[name] = run_program(module)
     documents = numpy.repeat([0, 1, 2], [40, 200, 60])

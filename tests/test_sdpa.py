@@ -107,6 +107,7 @@ def test_errors():
         ours(torch.nested.nested_tensor(list(query)), key, key)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch's own is not, and ours follows it")
 def test_the_result_is_laid_out_like_the_query(target):
     x = target.randn(2, 20, 4, 16)
     assert ours(x, x, x).is_contiguous()

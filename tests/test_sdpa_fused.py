@@ -27,6 +27,7 @@ aten = torch.ops.aten
 needs_registry = pytest.mark.skipif(
     not hasattr(torch.nn.attention, "activate_flash_attention_impl"), reason="torch has no registry"
 )
+needs_meta_kernels = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch describes few")
 FUSED = [
     getattr(aten, f"_scaled_dot_product_{name}").default
     for name in (
@@ -76,6 +77,7 @@ def metadata(results):
     return list(map(of, results))
 
 
+@needs_meta_kernels
 @cases("masked", [False, True])
 @pytest.mark.parametrize("operator", FUSED, ids=str)
 def test_each_operator_keeps_its_contract(target, operator, masked):
@@ -229,6 +231,20 @@ def test_varlen_attn(target, switched_on):
             lambda *x: varlen_attn(*x, offsets, offsets, 45, 45, window_size=(9, 0)), inputs
         )
     assert_alike(found, expected)
+
+
+@pytest.mark.skipif(
+    not hasattr(aten, "_flash_attention_forward_no_dropout_inplace"), reason="torch lacks it"
+)
+def test_varlen_attn_out(target, switched_on):
+    from torch.nn.attention.varlen import varlen_attn_out
+
+    inputs, offsets = packed_leaves(target)
+    out = torch.zeros_like(inputs[0])
+    with torch.no_grad(), oneflash.record_plans() as plans:
+        varlen_attn_out(out, *inputs, offsets, offsets, 45, 45, window_size=(-1, 0))
+    assert passes(plans) == ["forward"]
+    assert torch.equal(out, oneflash.varlen_attention(*inputs, offsets, causal=True))
 
 
 @pytest.mark.cuda

@@ -62,6 +62,7 @@ def assert_as_stored(folder, name, found):
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.skipif(not stored.EXPORTS, reason="these programs write, which needs a newer torch")
 @pytest.mark.parametrize(
     "name,operators",
     [

@@ -61,6 +61,10 @@ def _call_torch(tensors: Sequence[Tensor], settings: Settings) -> Tensor:
         visible = torch.ones(queries, keys, dtype=torch.bool, device=tensors[0].device)
         tensors = (*tensors, visible.tril(keys - queries))
         settings = settings._replace(is_causal=False)
+    if settings.enable_gqa and torch.__version__ < "2.5":
+        query, key, value, *mask = tensors
+        repeated = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+        tensors, settings = (query, *repeated, *mask), settings._replace(enable_gqa=False)
     out: Tensor = settings.call_torch(torch.nn.functional.scaled_dot_product_attention, tensors)
     return out
 

@@ -58,7 +58,7 @@ _KNOWN = {
 
 
 class Family(NamedTuple):
-    """A forward operator and its backward."""
+    """A forward operator, which older releases may lack, and any backward."""
 
     forward: str
     backward: str
@@ -71,6 +71,7 @@ _SDPA = "_scaled_dot_product_"
 FLASH = (
     Family(f"{_SDPA}flash_attention", f"{_SDPA}flash_attention_backward", Kernel.FLASH, False),
     Family("_flash_attention_forward", "_flash_attention_backward", Kernel.FLASH, False, "bshd"),
+    Family("_flash_attention_forward_no_dropout_inplace", "", Kernel.FLASH, False, "bshd"),
 )
 ALL = (
     *FLASH,
@@ -128,29 +129,36 @@ def _run(direction: str, options: Options, arrays: Arrays, *results: Any) -> lis
 
 
 @functools.cache
-def _example_results(family: Family) -> tuple[Any, ...]:
+def _example_results(family: Family) -> tuple[Any, ...] | None:
     """The ranks and dtypes of results differ among releases, and compiled code checks them."""
     operator = getattr(torch.ops.aten, family.forward).default
     x = torch.empty(1, 1, 1, 8, dtype=torch.float16, device="meta")
     examples = {"Tensor": x, "bool": False, "int": 1, "float": 0.0}
     required = [each for each in operator._schema.arguments if not each.has_default_value()]
-    return tuple(operator(*(examples.get(str(each.type)) for each in required)))
+    try:
+        return tuple(operator(*(examples.get(str(each.type)) for each in required)))
+    except NotImplementedError:  # torch 2.4 describes only the CPU's
+        return None
 
 
 def _forward(family: Family, named: dict[str, Any]) -> Any:
     if not (call := _describe(family, named)):
         return None
     options, arrays = call
-    q, k = arrays["q"], arrays["k"]
+    if "out" in arrays:
+        return next(iter(_run("forward", options, arrays, ("lse",)) or ()), None)
+    q, k, on_cpu = arrays["q"], arrays["k"], family.forward.endswith("for_cpu")
+    if not (examples := (None, None) if on_cpu else _example_results(family)):
+        return None
     strides = [("out", _strides(family, out_order, q, arrays["v"].shape[-1]))]
-    if family.forward.endswith("for_cpu"):
+    if on_cpu:
         strides.append(("lse", strides_in((0, 2, 1), q.shape[:3])))
     if not (results := _run("forward", options, arrays, ("out", "lse"), tuple(strides))):
         return None
     out, lse = results
-    if family.forward.endswith("for_cpu"):
+    if on_cpu:
         return out, lse
-    _, example_lse, *others = _example_results(family)
+    _, example_lse, *others = examples
     if family.kernel == Kernel.EFFICIENT:
         if not named["compute_log_sumexp"]:
             lse = lse.new_empty(*lse.shape[:2], 0)
@@ -193,7 +201,7 @@ def _kernel(operator: Any, direction: str, serve: Callable[[dict[str, Any]], Any
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
         reason = f"oneflash does not take this call of {operator}"
         try:
-            if results := serve({**dict(zip(names, args)), **kwargs}):
+            if (results := serve({**dict(zip(names, args)), **kwargs})) is not None:
                 return results
         except ARGUMENT_ERRORS as refusal:
             reason = str(refusal)
@@ -215,6 +223,8 @@ def install(families: Iterable[Family], owner: str) -> None:
             library = Overrides()
             for direction, serve in (("forward", _forward), ("backward", _backward)):
                 name = getattr(family, direction)
+                if not (name and hasattr(torch.ops.aten, name)):
+                    continue
                 operator = getattr(torch.ops.aten, name).default
                 kernel = _kernel(operator, direction, functools.partial(serve, family))
                 library.add(name, kernel, _KEY.name, with_keyset=True)

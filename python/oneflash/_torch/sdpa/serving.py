@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Union
 
@@ -124,7 +125,10 @@ def _objection(tensors: Sequence[Tensor], settings: Settings) -> str:
 
 def _torchs_kernel(tensors: Sequence[Tensor], settings: Settings) -> Kernel:
     try:
-        return Kernel(settings.call_torch(torch._fused_sdp_choice, tensors))
+        kernel = Kernel(settings.call_torch(torch._fused_sdp_choice, tensors))
+        if kernel > Kernel.MATH and tensors[0].ndim == 3:  # newer releases add a batch axis
+            return _torchs_kernel([x[(None,) * (4 - x.ndim)] for x in tensors], settings)
+        return kernel
     except (RuntimeError, IndexError, TypeError, ValueError):
         return Kernel.NONE
 
@@ -140,7 +144,8 @@ def _prepare(tensors: Sequence[Tensor], settings: Settings) -> Prepared:
     kernel = _torchs_kernel(tensors, settings)
     if settings.strict and kernel == Kernel.NONE:
         return "none of torch's kernels takes the call"
-    options, folding = settings.options("bhsd"), Folding.of(tensors, settings.enable_gqa)
+    options = settings.options("bhsd")
+    folding = Folding.of(tensors, settings.enable_gqa, kernel > Kernel.MATH)
     is_differentiated = dispatch.needs_gradient(tensors)
     copied = imitation.unsaved(kernel, tensors) if is_differentiated else ()
     arrays = folding.fold(tensors)
@@ -220,7 +225,10 @@ def _torchs_fake_order(tensors: Sequence[Tensor], settings: Settings) -> Order |
             out = settings.call_torch(decompose, tensors)
     except (RuntimeError, IndexError, TypeError, ValueError):
         return None
-    return imitation.order_of([hint(x) for x in out.stride()]) if out.ndim == 4 else HEADS_FIRST
+    strides: list[Any] = [hint(x) for x in out.stride()]
+    if out.ndim == 3:
+        strides.insert(0, math.inf)
+    return imitation.order_of(strides) if len(strides) == 4 else HEADS_FIRST
 
 
 def serve_traced(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
@@ -236,9 +244,10 @@ def serve_traced(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
     else:
         with _disable_current_modes():
             kernel = _torchs_kernel(tensors, settings)
-            is_fused = kernel > Kernel.MATH
-            order = imitation.out_order(kernel, tensors[0]) if is_fused else HEADS_FIRST
+            q = tensors[0][(None,) * (4 - tensors[0].ndim)]
+            order = imitation.out_order(kernel, q) if kernel > Kernel.MATH else HEADS_FIRST
     if order is None and settings.strict:
         return "none of torch's kernels takes the call"
-    folding = Folding.of(tensors, settings.enable_gqa)
-    return folding.unfold(_through_operator(folding.fold(tensors), settings, order or HEADS_FIRST))
+    order = order or HEADS_FIRST
+    folding = Folding.of(tensors, settings.enable_gqa, order != HEADS_FIRST)
+    return folding.unfold(_through_operator(folding.fold(tensors), settings, order))

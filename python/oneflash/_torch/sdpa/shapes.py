@@ -59,7 +59,8 @@ class Folding(NamedTuple):
     enable_gqa: bool
 
     @classmethod
-    def of(cls, tensors: Sequence[Tensor], enable_gqa: bool) -> Folding:
+    def of(cls, tensors: Sequence[Tensor], enable_gqa: bool, prefers_heads: bool) -> Folding:
+        """`prefers_heads` takes the first of three axes for heads, as torch's fused kernels do."""
         shapes = [tensor.shape for tensor in tensors]
         for name, shape in zip(NAMES[:3], shapes):
             if len(shape) < 2:
@@ -68,7 +69,7 @@ class Folding(NamedTuple):
         rank = max(map(len, shapes))
         heads = [hint(shape[-3]) or 0 for shape in shapes if len(shape) >= 3]
         fits = all(0 < count <= _MOST_HEADS for count in heads)
-        has_heads = (enable_gqa and rank >= 3) or (rank >= 4 and fits)
+        has_heads = (enable_gqa and rank >= 3) or (rank >= 4 - prefers_heads and fits)
         return cls(_leading_shape(shapes, 3 if has_heads else 2), has_heads, enable_gqa)
 
     def _fold(self, x: Tensor, may_share: bool = False) -> Tensor:

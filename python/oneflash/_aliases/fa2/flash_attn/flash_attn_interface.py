@@ -307,7 +307,7 @@ def _attend(
     want_mask, longest = bool(return_attn_probs and dropout_p), []
     if packing:
         dropin.require_offsets(*packing[:2])
-        tensors.update(cu_seqlens_q=packing[0], cu_seqlens_k=packing[1], block_table=packing[4])
+        tensors["cu_seqlens_q"], tensors["cu_seqlens_k"], _, _, tensors["block_table"] = packing
         longest = list(map(_mask_length, "qk", packing[2:4])) if want_mask else [0, 0]
     why = handover.reason(q)
     try:
