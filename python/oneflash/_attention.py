@@ -13,6 +13,7 @@ from oneflash._fields import written_by
 from oneflash._kinds import kind_of, plain_kind_of
 from oneflash._options import LARGEST_INT64, LONGEST, Options, Window, integer, make_options
 from oneflash._overlap import OverlapCheck
+from oneflash._repeats import repeatable
 
 # The callers' names for the library's arguments.
 _NAMES = {"mask_tiles": "mask.tiles", "mask_bits": "mask.bits"}
@@ -95,6 +96,7 @@ def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = 
     return tuple(result) if return_lse else result[0]
 
 
+@repeatable
 def attention(
     q: Array,
     k: Array,
@@ -151,12 +153,8 @@ def attention(
         deterministic=deterministic,
         center_keys=center_keys,
         num_splits=num_splits,
-        flags=0 if mask is None else _mask_flags(mask),
+        flags=_mask_flags(mask),
     )
-    # The usual call gives none of these, and sifting through them costs host time.
-    plain = alibi_slopes is sinks is rng_state is bias is mask is seqused_q is seqused_k is None
-    if plain and qv is q_descale is k_descale is v_descale is out is None:
-        return attend(options, {"q": q, "k": k, "v": v}, return_lse)
     arrays = gather(
         q,
         k,
@@ -179,6 +177,7 @@ def attention(
     return attend(options, arrays, return_lse)
 
 
+@repeatable
 def varlen_attention(
     q: Array,
     k: Array,
@@ -230,7 +229,7 @@ def varlen_attention(
         deterministic=deterministic,
         center_keys=center_keys,
         num_splits=num_splits,
-        flags=0 if mask is None else _mask_flags(mask),
+        flags=_mask_flags(mask),
     )
     arrays = gather(
         q,
@@ -272,6 +271,7 @@ def cache_lengths(cache_seqlens: Any, q: Array, cu_seqlens_q: Array | None) -> A
     return kind.full(q, batch, integer("cache_seqlens", cache_seqlens, LARGEST_INT64))
 
 
+@repeatable
 def cache_attention(
     q: Array,
     k_cache: Array,

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -174,6 +175,9 @@ def _refuse_learned_slopes(arrays: Arrays) -> None:
 Forward = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 _forwards: Memo[Forward] = Memo()
 
+Seen = tuple[Forward, Sequence[Tensor], Sequence[Tensor]]  # with its tensors and its results
+watchers: dict[int, list[Seen]] = {}  # by thread: see repeats.py
+
 
 def _refuse_gradient_with_out(arrays: Arrays) -> None:
     for name, tensor in arrays.items():
@@ -245,7 +249,10 @@ def attend_directly(
         forward = _forwards.keep(key, tensors, prepare(options, arrays, want_lse, imitation))
     if forward_ad._current_level >= 0:
         refuse_tangents(arrays)
-    return forward(tensors)
+    results = forward(tensors)
+    if watchers and get_ident() in watchers:
+        watchers[get_ident()].append((forward, tensors, results))
+    return results
 
 
 def attend_as_operator(options: Options, arrays: Arrays) -> Sequence[Tensor]:

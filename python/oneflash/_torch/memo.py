@@ -39,9 +39,10 @@ class Memo(Generic[Value]):
         """`key` holds all else that the value depends on, the number of tensors included."""
         try:  # a guard ends the process if a tensor has no strides, as a nested one has not
             [*map(_strides_of, tensors)]
-        except (RuntimeError, TypeError):
+            entries = self.entries.get(key, ())
+        except (RuntimeError, TypeError):  # or the key cannot be hashed
             return None
-        for guards, value in self.entries.get(key, ()):
+        for guards, value in entries:
             if all(map(_passes, guards, tensors)):
                 return value
         return None

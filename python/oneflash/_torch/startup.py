@@ -1,7 +1,9 @@
 """Makes oneflash known to torch, as soon as both are imported. None of it changes a result."""
 
-from oneflash._torch import block_masks, operators  # noqa: F401  # saved programs name them
+from oneflash import _repeats
+from oneflash._torch import block_masks, operators, repeats  # noqa: F401  # saved programs name them
 from oneflash._torch.sdpa import function, fused  # noqa: F401
 
+_repeats.on_torch = repeats.call
 block_masks.register()
 fused.register()

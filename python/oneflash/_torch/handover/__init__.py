@@ -23,7 +23,7 @@ from oneflash._torch.handover import dense, ragged
 
 SWITCH = "ONEFLASH_FORCE_TORCH"
 # Every call reads it, and os.environ.get raises and catches an exception when it is not set.
-_ENVIRONMENT, _KEY = os.environ._data, os.environ.encodekey(SWITCH)  # type: ignore[attr-defined]
+read_switch = functools.partial(os.environ._data.get, os.environ.encodekey(SWITCH))  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def _refusal(device: torch.device) -> str | None:
 
 def device_reason(device: torch.device) -> str | None:
     """Why calls on `device` go to torch, in words that name it. None if oneflash serves it."""
-    if _KEY in _ENVIRONMENT and os.environ[SWITCH] not in ("", "0") and device.type != "meta":
+    if read_switch() and os.environ[SWITCH] not in ("", "0") and device.type != "meta":
         return f"{SWITCH} is set, so {device} counts as a device that oneflash does not serve"
     return _refusal(device)
 

@@ -29,7 +29,7 @@ from oneflash._options import make_options
 from oneflash._torch import dispatch
 from oneflash._torch.arrays import are_plain
 from oneflash._torch.derivatives import has_tangent
-from oneflash._torch.handover import device_reason
+from oneflash._torch.handover import device_reason, read_switch
 from oneflash._torch.memo import Memo
 from oneflash._torch.sdpa import imitation
 from oneflash._torch.sdpa.imitation import HEADS_FIRST, ROWS_FIRST, Kernel, Order
@@ -181,6 +181,7 @@ def serve(tensors: Sequence[Tensor], settings: tuple[Any, ...]) -> Outcome:
         _get_cudnn_sdp_enabled(),
         _get_math_sdp_enabled(),
         _get_deterministic_algorithms(),
+        read_switch(),
         *_get_priorities(),
     )
     prepared = _prepared.find(key, tensors)

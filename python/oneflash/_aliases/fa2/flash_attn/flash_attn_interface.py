@@ -18,6 +18,7 @@ from oneflash import _attention
 from oneflash._arrays import Arrays
 from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._options import _window_bounds, integer
+from oneflash._repeats import repeatable
 from oneflash._torch import direct, dispatch, dropin, handover
 from oneflash._torch.arrays import require_strided
 from oneflash._torch.derivatives import refuse_tangents
@@ -353,6 +354,7 @@ def _before_2_6(last: str = "") -> list[str]:
     return [f"causal {options} return_attn_probs {last}" for options in gained]
 
 
+@repeatable
 @also_takes(*_before_2_6())
 def flash_attn_func(
     q: Tensor,
@@ -373,6 +375,7 @@ def flash_attn_func(
     return _attend(q, k, v, *settings, return_attn_probs, s_aux)
 
 
+@repeatable
 @also_takes(*_before_2_6("block_table"))
 def flash_attn_varlen_func(
     q: Tensor,
@@ -477,6 +480,7 @@ def flash_attn_varlen_kvpacked_func(
     return _attend(q, k, v, *settings, return_attn_probs, None, packing)
 
 
+@repeatable
 @also_takes(
     "cache_batch_idx block_table softmax_scale causal window_size softcap rotary_interleaved "
     "alibi_slopes num_splits return_softmax_lse",

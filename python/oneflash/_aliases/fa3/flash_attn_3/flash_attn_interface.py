@@ -21,6 +21,7 @@ from oneflash import _attention
 from oneflash._arrays import require_torch
 from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._options import key_heads_beside
+from oneflash._repeats import repeatable
 from oneflash._torch import dropin, handover
 from oneflash._torch.dropin import maybe_contiguous, round_multiple  # noqa: F401
 from oneflash._torch.earlier_releases import (
@@ -298,6 +299,7 @@ dropin.define_operator(
 )
 
 
+@repeatable
 @also_takes(
     *_in_2025(_OPTIONS),
     f"causal window_size deterministic {_DESCALES_2024} gqa_parallel",
@@ -348,6 +350,7 @@ def flash_attn_func(
         raise
 
 
+@repeatable
 @also_takes(
     *_in_2025(_OPTIONS),
     *_in_2025(
@@ -453,6 +456,7 @@ def flash_attn_qkvpacked_func(
     )
 
 
+@repeatable
 @also_takes(
     *_in_2025(
         "v qv rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad page_table "
