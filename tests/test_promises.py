@@ -12,7 +12,7 @@ import sys
 from struct import calcsize
 
 import pytest
-from programs import ROOT, run
+from programs import ROOT, run, run_python
 
 import oneflash
 from flash_attention import FlashAttention
@@ -110,3 +110,33 @@ def test_a_program_of_the_first_release_still_runs(tmp_path):
     for name in ("liboneflash.so", "liboneflash.so.0"):  # that of a wheel, and of a CMake build
         (tmp_path / name).symlink_to(library)
     assert run(program, env=dict(os.environ, LD_LIBRARY_PATH=str(tmp_path))) == ""
+
+
+def test_appended_fields_need_only_the_table_and_the_signature(tmp_path):
+    """A scalar after a tensor, as the header may append them, reaches the struct by each route."""
+    package = tmp_path / "oneflash"
+    shutil.copytree(os.path.dirname(oneflash.__file__), package)
+    rows = 'APPENDED += [Field("odd", "i"), *_tensors("gates"), Field("shift", "d", "float")]\n'
+    for name, old, new in (
+        ("_fields.py", "class Layout:", rows + "class Layout:"),
+        ("_attention.py", "    softcap: float", "    shift: float = 0.0,\n    softcap: float"),
+        ("_attention.py", "softcap=softcap,", "softcap=softcap, shift=shift,"),
+    ):
+        (package / name).write_text((package / name).read_text().replace(old, new))
+    script = f"""
+        import struct, torch, oneflash
+        from oneflash import _abi, _fields
+        from oneflash._torch.schemas import FORWARD
+        assert _fields.ATTENTION.offsets["shift"] == {_fields.ATTENTION.size + 8 + 80}
+        schema = str(torch.ops.oneflash.forward.default._schema)
+        assert "float dropout, " in schema and "Tensor? gates=None, float shift=0" in schema
+        calls, x = [], torch.ones(1, 2, 2, 8)
+        _abi.library.oneflash_forward = lambda call: calls.append(call) or 0
+        oneflash.attention(x, x, x, shift=1.5)
+        oneflash.attention(x.numpy(), x.numpy(), x.numpy(), shift=2.5)
+        oneflash.attention(x._neg_view(), x, x, shift=3.5)  # which goes through the operator
+        torch.ops.oneflash.forward(x, x, x, *[None] * 24, False, 0, 0, 0.0, -1, -1, 0, 0.0, 0.0)
+        assert [struct.unpack("d", call[-8:])[0] for call in calls] == [1.5, 2.5, 3.5, 0.0]
+    """
+    paths = dict(PYTHONPATH=str(tmp_path), ONEFLASH_LIBRARY=str(_abi.LIBRARY_PATH))
+    run_python(script, env={**os.environ, **paths})

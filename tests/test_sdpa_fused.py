@@ -253,11 +253,8 @@ def test_a_jagged_nested_tensor(target, switched_on):
     inputs, offsets = packed_leaves(target)
 
     def jagged(*inputs):
-        nested = [torch.nested.nested_tensor_from_jagged(x, offsets.long()) for x in inputs]
-        nested = [nested[0].transpose(1, 2)] + [
-            torch.nested.nested_tensor_from_jagged(x, nested[0].offsets()).transpose(1, 2)
-            for x in inputs[1:]
-        ]
+        shared = offsets.long()
+        nested = [torch.nested.nested_tensor_from_jagged(x, shared).transpose(1, 2) for x in inputs]
         return torchs(*nested).transpose(1, 2).values()
 
     expected = step(lambda *x: oneflash.varlen_attention(*x, offsets), inputs)

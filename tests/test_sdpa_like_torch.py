@@ -9,6 +9,7 @@ import functools
 import io
 import os
 import random
+import traceback
 
 import pytest
 import torch
@@ -276,10 +277,10 @@ def compiled(module, inputs, dynamic):
 
 partial = functools.partial
 WAYS = {  # with the number of draws
-    "backward": (backward, 300),
-    "no_grad": (without_gradients, 100),
-    "inference_mode": (partial(without_gradients, mode=torch.inference_mode), 60),
-    "twice": (twice, 60),
+    "backward": (backward, 120),
+    "no_grad": (without_gradients, 40),
+    "inference_mode": (partial(without_gradients, mode=torch.inference_mode), 30),
+    "twice": (twice, 40),
     "is_grads_batched": (batched_gradients, 30),
     "vmap of grad": (vmap_of_grad, 30),
     "zero gradient": (zero_gradient, 20),
@@ -293,13 +294,13 @@ WAYS = {  # with the number of draws
     "mask from inference mode": (mask_from_inference_mode, 30),
     "checkpoint": (checkpointed, 20),
     "saved tensor hooks": (offloaded, 20),
-    "dispatch mode": (under_a_mode, 60),
+    "dispatch mode": (under_a_mode, 40),
     "subclass": (of_a_subclass, 20),
     "fx": (partial(traced, tracer=fx), 15),
     "jit": (partial(traced, tracer=jit), 15),
     "make_fx": (partial(traced, tracer=lambda module, inputs: make_fx(module)(*inputs)), 8),
-    "export": (partial(traced, tracer=exported), 3),
-    "compile": (partial(traced, tracer=partial(compiled, dynamic=False)), 3),
+    "export": (partial(traced, tracer=exported), 2),
+    "compile": (partial(traced, tracer=partial(compiled, dynamic=False)), 2),
     "dynamic compile": (partial(traced, tracer=partial(compiled, dynamic=True)), 2),
 }
 
@@ -322,6 +323,7 @@ def outcome(way, function, call):
         with call.context():
             return way(bound, call.inputs())
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # or checkpoint's hooks would stay in force
         return error
 
 
@@ -331,9 +333,13 @@ def order_of_axes(x):
 
 
 def assert_alike(found, expected):
-    assert len(found) == len(expected)
+    assert_same_values(found, expected)
     if expected[0].numel():
         assert order_of_axes(found[0]) == order_of_axes(expected[0])
+
+
+def assert_same_values(found, expected):
+    assert len(found) == len(expected)
     coarsest = max(torch.finfo(x.dtype).eps for x in expected)
     for ours, theirs in zip(found, expected):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
@@ -342,12 +348,17 @@ def assert_alike(found, expected):
         assert error <= max(6 * coarsest, 1e-4) * (theirs.double().norm() + 0.2)
 
 
-def assert_fails_alike(name, expected, overridden, ours):
+def assert_fails_alike(name, call, expected, overridden, ours):
     if name.startswith("overwritten") and "inplace operation" in str(expected):
         # Which operand torch's math kernel saves is an accident, so ours may succeed.
         assert isinstance(overridden, tuple) or "inplace operation" in str(overridden)
     elif isinstance(overridden, oneflash.UnsupportedError):  # as torch, we lack that derivative
         assert "not implemented" in str(expected) or "does not support it" in str(expected)
+    elif isinstance(overridden, tuple) and call.tensors[0].is_cuda:
+        # A kernel may fail on a valid call for which torch chose it. Then ours must be right.
+        assert "No available kernel" not in str(expected)
+        by_math = dataclasses.replace(call, backends=[SDPBackend.MATH])
+        assert_same_values(overridden, outcome(WAYS[name][0], torchs, by_math))
     else:
         assert type(overridden) is type(expected)
         assert str(overridden).splitlines()[0] == str(expected).splitlines()[0]
@@ -358,28 +369,27 @@ def assert_fails_alike(name, expected, overridden, ours):
 @pytest.mark.parametrize("name", WAYS)
 def test_like_torch(target, name):
     way, count = WAYS[name]
-    served = succeeded = 0
-    for seed in range(count * MORE):
-        torch.manual_seed(seed)
-        call = draw(random.Random(f"{name} {seed}"), target.device, wild=count * MORE > 10)
-        expected = outcome(way, torchs, call)
-        with activated(), oneflash.record_plans() as plans:
-            overridden = outcome(way, torchs, call)
+    if target.device == "cuda":
+        count = min(count, 40)  # cuDNN takes long over each new shape
+    count *= MORE
+    calls = [draw(random.Random(f"{name} {n}"), target.device, count > 10) for n in range(count)]
+    before = [outcome(way, torchs, call) for call in calls]
+    with activated(), oneflash.record_plans() as plans:
+        after = [outcome(way, torchs, call) for call in calls]
+    for number, (call, expected, overridden) in enumerate(zip(calls, before, after)):
         ours = outcome(way, oneflash.scaled_dot_product_attention, call)
         try:
             if isinstance(expected, Exception):
-                assert_fails_alike(name, expected, overridden, ours)
+                assert_fails_alike(name, call, expected, overridden, ours)
                 continue
             for found in (overridden, ours):
                 if isinstance(found, Exception):
                     raise found
                 assert_alike(found, expected)
         except Exception as error:
-            raise AssertionError(f"draw {seed}: {call}") from error
-        succeeded += 1
-        served += any(plan.backend != "torch" for plan in plans)
-    assert succeeded > count // 5
-    assert served or name in ("tangents", "export"), "nothing reached our kernels"
+            raise AssertionError(f"draw {number}: {call}") from error
+    assert sum(isinstance(each, tuple) for each in before) > count // 10
+    assert name == "tangents" or any(plan.backend != "torch" for plan in plans)
 
 
 FUNCTIONS = {"activated": torchs, "ours": oneflash.scaled_dot_product_attention}

@@ -123,7 +123,7 @@ class Call(_Struct):
         super().__init__(kind, ATTENTION, options[1:], arrays, options.heads_first)
         self.kind, self.direction = kind, direction
         self.function = f"oneflash_{direction}"
-        on_cpu = self.on_cpu = kind.device(arrays["q"])[0] == _abi.CPU
+        on_cpu = kind.device(arrays["q"])[0] == _abi.CPU
         self.is_long = on_cpu and math.prod((*arrays["q"].shape, *arrays["k"].shape)) >= _LONG
         # What the last run needed. None makes a run listen to the library.
         self.workspace_bytes = 0 if on_cpu and not self.is_long else None
@@ -173,14 +173,15 @@ class Call(_Struct):
             words[_WORKSPACE_BYTES] = size
             return address
 
-        listener = _callbacks.listen(None if self.on_cpu else allocate, plans, errors)
+        on_cpu = self.kind.device(like)[0] == _abi.CPU
+        listener = _callbacks.listen(None if on_cpu else allocate, plans, errors)
         next(listener)
         words[_WORD["user"]] = id(listener)
         hears_signals = threading.current_thread() is threading.main_thread()
         for name, is_wanted in (
-            ("allocate_workspace", not self.on_cpu),
+            ("allocate_workspace", not on_cpu),
             ("report_plan", _plans.recordings),
-            ("is_interrupted", self.on_cpu and hears_signals),
+            ("is_interrupted", on_cpu and hears_signals),
         ):
             words[_WORD[name]] = _callbacks.ADDRESSES[name] if is_wanted else 0
         status = getattr(_abi.library, self.function)(words.tobytes())

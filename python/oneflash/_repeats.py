@@ -14,7 +14,10 @@ on_torch: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any] |
 
 
 def repeatable(function: Function) -> Function:
-    """What `function` does before it attends must follow from its arguments' metadata alone."""
+    """What `function` does must follow from its scalars and its tensors' metadata alone.
+
+    It may not ask whether two arguments are one tensor.
+    """
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -92,7 +92,7 @@ def _describe(family: Family, named: dict[str, Any]) -> tuple[Options, Arrays] |
             return None
     arrays = {ours: named[name] for name, ours in _TENSORS.items() if named.get(name) is not None}
     q = arrays["q"]
-    if family.layout == "bhsd" and q.ndim != 4:
+    if q.is_meta or (family.layout == "bhsd" and q.ndim != 4):
         return None
     if q.ndim == 3 and not _HAS_REGISTRY:  # older releases shape a packed batch's lse otherwise
         return None
