@@ -171,8 +171,8 @@ def test_activation_leaves_to_torch_what_we_do_not_take(calls, activated):
 
 
 def test_activate_refuses_unknown_names():
-    with pytest.raises(ValueError, match=r"given \('fa4',\), but takes .*'fa2'"):
-        oneflash.activate("fa4")
+    with pytest.raises(ValueError, match=r"given \('fa9',\), but takes .*'fa2'"):
+        oneflash.activate("fa9")
     with pytest.raises(ValueError, match=r"given \('fa2',\), but takes .*'sdpa'"):
         oneflash.deactivate("fa2")
 
