@@ -40,10 +40,11 @@ def test_results_may_be_written_into_views(target, form):
     expected = check(q, k, v, dout=dout, causal=True)
     options = make_options(causal=True)
     arrays = dict(q=q, k=k, v=v, out=view_of(target, form, torch.full_like(q, torch.nan)))
-    (lse,) = _calls.run(TORCH, "forward", options, arrays, ("lse",))
+    (lse,) = _calls.Call(TORCH, "forward", options, arrays, ["lse"]).run(list(arrays.values()))
     for name, like in dict(dq=q, dk=k, dv=v).items():
         arrays[name] = view_of(target, form, torch.full_like(like, torch.nan))
-    _calls.run(TORCH, "backward", options, dict(arrays, lse=lse, dout=dout), ())
+    arrays.update(lse=lse, dout=dout)
+    _calls.Call(TORCH, "backward", options, arrays).run(list(arrays.values()))
     for name in ("out", "dq", "dk", "dv"):
         view = arrays[name]
         assert_same_but_for_order(view, expected[name])

@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from oneflash import _abi, _calls
+from oneflash import _abi, _calls, _without_torch
 from oneflash._arrays import Array, Arrays, is_torch, rank_of
 from oneflash._block_mask import BlockMask
 from oneflash._errors import ARGUMENT_ERRORS, reword
-from oneflash._fields import written_by
 from oneflash._kinds import kind_of, plain_kind_of
 from oneflash._options import LARGEST_INT64, LONGEST, Options, Window, integer, make_options
-from oneflash._overlap import OverlapCheck
 from oneflash._repeats import repeatable
 
 # The callers' names for the library's arguments.
@@ -67,20 +65,6 @@ def _check_mask_lengths(mask: BlockMask, q: Array, k: Array | None, heads_first:
         )
 
 
-def _attend_without_torch(options: Options, arrays: Arrays, want_lse: bool) -> Sequence[Array]:
-    kind = plain_kind_of("q", arrays["q"])
-    written = written_by("forward", arrays)
-    arrays = {name: kind.addressable(name, x, name in written) for name, x in arrays.items()}
-    if options.dropout and "rng_state" not in arrays:
-        arrays["rng_state"] = kind.draw_rng_state(arrays["q"])
-    wanted = ("lse",) if want_lse else ()
-    if "out" not in arrays:
-        return _calls.run(kind, "forward", options, arrays, ("out", *wanted))
-    call = _calls.Call(kind, "forward", options, arrays, wanted)
-    OverlapCheck(kind, arrays)(list(arrays.values()))
-    return arrays["out"], *call.run(list(arrays.values()))
-
-
 def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = False) -> Any:
     q = arrays["q"]
     try:
@@ -89,7 +73,7 @@ def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = 
 
             result = dispatch.attend(options, dispatch.autocast(arrays, is_cache), return_lse)
         else:
-            result = _attend_without_torch(options, arrays, return_lse)
+            result = _without_torch.attend(options, arrays, return_lse)
     except ARGUMENT_ERRORS as error:
         reword(error, _CACHE_NAMES if is_cache else _NAMES)
         raise

@@ -199,12 +199,6 @@ class Call(_Struct):
         _abi.fail(status, _FOLLOW_LAYOUT if self.heads_first else ())
 
 
-def run(
-    kind: ArrayKind, direction: str, options: Options, arrays: Arrays, wanted: Sequence[str] = ()
-) -> list[Array]:
-    return Call(kind, direction, options, arrays, wanted).run(list(arrays.values()))
-
-
 def pack(kind: ArrayKind, options: Options, arrays: Arrays) -> bytes:
     """The oneflash_attention of a call whose results are among `arrays`."""
     return Call(kind, "forward", options, arrays).on(kind.device(arrays["q"]))

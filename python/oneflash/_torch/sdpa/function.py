@@ -18,6 +18,7 @@ from oneflash._torch.sdpa import serving
 from oneflash._torch.sdpa.serving import Settings
 from oneflash._torch.sdpa.shapes import NAMES
 
+_COMPILER_SEES_TRANSFORMS = torch.__version__ >= "2.11"  # as far as is known
 _NAMES = {
     "q": "query",
     "k": "key",
@@ -131,7 +132,10 @@ def call(
         return _attend(tensors, settings, False)
     if any(map(serving.is_foreign, tensors)):
         return _call_torch(tensors, Settings(*settings))
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling():
+        if _COMPILER_SEES_TRANSFORMS and torch._C._are_functorch_transforms_active():
+            return _call_torch(tensors, Settings(*settings))
+    elif torch._C._are_functorch_transforms_active():
         return _hand_over("a torch.func transform is at work", tensors, Settings(*settings))
     return _operator(query, key, value, mask, *settings[:5])
 
