@@ -18,7 +18,7 @@ from torch._C import (
     _get_math_sdp_enabled,
     _get_mem_efficient_sdp_enabled,
 )
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import _disable_current_modes
@@ -78,7 +78,7 @@ def is_foreign(tensor: Tensor) -> bool:
 
 
 def hand_over(reason: str, query: Tensor, call: Callable[[], Tensor]) -> Tensor:
-    is_recorded = _plans.recordings and not (is_fake(query) or query.is_meta)
+    is_recorded = _plans.recordings and not (isinstance(query, _STAND_INS) or query.is_meta)
     return _plans.hand_over(reason, call) if is_recorded else call()
 
 
@@ -240,7 +240,7 @@ def serve_traced(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
         return reason
     if any(map(has_tangent, tensors)):
         return "a tensor has a tangent"
-    if any(map(is_fake, tensors)):
+    if any(isinstance(tensor, _STAND_INS) for tensor in tensors):
         order = _torchs_fake_order(tensors, settings)
     else:
         with _disable_current_modes():
