@@ -215,8 +215,10 @@ def test_one_past_a_limit(monkeypatch, way, case):
         oneflash.attention(**{**arguments, name: blank(*shape)})
 
 
-@pytest.mark.parametrize("way", ["fa2", "sdpa"])
-@pytest.mark.parametrize("share", [-0.1, 1.0, math.nan])
+@pytest.mark.parametrize(
+    "way,share",
+    [("fa2", 1.0), *((way, x) for way in ("fa2", "sdpa") for x in (-0.1, 1.5, math.nan))],
+)
 def test_dropout_outside_its_range(monkeypatch, way, share):
     go_through(way, monkeypatch)
     with pytest.raises(ValueError, match=f"dropout_p is {share:g}"):

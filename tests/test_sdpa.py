@@ -170,6 +170,26 @@ def test_activation_leaves_to_torch_what_we_do_not_take(calls, activated):
     assert not calls
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch.compile may not see the transform")
+@pytest.mark.unguarded
+@pytest.mark.large
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("function", [torchs, ours], ids=["activated", "ours"])
+def test_a_compiled_transform(target, activated, function):
+    def gradient(x, function=function):
+        return torch.func.grad(lambda x: function(x, x, x).square().sum())(x)
+
+    x = target.randn(2, 9, 8, dtype=FP32).clone()
+    compiled = torch.compile(gradient, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        compiled(x), gradient(x.double(), torchs).float(), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_a_dropout_of_one_gives_zeros_as_in_torch():
+    assert not ours(*torch.ones(3, 1, 4, 2, 8), dropout_p=1.0).any()
+
+
 def test_activate_refuses_unknown_names():
     with pytest.raises(ValueError, match=r"given \('fa9',\), but takes .*'fa2'"):
         oneflash.activate("fa9")

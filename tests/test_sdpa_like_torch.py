@@ -418,18 +418,6 @@ def test_a_gradient_penalty_under_the_math_kernel(target, function):
             assert_alike(twice(function, [x, x.detach(), x.detach()]), expected)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="torch.compile may not see the transform")
-@each_function
-def test_a_compiled_transform(target, function):
-    def gradient(x, function=function):
-        return torch.func.grad(lambda x: function(x, x, x).square().sum())(x)
-
-    x = target.randn(2, 9, 8, dtype=FP32).clone()
-    expected = gradient(x, torchs)
-    with activated():
-        assert_alike([compiled(gradient, x, dynamic=False)(x)], [expected])
-
-
 class Selecting(torch.nn.Module):
     """The number of keys depends on data."""
 
