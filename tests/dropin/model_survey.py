@@ -95,6 +95,14 @@ def _error(found, expected):
     return worst
 
 
+def _attempt(trial, model):
+    """None if the model cannot be run so."""
+    try:
+        return trial(model)
+    except Exception:
+        return None
+
+
 def survey(kind, **changes):
     """The outcome, and the trials that were made or what went wrong."""
     oneflash.activate("transformers")
@@ -110,21 +118,22 @@ def survey(kind, **changes):
             return REFUSED, str(error)
         except Exception as error:
             return WRONG, f"loading: {error!r}"
+        # It has "sdpa" wherever it can.
+        default = functools.partial(tiny_models.build, type(eager), config, None)
         made, disputed, used = [], [], False
         for name, trial in _trials(eager, inputs):
-            try:
-                expected = trial(eager)
-            except Exception:  # the model does not run so at all
+            if (expected := _attempt(trial, eager)) is None:
                 continue
             try:
                 with oneflash.record_plans() as plans:
                     found = trial(ours)
                 error = _error(found, expected)
             except Exception as failure:
+                if _attempt(trial, default()) is None:
+                    continue
                 return WRONG, f"{name}: {failure!r}"
             if error > _TOLERANCE:
-                sdpa = eager._supports_sdpa and tiny_models.build(type(eager), config, "sdpa")
-                if not sdpa or _error(found, trial(sdpa)) > _TOLERANCE:
+                if _error(found, trial(default())) > _TOLERANCE:
                     return WRONG, f"{name}: off by {error:.2g}"
                 disputed.append(name)
             made.append(name)

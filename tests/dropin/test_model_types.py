@@ -19,7 +19,7 @@ from oneflash._torch.transformers.attend import onefa_attention  # noqa: E402
 OWN_ATTENTION = """bloom mpnet gpt_neox_japanese longformer xglm mvp convbert ibert megatron-bert
     roformer nystromformer tapas big_bird mpt gpt_neo"""
 ON_ONEFLASH = """bigbird_pegasus deepseek_v4 deepseek_v32 gpt_oss inkling2_text align_text_model
-    colpali doge phi4_multimodal_vision"""
+    colpali doge phi4_multimodal_vision pp_formulanet"""
 SPARSE = dict(num_hidden_layers=2, layer_types=["minimax_m3_sparse"] * 2, index_block_size=4)
 
 

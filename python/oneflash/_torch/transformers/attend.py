@@ -103,11 +103,13 @@ def onefa_attention(
     causal = mask is None and queries > 1 and _is_causal_without_mask(module, is_causal)
     compact = None
     if isinstance(mask, CompactMask):
-        band = mask.band
-        if mask.is_edited or mask.shape != (query.shape[0], 1, queries, keys):
+        band, is_intact = mask.band, not mask.is_edited
+        if is_intact and mask.is_full_or_causal and not band.causal:
+            mask = None  # as eager's is, so its shape does not matter
+        elif not is_intact or mask.shape != (query.shape[0], 1, queries, keys):
             mask = mask.view(mask.shape)  # its dense form
-        elif mask.is_full_or_causal and (band.top_left or queries == keys or not band.causal):
-            mask, causal = None, band.causal
+        elif mask.is_full_or_causal and (band.top_left or queries == keys):
+            mask, causal = None, True
         else:
             compact = mask
     is_plain = mask is bias is s_aux is sinks is indices is head_mask is None and softcap is None
