@@ -22,7 +22,7 @@ RUN = PYTHONPATH="$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH}" ONEFLASH_LIBRAR
 CONFIGURE := cmake -S . -B $(BUILD) --log-level=WARNING "-DONEFLASH_CUDA_ARCHITECTURES=$(ARCHITECTURES)"
 COMPILE := cmake --build $(BUILD) --parallel $(JOBS)
 
-.PHONY: demo test test-emulated test-models lint sanitize sanitize-address sanitize-thread fuzz library wheels
+.PHONY: demo test test-emulated test-models lint sanitize sanitize-address sanitize-thread fuzz library refit wheels
 .PHONY: fatbins release reproduce test-foreign compat clean
 
 demo: library $(if $(shell command -v nvidia-smi),$(call needs,bench))
@@ -80,6 +80,11 @@ fuzz: $(call needs,build)
 	cd $(BUILD)-address/tests/fuzz && mkdir -p corpus && \
 	  ./oneflash_fuzz corpus -max_total_time=$(FUZZ_SECONDS) -max_len=512 -len_control=0 \
 	    -entropic_scale_per_exec_time=1 -timeout=60
+
+# On a GPU: measures the constants of src/plan/tuning.h anew.
+refit: library $(call needs,bench)
+	$(RUN) tools/refit.py
+	clang-format -i src/plan/tuning.h
 
 # For this machine. The alias wheels suit any.
 wheels: $(call needs,build)

@@ -69,12 +69,19 @@ def _against_plain(name, got, exact, plain, factor, allowance=0.0):
     assert_within(name, got, rounded.where(~ties, got), bound, f"({factor} x the plain error)")
 
 
+def assert_lse(lse, exact, dtype):
+    """Its error is that of a merge's weight. A large lse also has the rounding of its scores."""
+    bound = {BF16: 0.01, FP16: 2 * EPS[FP16], FP32: 2 * EPS[FP32]}[dtype]
+    rounding = 2.0**-20 * exact.nan_to_num(0, 0, 0).abs()
+    assert_within("lse", lse, exact, (bound + rounding).clamp(max=0.01))
+
+
 def assert_output(out, lse, exact, plain=None, factor=2, fp8=False):
     """`exact` is the reference's (out, lse), and `plain` its out at the input's precision."""
     exact_out, exact_lse = (x.detach() for x in exact)
     if lse is not None:
         assert lse.dtype == FP32
-        assert_within("lse", lse, exact_lse, 0.01)
+        assert_lse(lse, exact_lse, out.dtype)
     if fp8:
         # Rounding each probability to three bits of mantissa costs 2.6% on average.
         assert (out.double() - exact_out).norm() <= 0.04 * exact_out.norm()
@@ -136,15 +143,26 @@ def _run(function, inputs, offsets, options, cotangents=None, dtype=None):
     return results, gradients
 
 
-def check(q, k, v, *offsets, backward=True, normal=True, dout=None, through_lse=False, **options):
+def check(
+    q,
+    k,
+    v,
+    *offsets,
+    backward=True,
+    normal=True,
+    dout=None,
+    through_lse=False,
+    learned=("bias", "sinks"),
+    **options,
+):
     """Checks one call, packed if `offsets` are given. Returns out, lse and the gradients by name.
 
     `normal=False` is for inputs that are not standard normal, where only FlashAttention's own
-    bound applies to gradients.
+    bound applies to gradients. Only the options in `learned` get gradients.
     """
     entry = "varlen_attention" if offsets else "attention"
     inputs = dict(q=q, k=k, v=v)
-    inputs.update({name: options[name] for name in ("bias", "sinks") if name in options})
+    inputs.update({name: options[name] for name in learned if name in options})
     if options.get("dropout"):
         options.setdefault("rng_state", torch.randint(2**62, (2,), device=q.device))
     cotangents = [] if backward else None

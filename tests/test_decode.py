@@ -4,17 +4,29 @@ import random
 
 import pytest
 import torch
-from checks import BF16, FP16, assert_same_bits, cases, check_cache
+from checks import BF16, CAUSAL, FP16, assert_same_bits, cases, check_cache
 from inputs import FORMS, make_cache, new_keys, view_of
+from plans import candidate, check_plans, launches, plans_of
 
 import oneflash
+
+
+def check_decode(target, *arguments, **options):
+    def is_decode(plan):
+        return not has_decode(target) or launches(plan, "decode")
+
+    check_plans(is_decode, check_cache, *arguments, **options, most=1)
+
+
+def has_decode(target):
+    return target.backend in ("", "mma") and target.has_ampere_instructions()
 
 
 @cases("kv_heads,dim", [(1, 128), (2, 64), (3, 72), (8, 64)])
 def test_one_sequence_in_many_parts(target, kv_heads, dim):
     length = 12000 // kv_heads
     cache, _ = make_cache(target, [length], length + 9, kv_heads=kv_heads, dim=dim)
-    check_cache(target.randn(1, 1, 3 * kv_heads, dim), *cache)
+    check_decode(target, target.randn(1, 1, 3 * kv_heads, dim), *cache)
 
 
 @cases("seed", range(6))
@@ -27,18 +39,47 @@ def test_ragged_batches(target, seed):
     cache, options = make_cache(target, lengths, 910, page, 1, 64, dtype, room=queries)
     options.update(new_keys(target, batch, queries, 1, 64, dtype=dtype))
     q = target.randn(batch, queries, group, 64, dtype=dtype)
-    check_cache(q, *cache, causal=True, window=draw.choice([None, (300, 0)]), **options)
+    check_decode(target, q, *cache, causal=True, window=draw.choice([None, (300, 0)]), **options)
 
 
 @cases("dim", [64, 128])
 def test_an_index_that_changes_nothing_changes_no_bit(target, dim):
     cache, _ = make_cache(target, [700, 3, 450], 700, dim=dim)
     q = target.randn(3, 2, 8, dim)
-    plain = oneflash.cache_attention(q, *cache, causal=True)
-    indexed = oneflash.cache_attention(
-        q, *cache, causal=True, cache_batch_idx=target.ints([0, 1, 2])
-    )
+    with candidate(0):  # decode is offered first
+        plain = oneflash.cache_attention(q, *cache, causal=True)
+        indexed = oneflash.cache_attention(
+            q, *cache, causal=True, cache_batch_idx=target.ints([0, 1, 2])
+        )
     assert_same_bits("out", indexed, plain)
+
+
+@CAUSAL
+@cases("shape", [(2, 1, 1, 700), (1, 6, 3, 700), (2, 6, 1, 700), (1, 1, 3, 1)])
+@cases("name", ["mask", "bias"])
+def test_masks_and_biases(target, name, shape, causal):
+    cache, _ = make_cache(target, [700, 450], 700, dim=64)
+    values = target.randn(*shape)
+    option = {name: values > -0.5 if name == "mask" else values}
+    check_decode(target, target.randn(2, 3, 6, 64), *cache, causal=causal, **option)
+
+
+def test_keys_that_a_mask_hides_are_not_read(target):
+    if not has_decode(target):
+        pytest.skip("other kernels read whole blocks")
+    q, k, v = target.qkv(2, 1, 900, 4, 2, 128)
+    mask = torch.zeros(2, 1, 1, 900, dtype=torch.bool, device=target.device)
+    mask[0, ..., :77] = mask[1, ..., 500:] = True
+    hidden = ~mask.view(2, 900, 1, 1)
+    spoiled = [x.masked_fill(hidden, torch.nan) for x in (k, v)]
+    with candidate(0):
+        (plan,) = plans_of(lambda: oneflash.attention(q, k, v, mask=mask))
+        assert launches(plan, "decode")
+        assert_same_bits(
+            "out",
+            oneflash.attention(q, *spoiled, mask=mask),
+            oneflash.attention(q, k, v, mask=mask),
+        )
 
 
 @cases("form", FORMS)
@@ -47,7 +88,9 @@ def test_new_keys_in_any_layout(target, name, form):
     k_cache, v_cache = target.randn(2, 400, 2, 128), target.randn(2, 400, 2, 40)
     new = dict(k=target.randn(2, 2, 2, 128), v=target.randn(2, 2, 2, 40))
     new[name] = view_of(target, form, new[name])
-    check_cache(target.randn(2, 2, 4, 128), k_cache, v_cache, target.ints([398, 63]), **new)
+    check_decode(
+        target, target.randn(2, 2, 4, 128), k_cache, v_cache, target.ints([398, 63]), **new
+    )
     assert torch.equal(v_cache[1, 63:65], new["v"][1])
 
 

@@ -100,6 +100,34 @@ def test_a_side_stream_with_inputs_still_being_computed(target):
 
 
 @pytest.mark.cuda
+@pytest.mark.per_device
+@pytest.mark.skipif(not hasattr(torch.cuda, "GreenContext"), reason="needs torch 2.10")
+def test_a_green_context_with_inputs_still_being_computed(target):
+    run_python("""
+        import torch, oneflash
+        q, k, v = torch.randn(3, 2, 2000, 8, 128, device="cuda", dtype=torch.bfloat16)
+        late = torch.full_like(v, torch.nan)
+        q.requires_grad_()
+
+        def results(v):
+            out = oneflash.attention(q, k, v, causal=True)
+            return out, *torch.autograd.grad(out, q, k), oneflash.attention(q[:, :1], k, v)
+
+        expected = results(v)
+        torch.cuda.synchronize()
+        context = torch.cuda.GreenContext.create(32, 0)
+        torch.autograd.set_multithreading_enabled(False)  # its own thread has the primary context
+        context.set_context()
+        for _ in range(3):  # the first waits, to load its kernels
+            late.fill_(torch.nan)
+            torch.cuda._sleep(100_000_000)
+            torch.testing.assert_close(results(late.copy_(v)), expected, atol=1e-2, rtol=2**-7)
+        context.pop_context()
+        torch.testing.assert_close(results(v), expected, atol=1e-2, rtol=2**-7)
+    """)
+
+
+@pytest.mark.cuda
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_gpu_than_the_current_one(target):
     inputs = target.qkv(1, 200, 200, 2, 2, 64)

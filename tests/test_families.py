@@ -1,8 +1,13 @@
 """Small calls that together reach every family of GPU kernels, few enough for a sanitizer."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 from checks import BF16, FP8, FP16, FP32, assert_within, cases, check, check_cache
+from inputs import make_cache
+from plans import check_plans, launches
 
 import oneflash
 from oneflash._torch.arrays import TORCH
@@ -29,8 +34,14 @@ def shared_bias(target):
     check(*target.qkv(2, 70, 96, 1, 1, 64), bias=target.randn(1, 1, 70, 96))
 
 
+def padding_bias(target):
+    bias = (target.ints([list(range(300))]) > 200) * -1e38
+    check(*target.qkv(1, 70, 300, 2, 1, 64), bias=bias, learned=())
+
+
 def fused(target):
-    check(*target.qkv(1, 260, 2050, 1, 1, 64))
+    inputs = target.qkv(1, 260, 300, 2, 1, 64, dtype=FP16)
+    check_plans(lambda plan: launches(plan, "sm90_fused"), check, *inputs)
 
 
 def many_heads(target):
@@ -40,7 +51,27 @@ def many_heads(target):
 
 
 def one_key_head(target):
-    check(*target.qkv(1, 300, 100, 6, 1, 64))
+    check_plans(
+        lambda plan: plan.gqa_splits == 6, check, *target.qkv(1, 300, 100, 6, 1, 64), most=1
+    )
+
+
+def split_keys(target):
+    def is_split(plan):
+        return plan.packed_heads > 1 and plan.splits != 1
+
+    inputs = target.qkv(1, 9, 1100, 3, 1, 64, dtype=FP16)
+    check_plans(is_split, check, *inputs, backward=False, most=1)
+    cache, where = make_cache(target, [1100, 9], 1100, 1, 1, 64)
+    check_plans(is_split, check_cache, target.randn(2, 9, 3, 64), *cache, **where, most=1)
+
+
+def mma_kernels(target):
+    for family, dtype in itertools.product(("mma_short", "mma_f"), (BF16, FP16)):
+        for backward in (False, True):
+            inputs = target.qkv(1, 20, 20, 1, 1, 32, dtype=dtype)
+            check_plans(partial(launches, text=family), check, *inputs, backward=backward, most=1)
+    check(*target.qkv(1, 20, 20, 1, 1, 32, dtype=FP32))
 
 
 def widening_fp8(target):
@@ -51,10 +82,19 @@ def carrying_fp8(target):
     check(*target.qkv(1, 70, 2100, 1, 1, 256, dtype=FP8), backward=False)
 
 
-def appending(target, queries=1, **options):
-    q, k, v = target.qkv(2, queries, 600, 4, 2, 64)
-    _, new_k, new_v = target.qkv(2, 1, queries, 4, 2, 64)
-    check_cache(q, k, v, target.ints([500, 3]), k=new_k, v=new_v, **options)
+def appending(target, family, queries=1, dtype=BF16, **options):
+    q, k, v = target.qkv(2, queries, 600, 4, 2, 64, dtype=dtype)
+    _, options["k"], options["v"] = target.qkv(2, 1, queries, 4, 2, 64, dtype=dtype)
+    arguments = q, k, v, target.ints([500, 3])
+    check_plans(partial(launches, text=family), check_cache, *arguments, **options, most=1)
+
+
+def decoding(target):
+    for dtype in (BF16, FP16):
+        appending(target, "decode", dtype=dtype)
+    appending(target, "decode", softcap=9.0, mask=target.randn(1, 600) > -1)
+    q, k, v = target.qkv(1, 1, 70, 2, 1, 64, 512)
+    check_cache(q, k, v, None, qv=target.randn(1, 1, 2, 512))
 
 
 def merging(target):
@@ -68,18 +108,21 @@ def merging(target):
 CALLS = {
     "sm90": ("sm90", 90, small),
     "sm90 bias": ("sm90", 90, shared_bias),
+    "sm90 padding bias": ("sm90", 90, padding_bias),
     "sm90 fused": ("sm90", 90, fused),
     "sm90 many heads": ("sm90", 90, many_heads),
     "sm90 group parts": ("sm90", 90, one_key_head),
+    "sm90 split keys": ("sm90", 90, split_keys),
+    "mma split keys": ("mma", 80, split_keys),
+    "mma short and fused": ("mma", 80, mma_kernels),
     "sm90 fp8": ("sm90", 90, widening_fp8),
     "sm90 wide fp8": ("sm90", 90, carrying_fp8),
     "mma packed": ("mma", 80, packed),
     "mma options": ("mma", 86, with_options),
     "mma wide": ("mma", 75, lambda target: small(target, 264)),
     "simt": ("simt", 70, capped_bias),
-    "decode": ("", 90, appending),
-    "decode options": ("", 90, lambda target: appending(target, softcap=9.0)),
-    "append": ("", 90, lambda target: appending(target, 40)),
+    "decode": ("", 90, decoding),
+    "append": ("", 90, lambda target: appending(target, "append", 40)),
     "merge": ("", 90, merging),
 }
 

@@ -3,7 +3,10 @@
 import pytest
 import torch
 from checks import CAUSAL, FP16, cases, check, results_of
+from plans import candidate, check_plans, launches
 from test_indices import refused_or_run
+
+import oneflash
 
 
 @pytest.fixture(autouse=True)
@@ -12,19 +15,34 @@ def _where_it_repays(target):
         pytest.skip("other back ends take no new path here, and are slow to emulate")
 
 
+def check_fused(target, *arguments, **options):
+    def is_fused(plan):
+        return target.backend != "sm90" or launches(plan, "sm90_fused")
+
+    check_plans(
+        is_fused, check, *arguments, **options, most=None if target.backend == "sm90" else 1
+    )
+
+
 @cases("dim", [40, 64, 72, 128])
 def test_head_sizes(target, dim):
-    check(*target.qkv(1, 270, 1450, 2, 2, dim, dtype=FP16))
+    check_fused(target, *target.qkv(1, 270, 1450, 2, 2, dim, dtype=FP16))
+
+
+@CAUSAL
+@cases("dim", [56, 96, 128])
+def test_each_split_of_a_group(target, dim, causal):
+    check_fused(target, *target.qkv(1, 260, 200, 6, 1, dim), causal=causal)
 
 
 def test_sequences_without_queries_or_keys(target):
     offsets = target.offsets([500, 0, 200, 330]), target.offsets([1000, 4000, 0, 700])
-    check(*target.qkv(None, 1030, 5700, 2, 1, 64), *offsets)
+    check_fused(target, *target.qkv(None, 1030, 5700, 2, 1, 64), *offsets)
 
 
 def test_rows_that_are_not_in_use(target):
     used = dict(seqused_q=target.ints([65, 260, 0]), seqused_k=target.ints([1600, 129, 700]))
-    check(*target.qkv(3, 260, 1600, 2, 2, 128), causal=True, **used)
+    check_fused(target, *target.qkv(3, 260, 1600, 2, 2, 128), causal=True, **used)
 
 
 @cases("side", ["cu_seqlens_q", "cu_seqlens_k"])
@@ -37,7 +55,9 @@ def test_bad_offsets_give_nan(target, monkeypatch, side, overlap):
     offsets[side] = [0, end, end, 0, 0, end] if overlap else [*start, end + 1]
     arguments = (*inputs, *map(target.ints, offsets.values()))
     dout = torch.randn_like(inputs[0])
-    found = refused_or_run(target, monkeypatch, side, lambda: results_of(*arguments, dout=dout))
+    with candidate(0), oneflash.record_plans() as plans:  # the fused kernel is offered first
+        found = refused_or_run(target, monkeypatch, side, lambda: results_of(*arguments, dout=dout))
+    assert target.backend != "sm90" or any(launches(plan, "sm90_fused") for plan in plans)
     if found is not None:
         assert found["dq" if side == "cu_seqlens_q" else "dk"][-1].isnan().all()
         assert overlap or found["dq"][:9].isfinite().all()
@@ -47,4 +67,4 @@ def test_bad_offsets_give_nan(target, monkeypatch, side, overlap):
 @CAUSAL
 @cases("dim", [64, 96, 128])
 def test_several_tiles_for_every_block(target, dim, causal):
-    check(*target.qkv(5, 1000, 2100, 16, 8, dim), causal=causal)
+    check_fused(target, *target.qkv(5, 1000, 2100, 16, 8, dim), causal=causal)

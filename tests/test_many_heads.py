@@ -3,6 +3,7 @@
 import pytest
 import torch
 from checks import BF16, CAUSAL, FP8, FP16, assert_same_bits, cases, check, results_of
+from plans import check_plans, depends, launches
 
 
 @pytest.fixture
@@ -13,33 +14,56 @@ def batch(target):
     return 2 if target.chip else 40
 
 
+def runs_beside(first, reader):
+    return lambda plan: (
+        launches(plan, first) and launches(plan, reader) and depends(plan, "late_portion")
+    )
+
+
+def makes_delta(plan):
+    return launches(plan, "sm90_backward") and not launches(plan, "delta")
+
+
 @CAUSAL
 def test_delta_beside_the_kernel_of_dq(target, batch, causal):
-    check(*target.qkv(batch, 130, 900, 8, 4, 136), causal=causal, through_lse=True)
+    inputs = target.qkv(batch, 130, 900 if target.chip else 1500, 8, 4, 136)
+    wanted = runs_beside("delta", "sm90_backward")
+    check_plans(wanted, check, *inputs, causal=causal, through_lse=True, most=1)
 
 
 @CAUSAL
 def test_delta_beside_the_fused_kernel(target, batch, causal):
-    queries = 270 if target.chip else 720  # so that the heads make several sections of L2
-    check(*target.qkv(batch, queries, 1400, 4, 4, 64), causal=causal)
+    queries = 270 if target.chip else 1400  # so that the heads make several sections of L2
+    inputs = target.qkv(
+        batch,
+        queries,
+        1400 if target.chip else 2000,
+        4 if target.chip else 8,
+        4 if target.chip else 8,
+        64,
+    )
+    check_plans(runs_beside("delta", "sm90_fused"), check, *inputs, causal=causal)
 
 
 @CAUSAL
 @cases("dim, dtype", [(56, BF16), (96, FP16), (128, BF16)])
 def test_delta_within_the_kernel_of_dq(target, batch, dim, dtype, causal):
-    check(*target.qkv(batch, 250, 140, 8, 4, dim, dtype=dtype), causal=causal, through_lse=True)
+    inputs = target.qkv(batch, 250, 140, 8, 4, dim, dtype=dtype)
+    check_plans(makes_delta, check, *inputs, causal=causal, through_lse=True, most=1)
 
 
 def test_the_same_when_packed(target, batch):
     lengths = [0, 40, 470, 129] * (batch // 2)
-    offsets = target.offsets(lengths)
-    check(*target.qkv(None, sum(lengths) + 9, sum(lengths) + 9, 8, 8, 128), offsets, causal=True)
+    inputs = target.qkv(None, sum(lengths) + 9, sum(lengths) + 9, 8, 8, 128)
+    check_plans(makes_delta, check, *inputs, target.offsets(lengths), causal=True)
 
 
 @cases("dim, causal", [(48, False), (128, True), (256, False)])
 def test_copying_fp8_values_beside_the_forward(target, batch, dim, causal):
-    keys = 700 if target.chip else 2100
-    check(*target.qkv(batch, 330, keys, 8, 1, dim, dtype=FP8), causal=causal, backward=False)
+    keys = 700 if target.chip else 4200
+    inputs = target.qkv(batch, 330, keys, 8, 1, dim, dtype=FP8)
+    wanted = runs_beside("_values", "sm90_forward")
+    check_plans(wanted, check, *inputs, causal=causal, backward=False)
 
 
 def test_no_fp8_values_to_copy(target, batch):

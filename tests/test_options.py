@@ -4,7 +4,18 @@ import math
 
 import pytest
 import torch
-from checks import BF16, CAUSAL, FP8, FP16, FP32, assert_same_bits, cases, check, results_of
+from checks import (
+    BF16,
+    CAUSAL,
+    FP8,
+    FP16,
+    FP32,
+    assert_same_bits,
+    assert_within,
+    cases,
+    check,
+    results_of,
+)
 from inputs import OPTIONS, make_option
 
 import oneflash
@@ -73,6 +84,26 @@ SHAPES = [(QUERIES, KEYS), (HEADS, QUERIES, KEYS), (BATCH, 1, 1, KEYS), (BATCH, 
 def test_bias_broadcasts(target, shape, dtype):
     inputs = target.qkv(BATCH, QUERIES, KEYS, HEADS, 2, 64)
     check(*inputs, bias=target.randn(*shape, dtype=dtype), causal=True)
+
+
+@cases("dim, heads, dtype", [(64, 1, BF16), (128, HEADS, FP16), (256, 1, FP32)])
+@cases("causal", [False, True])
+def test_a_per_key_bias_that_pads_whole_tiles(target, dim, heads, dtype, causal):
+    bias = torch.zeros(3, heads, 1, 700, dtype=dtype, device=target.device)
+    bias[0, ..., 290:] = bias[1, -1, :, :400] = torch.finfo(dtype).min
+    bias[1, 0, :, 500:650] = target.randn(150, dtype=dtype)
+    bias[2, ..., :690] = -math.inf
+    inputs = target.qkv(3, 150, 700, HEADS, 2, dim)
+    check(*inputs, bias=bias, causal=causal, learned=())
+
+
+def test_padding_still_counts_for_a_query_that_sees_nothing_else(target):
+    q, k, v = target.qkv(2, 300, 300, 1, 1, 64)
+    bias = torch.full((2, 1, 1, 300), torch.finfo(FP32).min, device=target.device)
+    bias[0, ..., 280:] = 0
+    assert_within("out", oneflash.attention(q, k, v, bias=bias)[1, 0], v[1].float().mean(0), 0.01)
+    out = oneflash.attention(q, k, v, bias=bias, causal=True)
+    assert_within("out", out[:, 199], v[:, :200].float().mean(1), 0.01)
 
 
 def test_bias_may_be_strided_and_hold_minus_infinity(target):

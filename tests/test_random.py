@@ -12,10 +12,20 @@ import hypothesis
 import pytest
 import reference
 import torch
-from checks import BF16, EPS, FP16, FP32, assert_output, assert_within, reference_options
+from checks import (
+    BF16,
+    EPS,
+    FP16,
+    FP32,
+    assert_lse,
+    assert_output,
+    assert_within,
+    reference_options,
+)
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 from inputs import FORMS, OPTIONS, make_cache, make_option, new_keys, rotary, view_of
+from plans import candidate
 
 import oneflash
 
@@ -42,6 +52,7 @@ SHAPE = st.fixed_dictionaries(
         group=st.sampled_from([1, 1, 2, 3, 4, 7]),
         lengths=st.lists(st.tuples(LENGTH, LENGTH), min_size=1, max_size=3),
         seed=st.integers(0, 2**31),
+        plan=st.just("") | st.integers(0, 60),
     )
 )
 POSITIONAL = st.fixed_dictionaries(
@@ -67,7 +78,8 @@ def explore(target, guards, shard, trial, **strategies):
         shape = dict(shape)
         torch.manual_seed(shape.pop("seed"))
         try:
-            trial(target, **shape, **drawn)
+            with candidate(shape.pop("plan")):
+                trial(target, **shape, **drawn)
             served.append(True)
         except oneflash.UnsupportedError:
             if not target.may_refuse:
@@ -86,7 +98,7 @@ def assert_results(out, lse, exact, v):
     else:
         size = max(x.nan_to_num().abs().max().item() if x.numel() else 0 for x in (exact[0], v))
         assert_within("out", out, exact[0], 3 * EPS[out.dtype] * size)
-        assert_within("lse", lse, exact[1], 0.01)
+        assert_lse(lse, exact[1], out.dtype)
 
 
 def both_passes(
@@ -183,8 +195,10 @@ def cached(
     positional,
     names,
     num_splits,
+    stretch,
 ):
     counts, filled = zip(*lengths)
+    filled = [length * stretch for length in filled]
     batch, heads, capacity = len(lengths), kv_heads * group, max(filled) + 300
     options = dict(positional, num_splits=num_splits)
     lead = (batch, queries)
@@ -201,8 +215,9 @@ def cached(
         options.pop("chunk", None)
         turned = min(value_dim or dim, dim) // 2 * 2 or 2
         options.update(rotary(target, capacity, turned, dtype), rotary_interleaved=step == "pairs")
+    reach = -(-capacity // page) * page if page else capacity
     for name in sorted(names):
-        options.update(make_option(target, name, batch, 0, 0, heads))
+        options.update(make_option(target, name, batch, queries or 300, reach, heads))
     copies = [cache.clone() for cache in caches]
     out, lse = oneflash.cache_attention(
         q, *caches, cache_seqlens, return_lse=True, **where, **options
@@ -227,9 +242,12 @@ def test_caches(target, guards, shard):
         shard,
         cached,
         page=st.none() | st.sampled_from([16, 64, 256]) | st.integers(1, 300),
-        queries=st.just(1) | st.integers(1, 6) | st.none(),
+        queries=st.just(1) | st.integers(1, 6) | st.integers(7, 80) | st.none(),
         step=st.sampled_from(["read", "append", "halves", "pairs"]),
         positional=POSITIONAL,
-        names=st.sets(st.sampled_from(["softcap", "alibi", "batch_alibi", "sinks"]), max_size=2),
+        names=st.sets(
+            st.sampled_from("softcap alibi batch_alibi sinks bias mask".split()), max_size=2
+        ),
         num_splits=st.sampled_from([0, 0, 1, 3]),
+        stretch=st.sampled_from([1, 1, 6]),  # so that keys are worth splitting
     )

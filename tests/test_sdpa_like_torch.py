@@ -86,8 +86,11 @@ class Draw:
 def draw(rng, device, wild):
     """With `wild`, some calls are wrong, or beyond our kernels."""
 
+    oddities = []
+
     def rarely():
-        return wild and rng.random() < 0.03
+        oddities.append(wild and rng.random() < 0.03)
+        return oddities[-1]
 
     leading = rng.choice([(2, 4)] * 8 + [(1, 4), (3, 1), (), (3,), (2, 3, 2)])
     queries, keys = rng.choice([(1, 9), (7, 7), (7, 7), (5, 19), (19, 5), (40, 40)])
@@ -125,6 +128,8 @@ def draw(rng, device, wild):
     learned[3:] = [wish and rng.random() < 0.3 for wish in learned[3:]]
     choices = [[]] * 12 + [[SDPBackend.MATH]] * 2 + [[each, SDPBackend.MATH] for each in FUSED]
     backends = rng.choice(choices + [FUSED, FUSED[:1], FUSED[1:2]] * wild)
+    if device == "cuda" and any(oddities):  # torch crashes on repeating a call that cuDNN failed
+        backends = [each for each in backends or [*FUSED, SDPBackend.MATH] if each != FUSED[2]]
     return Draw(tensors, options, learned, backends, rng.choice([None] * 6 + [BF16]))
 
 

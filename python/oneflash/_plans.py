@@ -38,6 +38,13 @@ class Plan:
     workspace_bytes: int = 0
     features: tuple[str, ...] = ()
     reason: str = ""
+    # A GPU's choice among its candidates: see docs/c-api.md.
+    packed_heads: int = 1
+    splits: int | str = 1
+    gqa_splits: int = 1
+    candidates: int = 0
+    estimated_microseconds: float = 0.0
+    cost_terms: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def kernels(self) -> list[str]:
@@ -48,6 +55,9 @@ class Plan:
             return f"{self.direction} on {self.backend}: {self.reason}"
         features = f" with {', '.join(self.features)}" if self.features else ""
         head = f"{self.direction} on {self.backend}{features}"
+        for name in ("packed_heads", "splits", "gqa_splits"):
+            if (value := getattr(self, name)) != 1:
+                head += f", {name}={value}"
         lines = [f"{head}, {self.workspace_bytes} bytes of workspace", *map(str, self.launches)]
         return "\n  ".join(lines)
 
@@ -57,8 +67,8 @@ def parse(text: bytes) -> Plan:
     found = json.loads(text)
     members = [field.name for field in dataclasses.fields(Launch)]
     launches = tuple(Launch(*(each[name] for name in members)) for each in found["launches"])
-    features = tuple(found["features"])
-    return Plan(found["pass"], found["backend"], launches, found["workspace_bytes"], features)
+    found.update(direction=found["pass"], launches=launches, features=tuple(found["features"]))
+    return Plan(**{f.name: found[f.name] for f in dataclasses.fields(Plan) if f.name in found})
 
 
 # Of the whole process, since autograd runs a GPU's backward passes on threads of its own.

@@ -11,7 +11,8 @@ namespace oneflash {
 // All but the score mods, which core/score_mod.h lists.
 // X(enumerator, its name in manifests and messages, whether `problem` has it)
 #define OF_FEATURES(X)                                                                            \
-  X(kMask, "mask", problem.mask.present() || problem.tile_mask.tiles.present())                   \
+  X(kMask, "mask", problem.mask.present())                                                        \
+  X(kBlockMask, "block_mask", problem.tile_mask.tiles.present())                                  \
   X(kDropout, "dropout", problem.dropout.active())                                                \
   X(kWindow, "window", problem.window.has_sides())                                                \
   X(kChunk, "chunk", problem.window.chunk != 0)                                                   \
@@ -80,6 +81,11 @@ struct Features {
 
 inline constexpr Features kSlopedScoreMods{OF_SLOPED_SCORE_MODS};
 inline constexpr Features kGpuScoreMods{OF_GPU_SCORE_MODS};
+
+// Those that put a sequence's place or length on the device.
+inline constexpr Features kIndexFeatures{Feature::kVarlenQ,    Feature::kPackedK,
+                                         Feature::kKeyLengths, Feature::kBatchIndex,
+                                         Feature::kLeftpad,    Feature::kPaged};
 
 // Those that concern only the kernel that makes dq.
 inline constexpr Features kDqFeatures{Feature::kDeterministic, Feature::kCenterKeys,

@@ -195,6 +195,11 @@ struct Problem {
 
   OF_PORTABLE constexpr bool is_backward() const { return grad.dout.present(); }
 
+  // As a padding mask given as a bias is.
+  OF_PORTABLE constexpr bool bias_is_per_key() const {
+    return bias.present() && bias.row_stride == 0;
+  }
+
   // Whether the bias is broadcast, so that several scores add into one element of dbias.
   OF_PORTABLE constexpr bool dbias_is_shared() const {
     const int32_t* shape = grad.dbias_shape;

@@ -147,14 +147,19 @@ struct KeySlot {
   bool valid;  // false if its page number is out of range; the slot must then not be touched
 };
 
+// `page` is as the block table has it.
+OF_PORTABLE constexpr KeySlot slot_in_page(const Problem& problem, int64_t page, int32_t row) {
+  const bool valid = 0 <= page && page < problem.keys.entries;
+  return {valid ? static_cast<int32_t>(page) : 0, row, valid};
+}
+
 // `key` counts from the sequence's first, and is below its length.
 OF_PORTABLE KeySlot locate_key(const Problem& problem, const SequenceSpan& keys, int32_t key) {
   const int32_t row = keys.start + key;
   if (!problem.cache.paged()) return {keys.entry, row, true};
   const int32_t page_rows = problem.keys.rows;
-  const int64_t page = problem.cache.block_table(keys.entry, row / page_rows);
-  const bool valid = 0 <= page && page < problem.keys.entries;
-  return {valid ? static_cast<int32_t>(page) : 0, row % page_rows, valid};
+  return slot_in_page(problem, problem.cache.block_table(keys.entry, row / page_rows),
+                      row % page_rows);
 }
 
 }  // namespace oneflash

@@ -23,6 +23,11 @@ struct BoxOrigin {
   int32_t head;
   int32_t outer;
   int32_t wrap;
+
+  // For a map whose boxes pack several heads, and whose second and third axes are swapped for that.
+  OF_PORTABLE constexpr BoxOrigin with_heads_inside() const {
+    return {column, head, row, outer, wrap};
+  }
 };
 
 inline constexpr int32_t kRaggedRows = 1 << 30;

@@ -130,6 +130,12 @@ bool ScoreOptions::is_plain(const Matrix& scores) const {
          keys_.begin + scores.rows <= lanes_->seen_by_all.end;
 }
 
+#define OF_FEATURE(field, enumerator, kind) Feature::enumerator,
+static_assert(Features{OF_SCORE_MODS(OF_FEATURE)} ==
+                  Features{Feature::kSoftcap, Feature::kAlibi, Feature::kBias},
+              "ScoreOptions::apply must have every score mod");
+#undef OF_FEATURE
+
 void ScoreOptions::apply(const Matrix& scores, const Matrix* derivative) {
   const int32_t first = keys_.begin;
   if (problem_.softcap != 0) kernels_.softcap(scores, problem_.softcap, derivative);

@@ -16,7 +16,7 @@ set(sequences window sinks varlen_q packed_k seqused_k)
 set(appended append packed_append rotary)  # another kernel has written the new keys
 set(caches ${appended} cache_batch_idx cache_leftpad)
 # These, and "score_mods" (core/score_mod.h), have a price in registers.
-set(masks mask dropout chunk)
+set(masks mask block_mask dropout chunk)  # another kernel has put `mask` into tiles
 
 include(${CMAKE_CURRENT_LIST_DIR}/common/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/decode/manifest.cmake)

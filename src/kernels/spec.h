@@ -17,6 +17,8 @@ struct KernelSpec {
   int stages = 2;     // buffers for the streamed operands
   Features features;  // all that it serves; it holds no code for the others
 
+  bool split_kv = false;  // a forward that can split keys and pack GQA heads; see core/schedule.h
+
   // The gradients that a backward kernel produces. With dk or dv, rows are keys.
   bool dq = false;
   bool dk = false;
@@ -25,8 +27,9 @@ struct KernelSpec {
 
   // mma and simt
   int warps = 0;
-  int blocks = 1;  // thread blocks that must fit a multiprocessor's registers
-  int slice = 0;   // the columns of a result that a thread block holds; 0 for all
+  int blocks = 1;        // thread blocks that must fit a multiprocessor's registers
+  bool owns_dq = false;  // a fused backward whose tile holds all the keys, and so stores dq
+  int slice = 0;         // the columns of a result that a thread block holds; 0 for all
 
   // sm90
   int vdo_stages = 0;         // for V or dO, where not `stages`
@@ -37,11 +40,12 @@ struct KernelSpec {
   bool overlap = false;       // P is computed while dP's product still runs
   bool streams_bias = false;  // a 16-bit bias comes by TMA, with the first streamed operand
   int promotion_blocks = 0;   // if not 0, P V runs in FP8, promoted after so many blocks
-  int step_cycles = 0;        // measured for one block, where the host must choose between kernels
 
   int variant = 0;  // for tuning: the row is used only when ONEFLASH_VARIANT names this number
 
   constexpr bool has(Feature feature) const { return features.has(feature); }
+  // Every sequence then has the tensors' own lengths.
+  constexpr bool is_dense() const { return !features.has_any(kIndexFeatures); }
   constexpr bool rows_are_keys() const { return dk || dv; }
 };
 

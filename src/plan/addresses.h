@@ -34,7 +34,9 @@ class AddressWalk {
   void visit(const Tensor& tensor) const { visit(tensor.data); }
   void visit(const TensorMap& map) const { visitor_.map(map); }
   void visit(const Clear& clear) const { visit(clear.address); }
-  void visit(const Schedule& s) const { (*this)(s.table, s.slots_in_use, s.counter); }
+  void visit(const Schedule& s) const {
+    (*this)(s.table, s.slots_in_use, s.counter, s.split_kv.partials, s.split_kv.listed);
+  }
   void visit(const Problem& p) const {
     (*this)(p.q, p.k, p.v, p.qv, p.out, p.lse, p.bias, p.tile_mask.tiles, p.tile_mask.bits);
     (*this)(p.grad.dout, p.grad.dq, p.grad.dk, p.grad.dv, p.grad.delta, p.grad.dbias,
@@ -47,10 +49,12 @@ class AddressWalk {
   void visit(const common::PrepareParams& p) const {
     (*this)(p.problem, p.schedule, p.counters, p.outputs);
   }
+  void visit(const common::CombineParams& p) const { (*this)(p.problem, p.schedule); }
   void visit(const common::CopyParams& p) const { (*this)(p.source, p.destination); }
   void visit(const common::DeltaParams& p) const { (*this)(p.out, p.dout, p.delta); }
   void visit(const common::AppendParams& p) const { (*this)(p.problem, p.rotated_q); }
   void visit(const common::MaskTilesParams& p) const { (*this)(p.tiles, p.bits); }
+  void visit(const common::PaddingTilesParams& p) const { (*this)(p.bias, p.tiles); }
 
   void visit(const blockwise::Operand& operand) const { visit(operand.tensor); }
   void visit(const blockwise::Params& p) const {

@@ -1,10 +1,12 @@
-// The GPU back ends, as the planner sees them.
+// The GPU back ends, as the planner sees them. Each offers its ways to serve a call, and builds the
+// plan of the one that the cost model picks.
 #pragma once
 
 #include <optional>
 
 #include "oneflash.h"
 #include "plan/builder.h"
+#include "plan/contest.h"
 #include "plan/select.h"
 
 namespace oneflash::plan {
@@ -19,11 +21,11 @@ struct Backend {
   oneflash_backend id;
   const char* name;
   const char* family;  // a kernel family that is present wherever the back end can run
-  std::optional<Refusal> (*refusal)(const Chip& chip, const Problem& problem);
+  std::optional<Refusal> (*offer)(const CostModel& model, Contest& contest);
   // New keys are in the cache already, and queries rotated, except for kDecodeBackend.
-  void (*forward)(Builder& builder, const Problem& problem);
+  void (*forward)(Builder& builder, const Problem& problem, const Choice& choice);
   // Writes every gradient but dsinks. Returns delta, which is 0 in rows of no sequence.
-  Tensor (*backward)(Builder& builder, const Problem& problem);
+  Tensor (*backward)(Builder& builder, const Problem& problem, const Choice& choice);
 };
 
 inline std::optional<Refusal> unless_served(const Chip& chip, const Request& request) {

@@ -21,6 +21,7 @@ blockwise::Operand describe_operand(const Tensor& tensor, int32_t columns, DType
 
 void describe_operands(const KernelSpec& spec, blockwise::Params& params) {
   const Problem& problem = params.problem;
+  params.group = Divisor(problem.group);
   const Tensor* tensors[2][2] = {
       {&problem.q, spec.dq || spec.rows_are_keys() ? &problem.grad.dout : &problem.qv},
       {&problem.k, &problem.v}};
@@ -54,8 +55,16 @@ int32_t slices_of(const KernelSpec& spec, const blockwise::Params& params) {
 void launch_blockwise(Builder& builder, const Kernel& kernel, blockwise::Params params) {
   const KernelSpec& spec = kernel.spec;
   params.schedule = schedule_tiles(builder, params.problem, {spec.rows, spec.rows_are_keys()});
-  params.slices = slices_of(spec, params);
-  launch_items(builder, kernel, params.schedule.most_items(), params);
+  launch_scheduled(builder, kernel, params);
+}
+
+void launch_scheduled(Builder& builder, const Kernel& kernel, blockwise::Params params) {
+  const Schedule& schedule = params.schedule;
+  if (schedule.most_split_items() == 0) return;
+  params.slices = slices_of(kernel.spec, params);
+  params.heads = Divisor(schedule.heads);
+  params.tiles = Divisor(max_of<int32_t>(schedule.slots / params.problem.batch, 1));
+  launch_items(builder, kernel, params.schedule.most_split_items(), params);
 }
 
 void renormalise_huge_rows(Builder& builder, Problem& problem) {

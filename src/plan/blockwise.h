@@ -9,6 +9,9 @@ namespace oneflash::plan {
 // Schedules and launches a kernel. `params` has its problem and flags set.
 void launch_blockwise(Builder& builder, const Kernel& kernel, blockwise::Params params);
 
+// The same where it has its schedule too.
+void launch_scheduled(Builder& builder, const Kernel& kernel, blockwise::Params params);
+
 // With a bias, makes the problem's grad.row_factors. Needs a mask in tiles.
 void renormalise_huge_rows(Builder& builder, Problem& problem);
 

@@ -33,9 +33,14 @@ class Chip {
   // The family's kernels, in the manifest's order.
   std::span<const Kernel* const> kernels(std::string_view family) const;
 
+  // Its row of tuning::kKernelTimes, or -1.
+  int times_row(const Kernel& kernel) const { return times_rows_[&kernel - all_.data()]; }
+
  private:
   ChipProperties properties_;
   std::map<std::string_view, std::vector<const Kernel*>> families_;
+  std::span<const Kernel> all_;
+  std::vector<int> times_rows_;
 };
 
 }  // namespace oneflash::plan

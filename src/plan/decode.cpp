@@ -1,14 +1,15 @@
-// The host side of the kernel for few queries. It counts as part of the mma back end, but is the
-// first choice on Hopper too.
+// The host side of the kernel for few queries. It counts as part of the mma back end, but
+// competes on Hopper too.
 #include "kernels/decode/layout.h"
 #include "plan/backends.h"
 #include "plan/shared_steps.h"
+#include "plan/tuning.h"
 
 namespace oneflash::plan {
 namespace {
 
-constexpr int64_t kMostRows = 64;  // for a key head; beyond this the tensor cores are the limit
-constexpr int32_t kLeastKeysToSplit = 384;  // below this, a second launch costs more than it saves
+constexpr int64_t kMostRows = 256;  // for a key head; beyond this the tensor cores are the limit
+constexpr int64_t kMostRowsUnsplit = 64;         // with num_splits == 1, where the first offer wins
 constexpr int32_t kMostSequencesToSplit = 4096;  // every block reads every length
 
 // MLA: where V is the first columns of K, the rest of K is a head of its own and q's first columns
@@ -38,32 +39,6 @@ Request request_for(const Problem& problem, bool any_layout) {
   return request;
 }
 
-// Lengths on the device are unknown here, so a packed batch counts as sequences of the mean length.
-int64_t typical_rows(const Problem& problem) {
-  const RowLayout& layout = problem.queries;
-  return int64_t{layout.packed() ? ceil_div(layout.rows, max_of(problem.batch, 1))
-                                 : layout.longest} *
-         problem.group;
-}
-
-std::optional<Refusal> refusal(const Chip& chip, const Problem& original) {
-  const RowLayout& queries = original.queries;
-  // With num_splits == 1, the choice of kernel may not depend on the rest of the batch.
-  if (original.is_backward() ||
-      typical_rows(original) >
-          (original.qv.present() || original.head_dim > 256 ? 4 : 1) * kMostRows ||
-      (queries.packed() && original.num_splits == 1) ||
-      int64_t{queries.longest} * original.group > INT32_MAX / 2) {
-    return Refusal{"it is for a forward pass with few queries"};
-  }
-  if (original.q.dtype == DType::kF32) return Refusal{"it takes no float32 queries"};
-  const Problem problem = with_shared_values_apart(original);
-  if (!is_aligned(problem.k, problem.head_dim) || !is_aligned(problem.v, problem.value_dim)) {
-    return Refusal{"it needs keys and values in aligned pieces of 16 bytes"};
-  }
-  return unless_served(chip, request_for(problem, true));
-}
-
 // The kernel writes only the new keys that it reads, and only for sequences that have queries.
 bool appends_itself(const Problem& problem) {
   const RowLayout& added = problem.append.layout;
@@ -85,11 +60,38 @@ bool copies_inputs(const Problem& problem, bool appends) {
 }
 
 // See decode::is_plain. No block of those kernels has fewer keys than rows.
-bool needs_any_layout(const decode::Params& params) {
-  const Problem& problem = params.problem;
-  return !params.copies_inputs || problem.out.column_stride != 1 ||
+bool needs_any_layout(const Problem& problem) {
+  return !copies_inputs(problem, appends_itself(problem)) || problem.out.column_stride != 1 ||
          int64_t{problem.batch} * (decode::kCharge + 1 + problem.keys.longest / decode::kRows) >
              INT32_MAX / 2;
+}
+
+std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
+  const Problem& original = model.problem();
+  const RowLayout& queries = original.queries;
+  const bool unsplit = original.num_splits == 1;
+  const bool wide = original.qv.present() || original.head_dim > 256;
+  // With num_splits == 1, the choice of kernel may not depend on the rest of the batch.
+  if (original.is_backward() ||
+      decode_rows(original) > (unsplit && !wide ? kMostRowsUnsplit : kMostRows) ||
+      (queries.packed() && unsplit) || int64_t{queries.longest} * original.group > INT32_MAX / 2) {
+    return Refusal{"it is for a forward pass with few queries"};
+  }
+  if (original.q.dtype == DType::kF32) return Refusal{"it takes no float32 queries"};
+  const Problem problem = with_shared_values_apart(original);
+  if (!is_aligned(problem.k, problem.head_dim) || !is_aligned(problem.v, problem.value_dim)) {
+    return Refusal{"it needs keys and values in aligned pieces of 16 bytes"};
+  }
+  const Request request = request_for(problem, needs_any_layout(problem));
+  const Kernel* kernel = select(model.chip(), request);
+  if (kernel == nullptr) return Refusal{nullptr, request};
+
+  // As many splits as fit the GPU at once.
+  const int32_t splits = model.slots_of(*kernel) / (problem.kv_heads * decode_row_tiles(problem));
+  const bool split_kv = !unsplit && splits > 1 && problem.batch <= kMostSequencesToSplit &&
+                        (problem.keys.longest >= tuning::kLeastKeysToSplit || queries.packed());
+  contest.offer({.path = Path::kDecode, .kernel = kernel, .splits = split_kv ? splits : 1});
+  return std::nullopt;
 }
 
 // Sets out the second launch, and returns its blocks.
@@ -102,8 +104,7 @@ int64_t plan_combine(Builder& builder, decode::Params& params, bool ragged) {
   params.combine_count = params.combines_by_sequence ? problem.batch : splits;
   params.combines = builder.allocate<decode::Combine>(params.combine_count);
   params.partials = builder.allocate<float>(params.partial_offset(splits, 0, 0, 0));
-  params.combine_rows =
-      tile::Divisor(min_of(problem.queries.longest * problem.group, decode::kRows));
+  params.combine_rows = Divisor(min_of(problem.queries.longest * problem.group, decode::kRows));
 
   // As wide as lets one trip to memory fetch all the parts, but not below a sector of 32 bytes, nor
   // so narrow that the warps must queue for longer than the trips would take.
@@ -118,11 +119,11 @@ int64_t plan_combine(Builder& builder, decode::Params& params, bool ragged) {
          rows * strips(lanes_log2 - 1) <= most_warps) {
     --lanes_log2;
   }
-  params.combine_strips = tile::Divisor(strips(lanes_log2));
+  params.combine_strips = Divisor(strips(lanes_log2));
   return ceil_div<int64_t>(rows * strips(lanes_log2), decode::kWarps);
 }
 
-void forward(Builder& builder, const Problem& original) {
+void forward(Builder& builder, const Problem& original, const Choice& choice) {
   const bool appends = appends_itself(original);
   decode::Params params{
       with_shared_values_apart(appends ? original : append_to_cache(builder, original))};
@@ -132,31 +133,23 @@ void forward(Builder& builder, const Problem& original) {
   if (ragged) fill_unused_rows(builder, problem);
   if (problem.batch == 0 || queries.longest == 0) return;
 
-  // A packed batch that is not a whole number of tokens for each sequence has mostly one.
-  const bool mixed = queries.packed() && queries.rows % problem.batch != 0;
-  const auto row_tiles = static_cast<int32_t>(
-      ceil_div<int64_t>(mixed ? problem.group : typical_rows(problem), decode::kRows));
+  const int32_t row_tiles = decode_row_tiles(problem);
   const int32_t split_blocks = problem.kv_heads * row_tiles;
-  params.group = tile::Divisor(problem.group);
-  params.row_tiles = tile::Divisor(row_tiles);
-  params.split_blocks = tile::Divisor(split_blocks);
+  params.group = Divisor(problem.group);
+  params.row_tiles = Divisor(row_tiles);
+  params.split_blocks = Divisor(split_blocks);
   params.appends = appends;
   params.copies_inputs = copies_inputs(problem, appends);
 
   const Chip& chip = builder.chip();
-  const Kernel& kernel = require(chip, request_for(problem, needs_any_layout(params)));
+  const Kernel& kernel = *choice.kernel;
   const bool plain = decode::is_plain(kernel.spec);
-  const int per_multiprocessor =
-      min_of(kernel.spec.blocks, chip.shared_bytes() / kernel.shared_bytes);
-  const int32_t resident_splits = per_multiprocessor * chip.multiprocessors() / split_blocks;
-  params.split_kv = problem.num_splits != 1 && resident_splits > 1 &&
-                    problem.batch <= kMostSequencesToSplit &&
-                    (problem.keys.longest >= kLeastKeysToSplit || queries.packed());
+  params.split_kv = choice.splits > 1;
   params.guesses = params.split_kv && chip.architecture() >= 90 && plain &&
                    problem.batch <= kernel.threads && problem.keys.used.dtype != DType::kI64;
   const int32_t splits =
-      params.split_kv ? resident_splits : min_of(problem.batch, INT32_MAX / split_blocks);
-  params.splits = tile::Divisor(splits);
+      params.split_kv ? choice.splits : min_of(problem.batch, INT32_MAX / split_blocks);
+  params.splits = Divisor(splits);
   const int64_t combine_blocks = params.split_kv ? plan_combine(builder, params, ragged) : 0;
   builder.launch(kernel, int64_t{splits} * split_blocks, params, Dependency::kPdl);
   if (!params.split_kv) return;
@@ -168,6 +161,6 @@ void forward(Builder& builder, const Problem& original) {
 }  // namespace
 
 const Backend kDecodeBackend{
-    ONEFLASH_BACKEND_MMA, "mma's decode kernel", "decode", refusal, forward, nullptr};
+    ONEFLASH_BACKEND_MMA, "mma's decode kernel", "decode", offer, forward, nullptr};
 
 }  // namespace oneflash::plan

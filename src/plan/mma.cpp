@@ -3,6 +3,7 @@
 #include "plan/backends.h"
 #include "plan/bias_gradient.h"
 #include "plan/blockwise.h"
+#include "plan/split_kv.h"
 #include "plan/staging.h"
 
 namespace oneflash::plan {
@@ -31,16 +32,91 @@ const Kernel& kernel_for(const Chip& chip, const Problem& problem, Job job) {
   return require(chip, request_for(chip, problem, job));
 }
 
-std::optional<Refusal> refusal(const Chip& chip, const Problem& problem) {
-  return unless_served(chip,
-                       request_for(chip, problem, problem.is_backward() ? Job::kDq : Job::kAny));
+void offer_short(const CostModel& model, Contest& contest) {
+  constexpr int32_t kLongestShort = 512;
+  const Problem& problem = model.problem();
+  const bool backward = problem.is_backward();
+  if (model.sequence().keys > kLongestShort || problem.num_splits == 1) return;
+  const Request request =
+      Request::of(backward ? "mma_short_backward" : "mma_short_forward", problem.q.dtype, problem);
+  for_each_candidate(model.chip(), request, [&](const Kernel& kernel) {
+    const bool one_launch = model.tiles_of(kernel).count <= INT32_MAX;
+    if (one_launch && (!backward || problem.keys.longest <= kernel.spec.rows))
+      contest.offer({Path::kMma, &kernel});
+  });
 }
 
-void forward(Builder& builder, const Problem& problem) {
-  Staging staging(builder, problem);
-  launch_blockwise(builder, kernel_for(builder.chip(), staging.problem(), Job::kAny),
-                   {.problem = with_mask_in_tiles(builder, staging.problem())});
+std::optional<Refusal> offer_forwards(const CostModel& model, Contest& contest) {
+  Request request = request_for(model.chip(), model.problem(), Job::kAny);
+  const Kernel* usual = select(model.chip(), request);
+  if (usual == nullptr) return Refusal{nullptr, request};
+  offer_forward(model, contest, Path::kMma, *usual);
+  request.split_kv = true;
+  const Kernel* splitting = select(model.chip(), request);
+  if (splitting != nullptr && splitting != usual)
+    offer_forward(model, contest, Path::kMma, *splitting);
+  return std::nullopt;
+}
+
+std::optional<Refusal> offer_backwards(const CostModel& model, Contest& contest) {
+  const Chip& chip = model.chip();
+  const Problem& problem = model.problem();
+  if (auto refused = unless_served(chip, request_for(chip, problem, Job::kDq))) return refused;
+  const auto fused_for = [&](Job job) {
+    Request request = Request::of("mma_fused", product_type(problem), problem, job);
+    request.features =
+        request.features - Features{Feature::kCenterKeys};  // that has its own launch
+    return select(chip, request);
+  };
+  if (const Kernel* fused = fused_for(Job::kAllGradients)) {
+    contest.offer({Path::kMma, fused});
+    return std::nullopt;
+  }
+  const Kernel* both = fused_for(Job::kDk);  // without sums to add to, it leaves dq out
+  contest.offer({Path::kMma, &kernel_for(chip, problem, Job::kDq),
+                 both != nullptr ? both : &kernel_for(chip, problem, Job::kDk),
+                 both != nullptr ? nullptr : &kernel_for(chip, problem, Job::kDv)});
+  return std::nullopt;
+}
+
+// Where Hopper's kernels serve a call, only the short ones can beat them.
+std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
+  std::optional<Refusal> refused;
+  if (!contest.has_offer(Path::kSm90)) {
+    refused = (model.problem().is_backward() ? offer_backwards : offer_forwards)(model, contest);
+  }
+  if (!refused) offer_short(model, contest);
+  return refused;
+}
+
+Problem with_tiles_for(Builder& builder, const Problem& problem, const Choice& choice) {
+  return choice.kernel->spec.has(Feature::kBlockMask) ? with_mask_in_tiles(builder, problem)
+                                                      : problem;
+}
+
+void forward(Builder& builder, const Problem& given, const Choice& choice) {
+  Staging staging(builder, given);
+  blockwise::Params params{with_tiles_for(builder, staging.problem(), choice)};
+  params.schedule = forward_schedule(builder, params.problem, choice);
+  prepare_schedule(builder, params.problem, params.schedule, {}, 1,
+                   CostModel(builder.chip(), given).split_costs(choice));
+  launch_scheduled(builder, *choice.kernel, params);
+  combine_splits(builder, params.problem, choice, params.schedule);
   staging.finish();
+}
+
+// All three gradients from one kernel, whose one tile has all of a sequence's keys.
+void run_short(Builder& builder, const Kernel& kernel, const Problem& problem) {
+  const Band band = typical_sequence(problem);
+  const bool visits_all = !has_index_arrays(problem) && !problem.tile_mask.tiles.present() &&
+                          problem.keys.longest > 0 &&
+                          band.seen_by_any<true>({0, band.keys}).size() == band.queries;
+  if (!visits_all) {
+    copy_tensor(builder, {}, problem.grad.dq,
+                extents_of(problem.queries, problem.heads, problem.head_dim), 0);
+  }
+  launch_blockwise(builder, kernel, {.problem = problem});
+  fill_unused_rows(builder, problem);
 }
 
 // All three gradients from one kernel, with dq summed in no fixed order.
@@ -68,30 +144,23 @@ void run_dq(Builder& builder, const Kernel& kernel, Problem problem) {
   dbias.finish();
 }
 
-Tensor backward(Builder& builder, const Problem& given) {
+Tensor backward(Builder& builder, const Problem& given, const Choice& choice) {
   Staging staging(builder, given);
-  Problem problem = with_mask_in_tiles(builder, staging.problem());
+  Problem problem = with_tiles_for(builder, staging.problem(), choice);
   renormalise_huge_rows(builder, problem);
   plan_delta(builder, problem).launch();
-  const Chip& chip = builder.chip();
   if (problem.center_keys) {
-    launch_blockwise(builder, kernel_for(chip, problem, Job::kDq),
+    launch_blockwise(builder, kernel_for(builder.chip(), problem, Job::kDq),
                      {.problem = problem, .measures_delta = true});
-    problem.center_keys = false;
   }
-  const auto fused_for = [&](Job job) {
-    return select(chip, Request::of("mma_fused", product_type(problem), problem, job));
-  };
-  if (const Kernel* fused = fused_for(Job::kAllGradients)) {
-    run_fused(builder, *fused, problem);
+  if (choice.kernel->spec.owns_dq) {
+    run_short(builder, *choice.kernel, problem);
+  } else if (choice.dk == nullptr) {
+    run_fused(builder, *choice.kernel, problem);
   } else {
-    run_dq(builder, kernel_for(chip, problem, Job::kDq), problem);
-    const Kernel* both = fused_for(Job::kDk);  // without sums to add to, it leaves dq out
-    launch_blockwise(builder, both != nullptr ? *both : kernel_for(chip, problem, Job::kDk),
-                     {.problem = problem});
-    if (both == nullptr) {
-      launch_blockwise(builder, kernel_for(chip, problem, Job::kDv), {.problem = problem});
-    }
+    run_dq(builder, *choice.kernel, problem);
+    launch_blockwise(builder, *choice.dk, {.problem = problem});
+    if (choice.dv != nullptr) launch_blockwise(builder, *choice.dv, {.problem = problem});
   }
   staging.finish();
   return problem.grad.delta;
@@ -99,6 +168,6 @@ Tensor backward(Builder& builder, const Problem& given) {
 
 }  // namespace
 
-const Backend kMmaBackend{ONEFLASH_BACKEND_MMA, "mma", "mma_forward", refusal, forward, backward};
+const Backend kMmaBackend{ONEFLASH_BACKEND_MMA, "mma", "mma_forward", offer, forward, backward};
 
 }  // namespace oneflash::plan

@@ -13,6 +13,16 @@ std::string describe(const Launch& launch) {
                 kDependencyNames[static_cast<int>(launch.dependency)], R"("})");
 }
 
+std::string describe_choice(const Plan& plan) {
+  const Choice& choice = plan.choice;
+  if (choice.kernel == nullptr) return "";
+  return concat(R"(, "packed_heads": )", choice.packed_heads, R"(, "splits": )",
+                choice.splits_on_device ? R"("on_device")" : concat(choice.splits),
+                R"(, "gqa_splits": )", choice.gqa_splits, R"(, "candidates": )", plan.candidates,
+                R"(, "estimated_microseconds": )", plan.microseconds,
+                plan.cost_terms.empty() ? "" : R"(, "cost_terms": )", plan.cost_terms);
+}
+
 }  // namespace
 
 std::string describe(const Plan& plan, const Problem& problem) {
@@ -23,7 +33,7 @@ std::string describe(const Plan& plan, const Problem& problem) {
   return concat(R"({"pass": ")", problem.is_backward() ? "backward" : "forward",
                 R"(", "backend": ")", kBackendNames[plan.backend], R"(", "features": [)",
                 list_names(features_of(problem), "\""), R"(], "workspace_bytes": )",
-                plan.workspace_bytes, R"(, "launches": [)", launches, "]}");
+                plan.workspace_bytes, describe_choice(plan), R"(, "launches": [)", launches, "]}");
 }
 
 }  // namespace oneflash::plan

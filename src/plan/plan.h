@@ -8,7 +8,7 @@
 
 #include "core/tensor_map.h"
 #include "oneflash.h"
-#include "plan/manifest.h"
+#include "plan/choice.h"
 
 namespace oneflash::plan {
 
@@ -58,6 +58,11 @@ struct Plan {
   };
 
   oneflash_backend backend = ONEFLASH_BACKEND_CPU;
+  Choice choice{};
+  int candidates = 0;       // that it was picked from
+  double microseconds = 0;  // by the cost model
+  std::string cost_terms;   // with ONEFLASH_CANDIDATE; see CostModel::describe_terms
+
   uint64_t workspace_bytes = 0;
   std::vector<Launch> launches;
 

@@ -9,27 +9,27 @@
 namespace oneflash::plan {
 namespace {
 
-// Best first.
+// In the order of Path.
 const std::array kBackends{&kDecodeBackend, &kSm90Backend, &kMmaBackend, &kSimtBackend};
 
-const Backend& choose_backend(const Chip& chip, const Problem& problem, oneflash_backend forced) {
-  const auto allowed = [&](const Backend& backend) {
-    return forced == ONEFLASH_BACKEND_AUTO || forced == backend.id;
-  };
-  for (const Backend* backend : kBackends) {
-    if (allowed(*backend) && !backend->refusal(chip, problem)) return *backend;
+void gather_offers(const CostModel& model, Contest& contest, oneflash_backend forced) {
+  std::array<std::optional<Refusal>, kBackends.size()> refusals;
+  for (size_t i = 0; i < kBackends.size(); ++i) {
+    if (forced == ONEFLASH_BACKEND_AUTO || forced == kBackends[i]->id)
+      refusals[i] = kBackends[i]->offer(model, contest);
   }
+  if (contest.count() != 0) return;
   std::string reasons;
-  for (const Backend* backend : kBackends) {
-    if (!allowed(*backend)) continue;
-    const Refusal refusal = *backend->refusal(chip, problem);
-    reasons +=
-        concat("; not ", backend->name, ", because ",
-               refusal.limit != nullptr ? refusal.limit : explain_refusal(chip, refusal.request));
+  for (size_t i = 0; i < kBackends.size(); ++i) {
+    const std::optional<Refusal>& refusal = refusals[i];
+    if (!refusal) continue;
+    reasons += concat("; not ", kBackends[i]->name, ", because ",
+                      refusal->limit != nullptr ? refusal->limit
+                                                : explain_refusal(model.chip(), refusal->request));
   }
   fail(ONEFLASH_UNSUPPORTED,
        forced == ONEFLASH_BACKEND_AUTO ? "no back end can" : "the forced back end cannot",
-       " serve this call on ", chip.name(), reasons);
+       " serve this call on ", model.chip().name(), reasons);
 }
 
 // For the kernels that give a warp to each vector.
@@ -46,15 +46,20 @@ Plan plan_by_vectors(const Chip& chip, std::string_view family, int64_t vectors,
 }  // namespace
 
 Plan make_plan(const Chip& chip, const Problem& problem, oneflash_backend forced) {
-  const Backend& backend = choose_backend(chip, problem, forced);
-  Plan plan{backend.id};
+  const CostModel model(chip, problem);
+  Contest contest(model);
+  gather_offers(model, contest, forced);
+  const Choice& choice = contest.winner();
+  const Backend& backend = *kBackends[static_cast<size_t>(choice.path)];
+  Plan plan{backend.id, choice, contest.count(), model.microseconds(choice)};
+  if (contest.is_forced()) plan.cost_terms = model.describe_terms(choice);
   Builder builder(chip, plan);
   if (!problem.is_backward()) {
-    backend.forward(builder,
-                    &backend == &kDecodeBackend ? problem : append_to_cache(builder, problem));
+    backend.forward(
+        builder, &backend == &kDecodeBackend ? problem : append_to_cache(builder, problem), choice);
     return plan;
   }
-  const Tensor delta = backend.backward(builder, problem);
+  const Tensor delta = backend.backward(builder, problem, choice);
   if (problem.grad.dsinks.present()) {
     Problem finished = problem;
     finished.grad.delta = delta;

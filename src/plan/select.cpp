@@ -17,6 +17,7 @@ bool does(const KernelSpec& spec, Job job) {
 bool fits(const KernelSpec& spec, const Request& request) {
   return (request.dtype == DType::kAbsent || spec.dtype == request.dtype) &&
          does(spec, request.job) && spec.streams_bias == request.streams_bias &&
+         (spec.split_kv || !request.split_kv) &&
          (spec.head_dim == 0 ||
           (spec.head_dim >= request.head_dim && spec.value_dim >= request.value_dim));
 }
@@ -40,6 +41,14 @@ bool serves(const KernelSpec& spec, const Request& request) {
 int chosen_variant() {
   const char* text = std::getenv("ONEFLASH_VARIANT");
   return text != nullptr ? static_cast<int>(std::strtol(text, nullptr, 10)) : 0;
+}
+
+const Kernel* select(const Chip& chip, const Request& request) {
+  const Kernel* first = nullptr;
+  for_each_candidate(chip, request, [&](const Kernel& kernel) {
+    if (first == nullptr) first = &kernel;
+  });
+  return first;
 }
 
 const Kernel& require(const Chip& chip, const Request& request) {

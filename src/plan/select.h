@@ -19,6 +19,7 @@ struct Request {
   int value_dim = 0;
   Job job = Job::kAny;
   bool streams_bias = false;
+  bool split_kv = false;  // it must be able to
 
   // For an attention kernel.
   static Request of(std::string_view family, DType dtype, const Problem& problem,
@@ -54,19 +55,8 @@ void for_each_candidate(const Chip& chip, const Request& request, Visit visit) {
   }
 }
 
-// The earliest candidate of the least `cost(spec)`, or null.
-template <typename Cost>
-const Kernel* select(const Chip& chip, const Request& request, Cost cost) {
-  const Kernel* best = nullptr;
-  for_each_candidate(chip, request, [&](const Kernel& kernel) {
-    if (best == nullptr || cost(kernel.spec) < cost(best->spec)) best = &kernel;
-  });
-  return best;
-}
-
-inline const Kernel* select(const Chip& chip, const Request& request) {
-  return select(chip, request, [](const KernelSpec&) { return 0; });
-}
+// The first candidate, or null.
+const Kernel* select(const Chip& chip, const Request& request);
 
 // The same for a request that only a build with ONEFLASH_KERNEL_FILTER can fail.
 const Kernel& require(const Chip& chip, const Request& request);

@@ -1,19 +1,14 @@
 #include "plan/shared_steps.h"
 
 #include "core/error.h"
+#include "plan/cost.h"
+#include "plan/select.h"
 
 namespace oneflash::plan {
 namespace {
 
 constexpr int kThreads = DefaultLayout::kThreads;
 constexpr int kWarps = kThreads / 32;
-
-// Each L2 half keeps its own copy of what both read, and the outputs pass through as well.
-int32_t rows_that_fit_l2(const Chip& chip, const Problem& problem) {
-  const int64_t row_bytes =
-      int64_t{problem.head_dim + problem.value_dim} * bytes_of(problem.k.dtype);
-  return static_cast<int32_t>(chip.l2_bytes() / 3 / row_bytes);
-}
 
 void set_outputs(common::PrepareParams& params, int32_t padding) {
   const Problem& problem = params.problem;
@@ -31,13 +26,32 @@ void set_outputs(common::PrepareParams& params, int32_t padding) {
 }
 
 void prepare(Builder& builder, const Problem& problem, const Schedule& schedule, int32_t padding,
-             std::span<uint32_t> counters) {
+             std::span<uint32_t> counters, const common::SplitCosts& costs) {
   const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
-  common::PrepareParams params{problem, schedule, counters.data(), std::ssize(counters)};
+  common::PrepareParams params{problem, schedule, counters.data(), std::ssize(counters), {}, costs};
   set_outputs(params, padding);
   const int64_t tokens = has_index_arrays(problem) ? int64_t{layout.entries} * layout.rows : 0;
-  builder.launch(builder.helper("prepare"), 1 + builder.strided_grid(tokens, kThreads), params,
+  builder.launch(require(builder.chip(),
+                         {.family = "prepare", .split_kv = schedule.split_kv.listed != nullptr}),
+                 1 + builder.strided_grid(tokens, kThreads), params, Dependency::kPdl);
+}
+
+Problem with_padding_hidden(Builder& builder, const Problem& problem) {
+  Extents extents = score_extents(problem, problem.bias);
+  if (!problem.bias_is_per_key() || extents.columns <= kMaskTile || has_index_arrays(problem) ||
+      problem.tile_mask.tiles.present() || problem.grad.dbias.present()) {
+    return problem;
+  }
+  extents.columns = ceil_div(extents.columns, kMaskTile);
+  Problem tiled = problem;
+  tiled.tile_mask.tiles = allocate_tensor(builder, DType::kI32, extents);
+  builder.launch(builder.helper("padding_tiles"),
+                 builder.strided_grid(extents.vectors() * extents.columns, kWarps),
+                 common::PaddingTilesParams{problem.bias, extents, problem.keys.longest,
+                                            !problem.window.bounded(),
+                                            static_cast<int32_t*>(tiled.tile_mask.tiles.data)},
                  Dependency::kPdl);
+  return tiled;
 }
 
 }  // namespace
@@ -98,7 +112,7 @@ bool has_index_arrays(const Problem& problem) {
 Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& order) {
   const bool by_keys = order.rows_are_keys;
   const RowLayout& layout = by_keys ? problem.keys : problem.queries;
-  const int32_t heads = by_keys ? problem.kv_heads : problem.heads;
+  const int32_t heads = by_keys ? problem.kv_heads : problem.heads / order.packed_heads;
   int64_t slots = int64_t{problem.batch} * ceil_div(layout.longest, order.tile_rows);
   if (layout.packed()) {
     slots =
@@ -113,21 +127,27 @@ Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& 
       has_index_arrays(problem) || problem.window.bounded() || problem.tile_mask.tiles.present();
   return {order.tile_rows,
           heads,
-          by_keys ? 1 : problem.group,
+          by_keys ? 1 : problem.group / order.packed_heads,
           uneven ? rows_that_fit_l2(chip, problem) : 0,
           by_keys,
           order.row_step != 0 ? order.row_step : order.tile_rows,
-          static_cast<uint32_t>(slots)};
+          static_cast<uint32_t>(slots),
+          nullptr,
+          nullptr,
+          nullptr,
+          GqaPacking::of(order.packed_heads)};
 }
 
 void prepare_schedule(Builder& builder, const Problem& problem, Schedule& schedule,
-                      std::span<uint32_t> counters, int32_t padding) {
+                      std::span<uint32_t> counters, int32_t padding,
+                      const common::SplitCosts& costs) {
   if (!has_index_arrays(problem) && counters.empty()) return;
-  if ((schedule.rows_are_keys ? problem.keys : problem.queries).packed()) {
+  if ((schedule.rows_are_keys ? problem.keys : problem.queries).packed() ||
+      schedule.split_kv.listed != nullptr) {
     schedule.slots_in_use = builder.allocate<uint32_t>(1);
     schedule.table = builder.allocate<TileSlot>(schedule.slots);
   }
-  prepare(builder, problem, schedule, padding, counters);
+  prepare(builder, problem, schedule, padding, counters, costs);
 }
 
 Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrder& order) {
@@ -137,7 +157,7 @@ Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrde
 }
 
 void fill_unused_rows(Builder& builder, const Problem& problem) {
-  if (has_index_arrays(problem)) prepare(builder, problem, {.heads = problem.heads}, 1, {});
+  if (has_index_arrays(problem)) prepare(builder, problem, {}, 1, {}, {});
 }
 
 Problem append_to_cache(Builder& builder, const Problem& problem) {
@@ -163,7 +183,7 @@ Extents score_extents(const Problem& problem, const Tensor& tensor) {
 }
 
 Problem with_mask_in_tiles(Builder& builder, const Problem& problem) {
-  if (!problem.mask.present()) return problem;
+  if (!problem.mask.present()) return with_padding_hidden(builder, problem);
   Extents extents = score_extents(problem, problem.mask);
   extents.rows = ceil_div(extents.rows, kMaskTile);
   extents.columns = ceil_div(extents.columns, kMaskTile);

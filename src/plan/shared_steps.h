@@ -36,6 +36,7 @@ struct TileOrder {
   int32_t tile_rows;
   bool rows_are_keys;
   int32_t row_step = 0;  // see Schedule; 0 for whole tiles
+  int32_t packed_heads = 1;
 };
 
 // The part of a kernel's schedule that the host knows.
@@ -43,9 +44,10 @@ Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& 
 
 // The rest. Also clears `counters`, and fills the rows of the pass's outputs on that side (out and
 // lse, dq and delta, or dk and dv) that the kernel will not write. Rows of dk and dv are filled up
-// to a multiple of `padding`.
+// to a multiple of `padding`. `costs` serve splits that the device chooses.
 void prepare_schedule(Builder& builder, const Problem& problem, Schedule& schedule,
-                      std::span<uint32_t> counters = {}, int32_t padding = 1);
+                      std::span<uint32_t> counters = {}, int32_t padding = 1,
+                      const common::SplitCosts& costs = {});
 
 // Both, for a kernel that claims no tiles.
 Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrder& order);
@@ -56,7 +58,8 @@ void fill_unused_rows(Builder& builder, const Problem& problem);
 // Appends any new keys, and returns the problem with its queries rotated.
 Problem append_to_cache(Builder& builder, const Problem& problem);
 
-// Returns the problem with a boolean mask replaced by the same mask in tiles.
+// Returns the problem with a boolean mask replaced by the same mask in tiles. Without any mask, the
+// tiles that a per-key bias leaves no weight become one.
 Problem with_mask_in_tiles(Builder& builder, const Problem& problem);
 
 // Makes the problem's grad.delta present, and returns what computes it.

@@ -15,46 +15,55 @@ Request request_for(const Problem& problem, Job job) {
   return request;
 }
 
-// The one that covers `columns` in the fewest slices.
-const Kernel& choose_kernel(const Builder& builder, const Problem& problem, Job job,
-                            int32_t columns) {
-  const Request request = request_for(problem, job);
-  const Kernel* kernel = select(builder.chip(), request, [&](const KernelSpec& spec) {
-    return ceil_div(columns, spec.slice);
+// The one that covers `columns` in the fewest slices, or null.
+const Kernel* choose_kernel(const Chip& chip, const Problem& problem, Job job, int32_t columns) {
+  const Kernel* best = nullptr;
+  for_each_candidate(chip, request_for(problem, job), [&](const Kernel& kernel) {
+    if (best == nullptr ||
+        ceil_div(columns, kernel.spec.slice) < ceil_div(columns, best->spec.slice))
+      best = &kernel;
   });
-  return kernel != nullptr ? *kernel : require(builder.chip(), request);
+  return best;
 }
 
-std::optional<Refusal> refusal(const Chip& chip, const Problem& problem) {
-  return unless_served(chip, request_for(problem, problem.is_backward() ? Job::kDq : Job::kAny));
+// It never beats tensor cores.
+std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
+  if (contest.count() != 0) return std::nullopt;
+  const Problem& problem = model.problem();
+  const bool backward = problem.is_backward();
+  const Job job = backward ? Job::kDq : Job::kAny;
+  Choice choice{Path::kSimt, choose_kernel(model.chip(), problem, job,
+                                           backward ? problem.head_dim : problem.value_dim)};
+  if (choice.kernel == nullptr) return Refusal{nullptr, request_for(problem, job)};
+  if (backward) {
+    choice.dk =
+        choose_kernel(model.chip(), problem, Job::kDk, max_of(problem.head_dim, problem.value_dim));
+    if (choice.dk == nullptr) return Refusal{nullptr, request_for(problem, Job::kDk)};
+  }
+  contest.offer(choice);
+  return std::nullopt;
 }
 
-void forward(Builder& builder, const Problem& problem) {
-  launch_blockwise(builder, choose_kernel(builder, problem, Job::kAny, problem.value_dim),
-                   {.problem = with_mask_in_tiles(builder, problem)});
+void forward(Builder& builder, const Problem& problem, const Choice& choice) {
+  launch_blockwise(builder, *choice.kernel, {.problem = with_mask_in_tiles(builder, problem)});
 }
 
-Tensor backward(Builder& builder, const Problem& given) {
+Tensor backward(Builder& builder, const Problem& given, const Choice& choice) {
   Problem problem = with_mask_in_tiles(builder, given);
   renormalise_huge_rows(builder, problem);
   plan_delta(builder, problem).launch();
   if (problem.center_keys) {
-    launch_blockwise(builder, choose_kernel(builder, problem, Job::kDq, 0),
+    launch_blockwise(builder, *choose_kernel(builder.chip(), problem, Job::kDq, 0),
                      {.problem = problem, .measures_delta = true});
   }
-  launch_blockwise(builder, choose_kernel(builder, problem, Job::kDq, problem.head_dim),
-                   {.problem = problem});
-  launch_blockwise(
-      builder,
-      choose_kernel(builder, problem, Job::kDk, max_of(problem.head_dim, problem.value_dim)),
-      {.problem = problem});
+  launch_blockwise(builder, *choice.kernel, {.problem = problem});
+  launch_blockwise(builder, *choice.dk, {.problem = problem});
   if (problem.grad.dbias.present()) launch_exact_bias_gradient(builder, problem);
   return problem.grad.delta;
 }
 
 }  // namespace
 
-const Backend kSimtBackend{
-    ONEFLASH_BACKEND_SIMT, "simt", "simt_forward", refusal, forward, backward};
+const Backend kSimtBackend{ONEFLASH_BACKEND_SIMT, "simt", "simt_forward", offer, forward, backward};
 
 }  // namespace oneflash::plan

@@ -1,6 +1,7 @@
 #include "plan/tensor_maps.h"
 
 #include <cstring>
+#include <utility>
 
 #include "kernels/tile/swizzle.h"
 
@@ -26,7 +27,7 @@ bool allows_ragged_map(const Tensor& tensor, const RowLayout& layout) {
          entry_rows(tensor) * (layout.entries - 1) + layout.rows <= INT32_MAX;
 }
 
-PlannedMap map_tensor(const Tensor& tensor, const Extents& extents, bool ragged, int box_rows,
+PlannedMap map_tensor(const Tensor& tensor, const Extents& extents, bool ragged, Box box,
                       void* spare) {
   const bool empty = extents.vectors() == 0;
   const auto element_bytes = static_cast<uint64_t>(bytes_of(tensor.dtype));
@@ -40,7 +41,7 @@ PlannedMap map_tensor(const Tensor& tensor, const Extents& extents, bool ragged,
       {extent(extents.columns), extent(extents.rows), extent(extents.heads),
        extent(extents.entries), 1},
       {bytes(tensor.row_stride), bytes(tensor.head_stride), bytes(tensor.batch_stride), 0},
-      {static_cast<uint32_t>(tile::kPanelWidth / element_bytes), static_cast<uint32_t>(box_rows), 1,
+      {static_cast<uint32_t>(tile::kPanelWidth / element_bytes), static_cast<uint32_t>(box.rows), 1,
        1, 1},
       static_cast<uint32_t>(element_bytes)};
   if (mapped.addressing.ragged) {
@@ -49,6 +50,12 @@ PlannedMap map_tensor(const Tensor& tensor, const Extents& extents, bool ragged,
     request.extents[3] = request.extents[4] = uint64_t{1} << 31;
     request.stride_bytes[0] = request.stride_bytes[2] = bytes(ragged_row_stride(tensor));
     request.stride_bytes[3] = kWrapBytes - request.stride_bytes[0];
+  }
+  if (box.heads != 0) {
+    request.box[2] = box.heads;
+    std::swap(request.box[1], request.box[2]);
+    std::swap(request.extents[1], request.extents[2]);
+    std::swap(request.stride_bytes[0], request.stride_bytes[1]);
   }
   std::memcpy(&mapped.map, &request, sizeof request);
   return mapped;

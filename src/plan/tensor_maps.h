@@ -14,9 +14,15 @@ struct PlannedMap {
   MapAddressing addressing;
 };
 
-// A map whose boxes are `box_rows` rows of one swizzled panel. A tensor without elements is never
+// Of one swizzled panel. With `heads`, it packs so many for each row: see with_heads_inside.
+struct Box {
+  int32_t rows;
+  int32_t heads = 0;
+};
+
+// A tensor without elements is never
 // read, but needs some real address: `spare`.
-PlannedMap map_tensor(const Tensor& tensor, const Extents& extents, bool ragged, int box_rows,
+PlannedMap map_tensor(const Tensor& tensor, const Extents& extents, bool ragged, Box box,
                       void* spare);
 
 }  // namespace oneflash::plan

@@ -82,6 +82,35 @@ TEST_F(Api, EachThreadHasItsOwnError) {
   EXPECT_STREQ(oneflash_last_error(), "call is null; it must point to a struct");
 }
 
+TEST_F(Api, AnErrorsPartsNameTheArgument) {
+  call_.chunk = -1;
+  expect_invalid("chunk is -1");
+  EXPECT_NE(std::string(oneflash_last_error_parts()).find(R"("argument": "chunk")"),
+            std::string::npos)
+      << oneflash_last_error_parts();
+}
+
+TEST_F(Api, ThePlanIsReportedOnceBeforeAnyWork) {
+  struct Seen {
+    const oneflash_tensor& out;
+    std::vector<std::string> plans;
+  } seen{call_.out, {}};
+  call_.user = &seen;
+  call_.report_plan = [](void* user, const char* json) {
+    EXPECT_TRUE(std::isnan(get(static_cast<Seen*>(user)->out, {0, 0, 0, 0})));
+    static_cast<Seen*>(user)->plans.emplace_back(json);
+  };
+  ASSERT_EQ(oneflash_forward(&call_), ONEFLASH_OK);
+  ASSERT_EQ(seen.plans.size(), 1);
+  EXPECT_NE(seen.plans[0].find(R"("backend": "cpu")"), std::string::npos) << seen.plans[0];
+}
+
+TEST_F(Api, ALongCallEndsWhenItIsInterrupted) {
+  call_ = dense_call(arrays_, {1, 40000, 40000, 2, 2, 16, 16});
+  call_.is_interrupted = [](void*) { return 1; };
+  EXPECT_EQ(oneflash_forward(&call_), ONEFLASH_INTERRUPTED);
+}
+
 TEST_F(Api, RefusesBadScalars) {
   call_.struct_size = 0;
   expect_invalid("struct_size is 0");
@@ -271,13 +300,14 @@ TEST_F(Api, DamagedStructsGetAnOrdinaryVerdict) {
   call_.bias = arrays_.random(ONEFLASH_FLOAT32, {1, 1, 3, 8});
   constexpr int64_t kValues[] = {0, 1, -1, 3, 1 << 30, INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN};
   constexpr size_t kFirst = offsetof(oneflash_attention, backend);
+  constexpr size_t kEnd = offsetof(oneflash_attention, user);  // callbacks cannot be checked
   std::mt19937 engine(1);
   int accepted = 0;
   for (int round = 0; round < 20000; ++round) {
     const int32_t pass = round % 2;
     oneflash_attention call = pass == ONEFLASH_FORWARD ? call_ : original_;
     for (int change = 0; change < 6; ++change) {
-      const size_t offset = kFirst + engine() % ((sizeof call - kFirst) / 8) * 8;
+      const size_t offset = kFirst + engine() % ((kEnd - kFirst) / 8) * 8;
       std::memcpy(reinterpret_cast<char*>(&call) + offset, &kValues[engine() % std::size(kValues)],
                   8);
     }

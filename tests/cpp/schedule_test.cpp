@@ -75,6 +75,31 @@ TEST(Schedule, CoversEveryRowOfAPackedBatchOnce) {
   for (const auto& [place, count] : visits) ASSERT_EQ(count, 1);
 }
 
+TEST(Schedule, SplitsCoverEveryKeyOnceAndHavePartialResultsOfTheirOwn) {
+  const Problem problem = dense_problem(3, 2, 300, 1000);
+  Schedule schedule = dense_schedule(problem, 128, 64, false, 0);
+  for (const int32_t count : {2, 7, 16}) {  // 16 is more than there are blocks
+    for (const uint32_t tiles : {1U, 5U, schedule.most_items()}) {
+      schedule.split_kv = {.tiles = tiles, .count = count};
+      std::map<std::tuple<int32_t, int32_t, int32_t>, int32_t> covered;
+      std::set<uint32_t> partials;
+      for (uint32_t index = 0; index < schedule.split_items(); ++index) {
+        KeySplit split;
+        const WorkItem item = work_item(problem, schedule, index, &split);
+        const Range share = split.share_of({0, 1000}, 128);
+        int32_t& end = covered[{item.batch, item.head, item.row}];
+        ASSERT_EQ(share.begin, end);
+        end = share.end;
+        if (split.is_partial()) partials.insert(split.partial());
+      }
+      EXPECT_EQ(covered.size(), schedule.most_items());
+      for (const auto& [tile, end] : covered) ASSERT_EQ(end, 1000);
+      EXPECT_EQ(partials.size(), tiles * count);
+      EXPECT_EQ(*partials.rbegin(), tiles * count - 1);
+    }
+  }
+}
+
 TEST(Schedule, TheTilesThatSeeMostComeFirstAndThePartTileIsTheCheapest) {
   const Problem problem = dense_problem(1, 2, 1024, 1024);
   std::vector<int32_t> query_rows;

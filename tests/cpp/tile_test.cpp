@@ -3,8 +3,8 @@
 
 #include <set>
 
+#include "core/divisor.h"
 #include "kernels/decode/layout.h"
-#include "kernels/tile/divisor.h"
 #include "kernels/tile/pipeline.h"
 #include "kernels/tile/swizzle.h"
 

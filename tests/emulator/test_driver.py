@@ -8,11 +8,13 @@ import pytest
 import torch
 from checks import FP16, check
 from drivers import Driver, DriverError
-from emulation import BUILD, activate, launched_by, needs_emulator
+from emulation import BUILD, activate, needs_emulator
+from plans import launches, planning_only, plans_of
 from programs import run_python
 
 import oneflash
 from oneflash import _abi
+from oneflash._torch.arrays import TORCH
 
 pytestmark = needs_emulator
 
@@ -95,6 +97,40 @@ def test_a_new_thread_has_no_context_until_the_library_binds_one(driver, monkeyp
         assert pool.submit(in_new_thread).result() == INVALID_CONTEXT
 
 
+def test_work_goes_into_the_context_of_its_stream(driver, monkeypatch, request):
+    inputs = activate("", 90, monkeypatch).qkv(1, 20, 20, 1, 1, 32)
+    request.addfinalizer(lambda: driver.bind(0))
+
+    def context(function):
+        found = c_void_p()
+        getattr(_abi.library, function)(byref(found))
+        return found.value
+
+    def context_of_a_call(stream):
+        monkeypatch.setattr(TORCH, "device", lambda array: (_abi.CUDA, 0, stream))
+        before = context("cuCtxGetCurrent")
+        check(*inputs, backward=False)
+        assert context("cuCtxGetCurrent") == before
+        return context("oneflash_emulator_last_context")
+
+    primary, other = context("cuCtxGetCurrent"), c_void_p()
+    driver.call("cuCtxCreate_v2", byref(other), 0, 0)
+    assert context_of_a_call(0) == other.value
+    assert context_of_a_call(primary) == primary  # here a stream's handle is its context's
+    driver.call("cuCtxCreate_v2", byref(other), 0, 1)  # on another device
+    assert context_of_a_call(0) == primary
+
+
+def test_eager_loading_leaves_nothing_to_load_later(monkeypatch):
+    target = activate("", 61, monkeypatch)
+    monkeypatch.setenv("CUDA_MODULE_LOADING", "EAGER")
+    unload_all_kernels()
+    check(*target.qkv(1, 4, 4, 1, 1, 8), backward=False)
+    _abi.library.oneflash_emulator_inject(b"cuModuleLoadData", INVALID_VALUE)
+    check(*target.qkv(1, 4, 4, 1, 1, 128))
+    assert _abi.library.cuModuleLoadData(None, None) == INVALID_VALUE  # it was still due
+
+
 @pytest.mark.parametrize(
     ("function", "code", "exception"),
     [
@@ -168,9 +204,11 @@ def test_too_old_a_gpu_is_named(monkeypatch):
 def test_the_back_end_for_each_chip_and_type(chip, expected, monkeypatch):
     target = activate("", chip, monkeypatch)
     for dtype, backend in zip((FP16, torch.bfloat16, torch.float32), expected.split()):
-        inputs = target.qkv(1, 130, 8, 1, 1, 64, dtype=dtype)
-        (kernel,) = launched_by(lambda inputs=inputs: oneflash.attention(*inputs))
-        assert kernel.startswith(f"{backend}_forward")
+        inputs = target.qkv(1, 260, 520, 1, 1, 64, dtype=dtype)
+        with planning_only():
+            (plan,) = plans_of(lambda inputs=inputs: oneflash.attention(*inputs))
+        assert plan.backend == backend
+        assert launches(plan, f"{backend}_forward")
 
 
 def first_device(**settings):

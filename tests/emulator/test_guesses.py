@@ -7,12 +7,19 @@ import torch
 from checks import assert_same_bits, cases
 from emulation import activate, needs_emulator
 from inputs import make_cache, new_keys
+from plans import candidate
 
 import oneflash
 from oneflash import _abi
 from oneflash._torch.arrays import TORCH
 
 pytestmark = needs_emulator
+
+
+@pytest.fixture(autouse=True)
+def _on_the_decode_kernel():
+    with candidate(0):
+        yield
 
 
 @pytest.fixture

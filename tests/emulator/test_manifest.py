@@ -1,48 +1,82 @@
-"""No kernel family escapes the emulator, and each tile of mma and simt is checked at least once."""
+"""Every row of the manifest runs, and gives right results."""
 
-import functools
+import itertools
 import re
 
 import pytest
-from checks import BF16, FP16, FP32, check, results_of
+from checks import BF16, FP8, FP16, FP32, check, check_cache
 from emulation import activate, kernels, launched_by, needs_emulator
+from inputs import make_cache
+from plans import candidate, candidates_of, unchecked
 from test_families import CALLS
+
+import oneflash
 
 pytestmark = needs_emulator
 
+ATTENTION = re.compile(r"(?!.*combine)(decode|\w+_(forward|backward|fused|gather))")
 
-def test_every_family_runs(monkeypatch):
+
+def test_the_small_kernels_run(monkeypatch):
     def run_all():
         for backend, chip, call in CALLS.values():
             call(activate(backend, chip, monkeypatch))
 
-    family_of = kernels()
-    assert {family_of[name] for name in launched_by(run_all)} == set(family_of.values())
+    launched = launched_by(run_all)
+    assert {name for name in kernels() if not ATTENTION.match(name)} <= set(launched)
+    assert {kernels()[name] for name in launched} == set(kernels().values())
 
 
-def call_for(name):
-    """Shapes and options that should choose the kernel, from the fields that its name spells."""
+def calls_for(name, target):
+    """Checks that may take the kernel, from the fields that its name spells."""
     field = {key: int(value) for key, value in re.findall(r"_([a-z]+)(\d+)", name)}
-    simt = name.startswith("simt")
-    dim = field["s"] if simt else field.get("hd", 264)
-    dtype = BF16 if "_bf16" in name else FP16 if "_f16" in name else FP32
-    options = dict(causal=True, deterministic="dq" in field)
-    if name.endswith("_options"):
-        options["softcap"] = 20.0
-    return dim - 8, field.get("vd", dim), dtype, options
+    dim = field["s"] if name.startswith("simt") else field.get("hd", 264)
+    value_dim = field.get("vd", dim)
+    dtype = BF16 if "_bf16" in name else FP16 if "_f16" in name else FP8 if "e4m3" in name else FP32
+    queries, keys = (260 if "sm90_fused" in name else 70), 133
+    if "short_backward" in name:
+        keys = field["r"] - 3
+    options = dict(causal=True)
+    if "sb" in field:
+        options["bias"] = target.randn(queries, keys, dtype=dtype)
+    elif "_options" in name:
+        options["mask"] = target.randn(1, keys) > -1
+    elif name.endswith("dense_bias"):
+        options.update(bias=target.randn(queries, keys), learned=())
+    elif "short" in name and "dense" not in name:
+        options["seqused_k"] = target.ints([keys - 1])
+    if name.startswith("decode") or "gather" in name:
+        cache, where = make_cache(target, [keys], keys, 1, 1, dim, dtype)
+        q = target.randn(1, 2, 2, dim, dtype=BF16 if dtype == FP8 else dtype)
+        if "mla" in name:
+            cache = (*target.qkv(1, 2, keys, 1, 1, dim, 512, dtype)[1:], None)
+            where = dict(qv=target.randn(1, 2, 2, 512, dtype=dtype))
+        yield check_cache, (q, *cache), {**options, **where}
+        return
+    inputs = target.qkv(
+        1, queries, keys, 1, 1, dim - 16 * (dtype == FP8) - 8 * (dtype != FP8), value_dim, dtype
+    )
+    for deterministic in (False, True):
+        yield (
+            check,
+            inputs,
+            dict(options, deterministic=deterministic, backward="forward" not in name),
+        )
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in kernels() if re.match(r"(mma|simt)_.*(forward|backward|fused)", name)]
-)
-def test_tile(name, monkeypatch):
-    dim, value_dim, dtype, options = call_for(name)
-    for chip in (61,) if name.startswith("simt") else (86, 80, 90, 75):
-        target = activate(name.split("_")[0], chip, monkeypatch)
-        tiny = target.qkv(1, 65, 3, 1, 1, dim, value_dim, dtype)  # too many queries for decode
-        dout = target.randn(1, 65, 1, value_dim, dtype=dtype)
-        if name in launched_by(functools.partial(results_of, *tiny, dout=dout, **options)):
-            inputs = target.qkv(1, 70, 133, 1, 1, dim, value_dim, dtype)
-            check(*inputs, backward="forward" not in name, **options)
-            return
-    pytest.fail("no emulated chip chooses it")
+@pytest.mark.parametrize("name", filter(ATTENTION.match, kernels()))
+def test_row(name, monkeypatch):
+    backend = name.split("_")[0].replace("decode", "mma")
+    chips = {"simt": (61,), "sm90": (90,), "mma": (86, 80, 90, 75)}[backend]
+    for chip in chips:
+        target = activate(backend, chip, monkeypatch)
+        for checker, arguments, options in calls_for(name, target):
+            try:
+                plans = candidates_of(lambda: unchecked(checker, *arguments, **options))  # noqa: B023
+            except oneflash.UnsupportedError:
+                continue
+            for number in itertools.compress(itertools.count(), (name in x.kernels for x in plans)):
+                with candidate(number):
+                    assert name in launched_by(lambda: checker(*arguments, **options))  # noqa: B023
+                return
+    pytest.fail("no emulated chip offers it")

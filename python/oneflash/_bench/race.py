@@ -28,7 +28,7 @@ _FORWARDS_IN = {"forward": 1.0, "backward": 2.5, "both": 3.5}
 _GRAPH_FLOPS, _GRAPH_BYTES, _GRAPH_CALLS = 2e11, 1e9, 20
 
 
-class _Pass:
+class Pass:
     """One contestant's calls for one pass of a row."""
 
     def __init__(self, contestant: Contestant, work: Workload, direction: str) -> None:
@@ -115,10 +115,10 @@ def _enter(
     sample: Callable[[], Sample],
     entry: dict[str, Any],
 ) -> _Entrant:
-    row, own = work.row, _Pass(contestant, work, direction)
+    row, own = work.row, Pass(contestant, work, direction)
     if row.feature == "dropout" and not contestant.is_ours:  # a peer's mask is not to be had
         plain = _without_dropout(work)
-        _Pass(contestant, plain, direction).check(Sample(plain))
+        Pass(contestant, plain, direction).check(Sample(plain))
     else:
         own.check(sample())
     with record_plans() as plans:

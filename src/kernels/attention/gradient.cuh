@@ -41,7 +41,6 @@ struct ColumnStats {
   OF_DEVICE float lse_log2(int i) const { return read(lses, i); }
   OF_DEVICE float delta(int i) const { return read(deltas, i); }
 
- private:
   OF_DEVICE static float read(const float* stats, int i) {
     const tile::Floats4 four =
         reinterpret_cast<const tile::Floats4*>(stats)[i / 8 * 4 + ptx::thread_index() % 4];
@@ -137,13 +136,13 @@ OF_DEVICE void recompute_probs(float (&scores)[kSize], float (&dp)[kSize], const
                                         [&](int i, float slope) {
                                           if (kWantsDs && !block.plain_slopes) dp[i] *= slope;
                                         });
-    if (OF_RARELY(block.huge)) {
+    if (OF_RARELY(block.huge || scale <= 0.0F)) {
       to_log2_units<kFeatures.has(Feature::kBias)>(scores, scale);
       scale = 1.0F;
-      settle_huge_scores(scores, stats);
+      if (block.huge) settle_huge_scores(scores, stats);
     }
-    hide_unseen<kFeatures.has(Feature::kMask)>(scores, block.reach, problem.tile_mask,
-                                               block.mask_state, place);
+    hide_unseen<kFeatures.has(Feature::kBlockMask)>(scores, block.reach, problem.tile_mask,
+                                                    block.mask_state, place);
   }
 
   OF_UNROLL

@@ -20,8 +20,8 @@ template <bool kMayBeBiased = true>
 OF_DEVICE float to_log2_units(float score, float factor = kLog2E) {
   const float usual = ptx::multiply(score, factor);
   if (!kMayBeBiased) return usual;
-  return ptx::abs(score) >= kKnee ? ptx::fma(score, 0.5F, score < 0 ? -kKneeOffset : kKneeOffset)
-                                  : usual;
+  return ptx::min(ptx::max(usual, ptx::fma(score, 0.5F, -kKneeOffset)),
+                  ptx::fma(score, 0.5F, kKneeOffset));
 }
 
 OF_DEVICE float to_natural_units(float score) {

@@ -50,7 +50,19 @@ OF_DEVICE void add_alibi(float (&scores)[kSize], float scale, const Tensor& slop
 template <int kSize, bool kRowsAreKeys, typename Visit>
 OF_DEVICE void for_each_bias(const Tensor& bias, const ScorePlace<kRowsAreKeys>& place,
                              Visit visit) {
-  if (bias.dtype == DType::kF32) {
+  if (kRowsAreKeys && bias.row_stride == 0) {  // one value for each of the lane's rows
+    uint32_t bits[2];
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int32_t key = place.key(2 * half);
+      const int64_t offset = bias.offset(place.batch, 0, place.head, key);
+      bits[half] = key < place.band.keys ? tile::load_bits(bias, offset) : 0;
+    }
+    const float values[2] = {tile::value_of_bits(bits[0], bias.dtype),
+                             tile::value_of_bits(bits[1], bias.dtype)};
+    OF_UNROLL
+    for (int i = 0; i < kSize; ++i) visit(i, values[tile::half_of(i)]);
+  } else if (bias.dtype == DType::kF32) {
     for_each_element<const float, kSize>(bias, place,
                                          [&](int i, const float* at) { visit(i, *at); });
   } else {
@@ -80,14 +92,13 @@ OF_PORTABLE constexpr bool rewrites_scores(const Problem& problem, float scale) 
 #undef OF_IS_GIVEN
 }
 
-// Applies the mods of `kFeatures` that the problem has. Returns the positive factor that is still
+// Applies the mods of `kFeatures` that the problem has. Returns the factor that is still
 // due to put the scores in units of log 2. `with_slope(i, slope)` gets any derivative that is
 // not 1.
 template <Features kFeatures, int kSize, bool kRowsAreKeys, typename Bias, typename WithSlope>
 OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem, float scale,
                                  const ScorePlace<kRowsAreKeys>& place, const Bias& bias,
                                  WithSlope with_slope) {
-  if (!OF_RARELY(rewrites_scores<kFeatures>(problem, scale))) return scale * kLog2E;
   if (kFeatures.has(Feature::kSoftcap) && problem.softcap != 0.0F) {
     apply_softcap(scores, scale, problem.softcap, with_slope);
     scale = problem.softcap;
@@ -101,16 +112,17 @@ OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem,
         problem, place, [&](int i, float term) { scores[i] = ptx::fma(scores[i], scale, term); });
     scale = 1.0F;
   }
-  if (scale > 0.0F) return scale * kLog2E;
-  scale_scores(scores, scale);
-  return kLog2E;
+  return scale * kLog2E;
 }
 
-// The same for the forward.
+// The same for the forward, where the factor is positive.
 template <Features kFeatures, int kSize, typename Bias = BiasInPlace>
 OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem, float scale,
                                  const ScorePlace<false>& place, const Bias& bias = {}) {
-  return apply_score_mods<kFeatures>(scores, problem, scale, place, bias, [](int, float) {});
+  scale = apply_score_mods<kFeatures>(scores, problem, scale, place, bias, [](int, float) {});
+  if (!OF_RARELY(scale <= 0.0F)) return scale;
+  scale_scores(scores, scale);
+  return 1.0F;
 }
 
 }  // namespace oneflash::attention

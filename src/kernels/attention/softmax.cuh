@@ -43,8 +43,8 @@ OF_DEVICE RowResult finish_row(const Problem& problem, int32_t head, float runni
   return finish_row_with_sink(problem, sink_of(problem, head), running_max, sum);
 }
 
-// P will be rounded to `kProbType`.
-template <DType kProbType, Features kFeatures>
+// P will be rounded to `kProbType`. `kAnticipates` costs a few registers; see kHighSum.
+template <DType kProbType, Features kFeatures, bool kAnticipates = false>
 class Softmax {
  public:
   OF_DEVICE void reset() {
@@ -102,8 +102,14 @@ class Softmax {
       }
       block_sum[0] = partial[0] + partial[1];
       block_sum[1] = partial[2] + partial[3];
-      const bool grown = !(block_sum[0] <= kLargestSum) | !(block_sum[1] <= kLargestSum);
-      if (kFp8 || !OF_RARELY(ptx::any(grown & !exact))) break;
+      const auto passes = [&](float limit) {
+        return ptx::any(!exact & (!(block_sum[0] <= limit) | !(block_sum[1] <= limit)));
+      };
+      if (kFp8 || !OF_RARELY(passes(kHighSum))) break;
+      if constexpr (kHighSum < kLargestSum) {
+        unsettled_ = true;
+        if (!passes(kLargestSum)) break;
+      }
       raise_max(scores, scale, 0.0F, offset, shrink);
     }
     sum_[0] += block_sum[0];
@@ -121,7 +127,10 @@ class Softmax {
   static constexpr bool kFp8 = kProbType == DType::kE4M3;
   static constexpr bool kMayBeBiased = kFeatures.has(Feature::kBias);
   // All of P must fit its type. bfloat16 has float32's range, of which O gets the most.
-  static constexpr float kLargestSum = kProbType == DType::kBF16 ? 0x1p48F : 0x1p14F;
+  static constexpr float kLargestSum = kProbType == DType::kBF16 ? 0x1p56F : 0x1p14F;
+  // Above this the block stands, but the next one's maximum is taken, before P outgrows its type.
+  static constexpr float kHighSum =
+      kAnticipates && kProbType == DType::kBF16 ? 0x1p36F : kLargestSum;
   // After a rise of the max by this much, the next block's is taken first. Scores that climb
   // steadily then cost a maximum for each block, and not a second round of exponentials.
   static constexpr float kSteepRise = kProbType == DType::kBF16 ? 72.0F : 10.0F;

@@ -13,10 +13,18 @@
 
 namespace oneflash::attention {
 
+// A chunk's division would slow every tile of the kernels that take none.
+template <KernelSpec kSpec>
+OF_DEVICE Band band_of(const Problem& problem, const Sequence& sequence) {
+  Window window = problem.window;
+  if (!kSpec.has(Feature::kChunk)) window.chunk = 0;
+  return {window, sequence.queries.length, sequence.keys.length};
+}
+
 template <KernelSpec kSpec>
 struct Walk {
   static constexpr bool kByKeys = kSpec.rows_are_keys();
-  static_assert(!kSpec.has(Feature::kMask) ||
+  static_assert(!kSpec.has(Feature::kBlockMask) ||
                 (kMaskTile % kSpec.rows == 0 && kMaskTile % kSpec.columns == 0));
 
   Range blocks;
@@ -34,7 +42,7 @@ struct Walk {
 
   // Returns false after the last block, which is the end of the walk. The whole warp takes part.
   OF_DEVICE bool advance(const Problem& problem, const WorkItem& item) {
-    if constexpr (kSpec.has(Feature::kMask)) {
+    if constexpr (kSpec.has(Feature::kBlockMask)) {
       if (problem.tile_mask.tiles.present()) return advance_to_shown(problem, item);
     }
     if (kByKeys && goes_by_heads(problem)) {
@@ -83,7 +91,7 @@ struct Walk {
 
   OF_DEVICE static bool goes_by_heads(const Problem& problem) {
     return problem.window.left < problem.keys.longest &&
-           (!kSpec.has(Feature::kMask) || !problem.tile_mask.tiles.present());
+           (!kSpec.has(Feature::kBlockMask) || !problem.tile_mask.tiles.present());
   }
   OF_DEVICE static int32_t heads(const Problem& problem) { return kByKeys ? problem.group : 1; }
 };

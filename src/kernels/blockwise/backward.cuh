@@ -103,12 +103,13 @@ class Backward {
     if (kSpec.has(Feature::kCenterKeys) && params_.measures_delta) return write_delta();
     if constexpr (kSpec.dv) {
       const float factor = problem.dropout.keep_scale;
-      store_rows<kSpec, Products>(grad.dv, problem.value_dim, task_, lane_row(), dv_[0],
-                                  {factor, factor});
+      store_rows<kSpec, Products>(grad.dv, problem.value_dim, task_, warp_row_ + tile::lane_row(),
+                                  dv_[0], {factor, factor});
     }
     if constexpr (kWantsDs) {
-      store_rows<kSpec, Products>(kSpec.dq ? grad.dq : grad.dk, problem.head_dim, task_, lane_row(),
-                                  dqk_[0], {problem.scale, problem.scale});
+      store_rows<kSpec, Products>(kSpec.dq ? grad.dq : grad.dk, problem.head_dim, task_,
+                                  warp_row_ + tile::lane_row(), dqk_[0],
+                                  {problem.scale, problem.scale});
     }
   }
 

@@ -23,6 +23,7 @@ class ResidentEngine {
     loader_.template load_rows<typename L::RowsQk>(at(0), 0);
     if (!L::kForward) loader_.template load_rows<typename L::RowsVdo>(at(L::kRowsVdoAt), 1);
     load<L::kForward ? 0 : 1>(block);
+    if constexpr (kStartsWithValues) load<1>(block);
   }
 
   // Each of the columns' operands is loaded while the other is in use.
@@ -30,7 +31,8 @@ class ResidentEngine {
   OF_DEVICE void score(Scores& first, Scores& second, const Progress<kSpec>& progress,
                        bool active) {
     settle();
-    load<L::kForward ? 1 : 0>(progress.current());
+    if (!has_values_) load<L::kForward ? 1 : 0>(progress.current());
+    has_values_ = false;
     if constexpr (!L::kForward) {
       if (active) {
         Products::template add_scores<typename L::RowsVdo, typename L::ColumnsVdo>(
@@ -57,6 +59,8 @@ class ResidentEngine {
  private:
   using L = Layout;
   static_assert(kSpec.dk == kSpec.dv);
+  // A short sequence has too little work to hide a second trip to memory behind.
+  static constexpr bool kStartsWithValues = L::kForward && kSpec.is_dense();
   template <int kWhich>
   using Columns = std::conditional_t<kWhich == 0, typename L::ColumnsQk, typename L::ColumnsVdo>;
 
@@ -83,6 +87,7 @@ class ResidentEngine {
   Loader<kSpec> loader_;
   int slice_;
   int warp_row_;
+  bool has_values_ = kStartsWithValues;
 };
 
 // A block takes a series of steps, each loaded during the one before. For the scores, a step holds

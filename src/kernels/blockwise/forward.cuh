@@ -1,6 +1,7 @@
 // The forward pass, on any engine. A warp owns whole rows, in one or two fragments of 16.
 #pragma once
 
+#include "kernels/attention/partial_row.cuh"
 #include "kernels/blockwise/engine.cuh"
 #include "kernels/blockwise/results.cuh"
 
@@ -28,8 +29,9 @@ class Forward {
   OF_DEVICE Forward(const Problem& problem, const Task& task)
       : problem_(problem), task_(task), warp_row_(warp_index() * kWarpRows) {}
 
+  // From the tile's first.
   OF_DEVICE int32_t lane_row(int fragment) const {
-    return task_.item.row + warp_row_ + 16 * fragment + tile::lane_row();
+    return warp_row_ + 16 * fragment + tile::lane_row();
   }
 
   OF_DEVICE float descale(const Tensor& descales) const {
@@ -46,9 +48,7 @@ class Forward {
     const float scale = problem_.scale * descale(problem_.q_descale) *
                         (has_qv ? 1.0F : descale(problem_.k_descale));
     const Range seen = task_.seen_by<kSpec>(warp_row_, kWarpRows);
-    const int32_t first_row = task_.item.row + warp_row_;
-    const Range clear = task_.band.seen_by_all<false>(
-        {first_row, min_of(first_row + kWarpRows, task_.band.queries)});
+    const Range clear = task_.band.seen_by_all<false>(task_.tokens_of<kSpec>(warp_row_, kWarpRows));
     for (Softmax& softmax : softmax_) softmax.reset();
     if (kSpec.has(Feature::kDropout) && problem_.dropout.active()) {
       dropout_ = DropoutStream::of(problem_.dropout, task_.item.batch, task_.item.head);
@@ -62,9 +62,9 @@ class Forward {
       engine.score(scores, qv_scores, progress, active);
       Probs probs[kFragments];
       if (active) {
-        const bool masked = block.column < clear.begin ||
-                            block.column + kSpec.columns > clear.end ||
-                            (kSpec.has(Feature::kMask) && block.mask_state != TileMask::kVisible);
+        const bool masked =
+            block.column < clear.begin || block.column + kSpec.columns > clear.end ||
+            (kSpec.has(Feature::kBlockMask) && block.mask_state != TileMask::kVisible);
         OF_UNROLL
         for (int fragment = 0; fragment < kFragments; ++fragment) {
           if (has_qv) add_qv(scores[fragment], qv_scores[fragment]);
@@ -74,7 +74,15 @@ class Forward {
       engine.template sum<1>(output_, probs, progress, active);
     }
     OF_UNROLL
-    for (int fragment = 0; fragment < kFragments; ++fragment) epilogue(fragment);
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      if constexpr (kSpec.split_kv) {
+        if (task_.split.is_partial()) {
+          store_partial(params.schedule.split_kv, fragment);
+          continue;
+        }
+      }
+      epilogue(fragment);
+    }
   }
 
   OF_DEVICE void add_qv(float (&scores)[kScores], const float (&qv_scores)[kScores]) const {
@@ -86,13 +94,20 @@ class Forward {
 
   OF_DEVICE void softmax_step(int fragment, const Block& block, bool masked, float scale,
                               float (&scores)[kScores], Probs& probs) {
-    const attention::ScorePlace<false> place{task_.item.batch, task_.item.head, lane_row(fragment),
-                                             block.column, task_.band};
+    const GqaPacking::Row first = task_.row_at<kSpec>(lane_row(fragment));
+    const GqaPacking::Row second = task_.row_at<kSpec>(lane_row(fragment) + 8);
+    const attention::ScorePlace<false> place{task_.item.batch,
+                                             first.head,
+                                             first.token,
+                                             block.column,
+                                             task_.band,
+                                             second.token - first.token,
+                                             second.head - first.head};
     scale = attention::apply_score_mods<kSpec.features>(scores, problem_, scale, place);
     if (masked) {
-      attention::hide_unseen<kSpec.has(Feature::kMask)>(
-          scores, attention::RowReach::of<false>(place.band, place.row), problem_.tile_mask,
-          block.mask_state, place);
+      attention::hide_unseen<kSpec.has(Feature::kBlockMask)>(
+          scores, attention::RowReach::of<false>(place.band, place.row, place.row_step),
+          problem_.tile_mask, block.mask_state, place);
     }
     softmax_[fragment].step(
         scores, scale,
@@ -106,6 +121,17 @@ class Forward {
     }
   }
 
+  OF_DEVICE void store_partial(const SplitKv& split_kv, int fragment) const {
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane_row(fragment) + 8 * half;
+      const bool exists = task_.row_at<kSpec>(row).exists;
+      float* target = attention::partial_row<kSpec>(split_kv, task_.split.partial(), row);
+      tile::store_row_unrounded(target, exists, kSpec.value_dim, output_[fragment], half, 1.0F);
+      attention::store_partial_stats<kSpec>(target, exists, softmax_[fragment], half);
+    }
+  }
+
   OF_DEVICE void epilogue(int fragment) const {
     const SequenceSpan& span = task_.item.sequence.queries;
     const Softmax& softmax = softmax_[fragment];
@@ -113,12 +139,12 @@ class Forward {
     float factor[2];
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int32_t row = lane_row(fragment) + 8 * half;
+      const GqaPacking::Row row = task_.row_at<kSpec>(lane_row(fragment) + 8 * half);
       const attention::RowResult result = attention::finish_row(
-          problem_, task_.item.head, softmax.running_max(half), softmax.row_sum(half));
+          problem_, row.head, softmax.running_max(half), softmax.row_sum(half));
       factor[half] = result.factor * descale(problem_.v_descale);
-      if (writes_lse && row < span.length) {
-        *problem_.lse.at<float>(span.entry, span.start + row, task_.item.head) = result.lse;
+      if (writes_lse && row.exists) {
+        *problem_.lse.at<float>(span.entry, span.start + row.token, row.head) = result.lse;
       }
     }
     store_rows<kSpec, Products>(problem_.out, problem_.value_dim, task_, lane_row(fragment),

@@ -40,6 +40,9 @@ struct Params {
   Operand operands[2][2];  // by side, then qk and vdo
   uint32_t first_item;     // of this launch
   int32_t slices;
+  Divisor heads;  // these three spare a short, dense kernel its divisions
+  Divisor tiles;  // of a sequence
+  Divisor group;
   bool measures_delta;   // the dq kernel sums P * dP into delta
   bool dbias_is_shared;  // several scores add into each element of dbias
   Tensor row_factors;    // what simt/renormalise.cuh writes

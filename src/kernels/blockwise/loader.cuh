@@ -18,14 +18,14 @@ class Loader {
   template <typename Tile>
   OF_DEVICE void load_rows(unsigned char* target, int which, int row = 0, int column = 0) const {
     const SequenceSpan& span = task_.item.rows(S::kByKeys);
-    load<Tile, false>(target, params_.operands[S::kRowSide][which], span, task_.item.head,
-                      task_.item.row + row, column);
+    load<Tile, false, kSpec.split_kv>(target, params_.operands[S::kRowSide][which], span,
+                                      task_.item.head, task_.item.row + row, column);
   }
 
   template <typename Tile>
   OF_DEVICE void load_columns(unsigned char* target, int which, const Block& block,
                               int column = 0) const {
-    const int32_t head = S::kByKeys ? block.head : task_.item.head / params_.problem.group;
+    const int32_t head = S::kByKeys ? block.head : params_.group.quotient(task_.item.head);
     load<Tile, kSpec.has(Feature::kPaged)>(target, params_.operands[S::kColumnSide][which],
                                            task_.item.rows(!S::kByKeys), head, block.column,
                                            column);
@@ -38,6 +38,14 @@ class Loader {
   static constexpr int kPanelColumns = 8 * kPieceColumns;
   static constexpr bool kGathers = kSpec.has(Feature::kAnyLayout);
   static constexpr bool kWidens = kGathers || kSpec.has(Feature::kFp8);
+
+  // From a thread's place in pass 0. Four rows on, the swizzle has moved it by 64 bytes either way.
+  OF_DEVICE static int pass_offset(int pass) {
+    const int rows = pass * kPassRows;
+    const int thread = ptx::thread_index();
+    const int moved = rows % 8 == 0 ? 0 : ((thread ^ thread / 8) & 4) == 0 ? 64 : -64;
+    return rows * tile::kPanelWidth + moved;
+  }
 
   // Where a row starts, in elements.
   struct Row {
@@ -53,7 +61,7 @@ class Loader {
     return {tensor.offset(slot.entry, slot.row, head, column), slot.valid, !slot.valid};
   }
 
-  template <typename Tile, bool kMayBePaged>
+  template <typename Tile, bool kMayBePaged, bool kPacked = false>
   OF_DEVICE void load(unsigned char* target, const Operand& operand, const SequenceSpan& span,
                       int32_t head, int32_t first_row, int first_column) const {
     static_assert(Tile::kRows % kPassRows == 0);
@@ -67,6 +75,11 @@ class Loader {
     const int64_t offset = tensor.offset(span.entry, span.start + row, head) +
                            column * (kGathers ? tensor.column_stride : 1);
     const auto plain_row = [&](int pass) {
+      if constexpr (kPacked) {
+        const GqaPacking::Row place = task_.row_at<kSpec>(thread / 8 + pass * kPassRows);
+        return Row{tensor.offset(span.entry, span.start + place.token, place.head) + column,
+                   place.exists};
+      }
       return Row{offset + pass * kPassRows * tensor.row_stride,
                  pass * kPassRows < span.length - row};
     };
@@ -99,7 +112,7 @@ class Loader {
     OF_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const int byte = panel * tile::kPanelWidth;
-      ptx::copy_async(ptx::shared_address(target) + Tile::offset(pass * kPassRows, byte),
+      ptx::copy_async(ptx::shared_address(target) + pass_offset(pass) + panel * Tile::kPanelBytes,
                       source + byte, row.exists && panel * kPanelColumns < room);
     }
   }
@@ -118,8 +131,8 @@ class Loader {
                     ? gather(tensor, row.offset + column * tensor.column_stride, room - column)
                     : widen(tensor, row.offset + column);
       }
-      *reinterpret_cast<tile::Words4*>(target + Tile::offset(pass * kPassRows, 0) +
-                                       panel * Tile::kPanelBytes) = piece;
+      *reinterpret_cast<tile::Words4*>(target + pass_offset(pass) + panel * Tile::kPanelBytes) =
+          piece;
     }
   }
 

@@ -23,7 +23,8 @@ OF_DEVICE void set_probs(Probs& probs, const float (&fragment)[kSize]) {
   for (int i = 0; i < kSize; i += 2) probs.set_pair(i, fragment[i], fragment[i + 1]);
 }
 
-// Writes a lane's two rows of the task's slice of `tensor`, each times its factor.
+// Writes a lane's two rows, from row `row` of the tile, to the task's slice of `tensor`, each times
+// its factor.
 template <KernelSpec kSpec, typename Products, int kSize>
 OF_DEVICE void store_rows(const Tensor& tensor, int32_t columns, const Task& task, int32_t row,
                           const float (&sums)[kSize], const float (&factor)[2]) {
@@ -31,10 +32,9 @@ OF_DEVICE void store_rows(const Tensor& tensor, int32_t columns, const Task& tas
   const int column = task.slice * kSpec.slice;
   OF_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const int32_t own_row = row + 8 * half;
-    Products::store_row(tensor,
-                        tensor.offset(span.entry, span.start + own_row, task.item.head, column),
-                        own_row < span.length ? columns - column : 0, sums, half, factor[half]);
+    const GqaPacking::Row own = task.row_at<kSpec>(row + 8 * half);
+    Products::store_row(tensor, tensor.offset(span.entry, span.start + own.token, own.head, column),
+                        own.exists ? columns - column : 0, sums, half, factor[half]);
   }
 }
 

@@ -10,16 +10,30 @@ namespace oneflash::blockwise {
 // The shuffle lets the compiler keep all that follows from the warp in uniform registers.
 OF_DEVICE int warp_index() { return ptx::shuffle(ptx::thread_index() / 32, 0); }
 
+// For short sequences, whose tiles cost alike. Heads change fastest, since they share cache lines.
+OF_DEVICE WorkItem dense_item(const Params& params, int32_t tile_rows) {
+  const auto index = static_cast<int32_t>(ptx::block_index());
+  const int32_t slot = params.heads.quotient(index);
+  const int32_t batch = params.tiles.quotient(slot);
+  const auto span = [&](int32_t rows) { return SequenceSpan{batch, 0, rows, rows, true}; };
+  return {batch,
+          index - slot * params.heads.value(),
+          (slot - batch * params.tiles.value()) * tile_rows,
+          {span(params.problem.queries.rows), span(params.problem.keys.rows)}};
+}
+
 struct Task {
   WorkItem item;
   int32_t slice;
   Band band;
-  Range seen;  // the columns that any of the tile's rows see
+  Range seen;  // the columns that any of the tile's rows see, as far as they are this split's
+  const GqaPacking* packing;
+  KeySplit split;
 
   template <KernelSpec kSpec>
-  OF_DEVICE static Task of(const Problem& problem, const WorkItem& item, int32_t slice) {
-    Task task{
-        item, slice, {problem.window, item.sequence.queries.length, item.sequence.keys.length}};
+  OF_DEVICE static Task of(const Problem& problem, const WorkItem& item, int32_t slice,
+                           const GqaPacking* packing = nullptr) {
+    Task task{item, slice, attention::band_of<kSpec>(problem, item.sequence), {}, packing};
     task.seen = task.seen_by<kSpec>(0, kSpec.rows);
     return task;
   }
@@ -27,20 +41,45 @@ struct Task {
   // Returns false if this thread block has nothing to do.
   template <KernelSpec kSpec>
   OF_DEVICE bool claim(const Params& params) {
+    if constexpr (kSpec.is_dense()) {
+      *this = of<kSpec>(params.problem, dense_item(params, kSpec.rows), 0);
+      return true;
+    }
+    const Schedule& schedule = params.schedule;
     const uint32_t slices = kSpec.slice != 0 ? params.slices : 1;
     const uint32_t index = params.first_item + ptx::block_index() / slices;
-    if (index >= params.schedule.items()) return false;
-    *this = of<kSpec>(params.problem, work_item(params.problem, params.schedule, index),
-                      static_cast<int32_t>(ptx::block_index() % slices));
+    if (index >= (kSpec.split_kv ? schedule.split_items() : schedule.items())) return false;
+    KeySplit part;
+    *this = of<kSpec>(params.problem,
+                      work_item(params.problem, schedule, index, kSpec.split_kv ? &part : nullptr),
+                      static_cast<int32_t>(ptx::block_index() % slices), &schedule.packing);
+    split = part;
+    seen = part.share_of(seen, kSpec.columns);
     return item.has_work(kSpec.rows_are_keys());
   }
 
-  // The columns that any of `count` rows see, from row `first` of the tile.
+  // The token in its sequence, and the head, of row `row` of the tile.
+  template <KernelSpec kSpec>
+  OF_DEVICE GqaPacking::Row row_at(int row) const {
+    const GqaPacking::Row place =
+        kSpec.split_kv ? packing->row(row) : GqaPacking::Row{row, 0, true};
+    const int32_t token = item.row + place.token;
+    return {token, item.head + place.head,
+            place.exists && token < item.rows(kSpec.rows_are_keys()).length};
+  }
+
+  // The sequence's tokens among `count` rows, from row `first` of the tile.
+  template <KernelSpec kSpec>
+  OF_DEVICE Range tokens_of(int first, int count) const {
+    return {row_at<kSpec>(first).token, min_of(row_at<kSpec>(first + count - 1).token + 1,
+                                               item.rows(kSpec.rows_are_keys()).length)};
+  }
+
+  // The columns that any of them see.
   template <KernelSpec kSpec>
   OF_DEVICE Range seen_by(int first, int count) const {
-    constexpr bool kByKeys = kSpec.rows_are_keys();
-    const Range rows{item.row + first, min_of(item.row + first + count, item.rows(kByKeys).length)};
-    return rows.empty() ? Range{0, 0} : band.seen_by_any<kByKeys>(rows);
+    const Range rows = tokens_of<kSpec>(first, count);
+    return rows.empty() ? Range{0, 0} : band.seen_by_any<kSpec.rows_are_keys()>(rows);
   }
 };
 

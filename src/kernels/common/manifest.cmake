@@ -1,9 +1,10 @@
 function(_oneflash_common_kernel family kernel layout source)
   oneflash_kernels(${family} KERNEL common::${kernel} SOURCE common/${source}.cuh
-                   LAYOUT common::${layout} LAYOUT_SOURCE common/params.h SM 61 999)
+                   LAYOUT common::${layout} LAYOUT_SOURCE common/params.h SM 61 999 ${ARGN})
 endfunction()
 
-_oneflash_common_kernel(prepare       Prepare       PrepareLayout  prepare)
+_oneflash_common_kernel(prepare       Prepare       PrepareLayout  prepare SPECS - split_kv=1)
+_oneflash_common_kernel(combine       Combine       PlainLayout    combine DTYPES bf16 f16)
 _oneflash_common_kernel(copy          Copy          PlainLayout    copy)
 _oneflash_common_kernel(convert       Convert       PlainLayout    copy)
 _oneflash_common_kernel(delta         Delta         PortionLayout  delta)
@@ -11,4 +12,5 @@ _oneflash_common_kernel(sink_gradient SinkGradient  ReducingLayout delta)
 _oneflash_common_kernel(append        AppendToCache PlainLayout    append)
 _oneflash_common_kernel(merge         Merge         PlainLayout    merge)
 _oneflash_common_kernel(mask_tiles    MaskTiles     ReducingLayout masks)
+_oneflash_common_kernel(padding_tiles PaddingTiles  PlainLayout    masks)
 _oneflash_common_kernel(dropout_mask  DropoutMask   PlainLayout    masks)

@@ -63,6 +63,43 @@ struct MaskTiles {
   }
 };
 
+// A warp looks at one tile of a per-key bias. It is hidden if its keys can get no weight: if all
+// are -inf, or so far below some other key that no score could make up for it.
+template <KernelSpec kSpec>
+struct PaddingTiles {
+  using Layout = PlainLayout<kSpec>;
+  using Params = PaddingTilesParams;
+  static constexpr float kHopelessGap = 0x1p96F;
+
+  OF_DEVICE static void run(const Params& params) {
+    pdl_begin();
+    const Extents& extents = params.extents;
+    const int64_t count = extents.vectors() * extents.columns;
+    for (int64_t index = grid_thread() / 32; index < count; index += grid_threads() / 32) {
+      const VectorPlace place = VectorPlace::of_head(index / extents.columns, extents.heads);
+      const auto bias_of = [&](int64_t key) {
+        const auto inside = static_cast<int32_t>(min_of<int64_t>(key, params.keys - 1));
+        return tile::load_element(params.bias, place.in(params.bias, inside));
+      };
+      // Padding leaves one end or the other, so a few samples find a real key.
+      float other =
+          params.sees_all ? bias_of(int64_t{params.keys} * tile::lane() / 31) : -kInfinity;
+      float own[kMaskTile / 32];
+      OF_UNROLL
+      for (int n = 0; n < kMaskTile / 32; ++n) {
+        own[n] = bias_of(index % extents.columns * kMaskTile + 32 * n + tile::lane());
+      }
+      for (int distance = 16; distance > 0; distance /= 2) {
+        other = ptx::max(other, ptx::shuffle_xor(other, distance));
+      }
+      bool counts = false;
+      for (const float bias : own) counts |= bias != -kInfinity && !(other - bias > kHopelessGap);
+      const int32_t state = ptx::any(counts) ? TileMask::kVisible : TileMask::kHidden;
+      if (tile::lane() == 0) params.tiles[index] = state;
+    }
+  }
+};
+
 // Exports the dropout mask. A warp takes one query of one head.
 template <KernelSpec kSpec>
 struct DropoutMask {

@@ -16,12 +16,39 @@ struct ReducingLayout : DefaultLayout {
   };
 };
 
-template <KernelSpec>
+// See choose_splits.cuh.
+struct SequenceLoad {
+  float items;  // unsplit
+  float mean;   // blocks of keys in each
+  float longest;
+};
+struct alignas(16) SplitTotals {
+  float time;
+  float long_items;
+  float long_time;
+  float partials;
+};
+// The cost model's, with times in steps.
+struct SplitCosts {
+  float block_keys;
+  float slots;    // how many items run at once
+  float tile;     // starting and finishing an item
+  float combine;  // if anything is split
+  float partial;  // and for each partial result
+};
+
+inline constexpr int32_t kMostSequencesToSplit = 1024;
+
+template <KernelSpec kSpec>
 struct PrepareLayout : DefaultLayout {
   static constexpr int kClasses = 128;  // of sequences, by length: four to each power of two
   struct Shared {
     uint32_t next_slot[kClasses];
     uint32_t overflowed;
+    uint32_t partials;
+    uint32_t split_tiles;
+    SequenceLoad loads[kSpec.split_kv ? kMostSequencesToSplit : 1];
+    SplitTotals totals[kThreads / 32][kSpec.split_kv ? 32 : 1];
   };
 };
 
@@ -38,6 +65,14 @@ struct PrepareParams {
   uint32_t* counters;  // to be cleared
   int64_t counter_count;
   RowOutput outputs[2];
+  SplitCosts costs;
+};
+
+struct CombineParams {
+  Problem problem;
+  Schedule schedule;
+  int32_t tile_rows;  // of the kernel that split them
+  Divisor fours;      // its columns, in fours
 };
 
 struct Extents {
@@ -100,6 +135,14 @@ struct MaskTilesParams {
   int32_t keys;
   int32_t* tiles;
   uint32_t* bits;
+};
+
+struct PaddingTilesParams {
+  Tensor bias;
+  Extents extents;  // of the tiles
+  int32_t keys;
+  bool sees_all;  // no window can hide the other keys from a query
+  int32_t* tiles;
 };
 
 }  // namespace oneflash::common

@@ -51,7 +51,7 @@ struct Attend {
         if (!guess.was_right()) return false;
         write_new_keys(params, segment, keys, rows.kv_head);
       }
-      Stream stream(params.problem, segment, rows.kv_head);
+      Stream stream(params.problem, segment, rows);
       stream.start([&] {
         guess.await();
         QueryTile<kSpec>::start_copy(params, rows);  // first, so as not to queue behind the keys
@@ -147,6 +147,11 @@ struct Attend {
       const float due = attention::apply_score_mods<kSpec.features>(scores, problem, scale, place);
       if (reach.cuts(place.column, kSpec.columns)) {
         reach.bits<kSpec.columns / 2>(place.column).fill_others(scores, -kInfinity);
+      }
+      if (kSpec.has(Feature::kMask) && problem.mask.present()) {
+        attention::for_each_element<const uint8_t, kSpec.columns / 2>(
+            problem.mask, place,
+            [&](int i, const uint8_t* shown) { scores[i] = *shown != 0 ? scores[i] : -kInfinity; });
       }
       return due;
     }

@@ -19,7 +19,7 @@ struct CombineSplits {
   OF_DEVICE static void combine_strip(const Params& params) {
     const Problem& problem = params.problem;
     auto index = static_cast<int32_t>(ptx::block_index() * kWarps) + ptx::thread_index() / 32;
-    const auto take = [&](const tile::Divisor& count) {
+    const auto take = [&](const Divisor& count) {
       const int32_t digit = count.remainder(index);
       index = count.quotient(index);
       return digit;
@@ -84,9 +84,7 @@ struct CombineSplits {
         const int32_t part = first + n * step;
         if (part >= combine.splits) continue;
         const uint32_t offset = max_of(2 * part, 1) * slot_floats;
-        const auto tail = *reinterpret_cast<const tile::Words2*>(tails + offset);
-        parts[n] = {*reinterpret_cast<const tile::Floats4*>(sums + offset),
-                    ptx::float_of(tail.word[0]), ptx::float_of(tail.word[1])};
+        parts[n] = PartialRow::read(sums + offset, tails + offset);
       }
       parts[kPartsInFlight] = total;
       total = PartialRow::sum(parts);

@@ -10,9 +10,9 @@
 
 #include <type_traits>
 
+#include "core/divisor.h"
 #include "core/sequence.h"
 #include "kernels/spec.h"
-#include "kernels/tile/divisor.h"
 
 namespace oneflash::decode {
 
@@ -41,10 +41,10 @@ struct alignas(16) Combine {
 
 struct Params {
   Problem problem;
-  tile::Divisor group;      // the problem's
-  tile::Divisor row_tiles;  // a split has this many blocks for each key head
-  tile::Divisor split_blocks;
-  tile::Divisor splits;
+  Divisor group;      // the problem's
+  Divisor row_tiles;  // a split has this many blocks for each key head
+  Divisor split_blocks;
+  Divisor splits;
   bool split_kv;       // if not, a split takes whole sequences
   bool guesses;        // see guess.cuh
   bool appends;        // the kernel writes the new keys and rotates the queries itself
@@ -56,9 +56,9 @@ struct Params {
   Combine* combines;  // one for each sequence or for each split
   int32_t combine_count;
   bool combines_by_sequence;
-  tile::Divisor combine_rows;    // the most that a block has
-  tile::Divisor combine_strips;  // of a row's columns, each for one warp
-  int32_t strip_lanes_log2;      // of the lanes that cover a strip; the others take other parts
+  Divisor combine_rows;      // the most that a block has
+  Divisor combine_strips;    // of a row's columns, each for one warp
+  int32_t strip_lanes_log2;  // of the lanes that cover a strip; the others take other parts
 
   OF_PORTABLE constexpr int32_t split_rows() const { return row_tiles.value() * kRows; }
   OF_PORTABLE constexpr int32_t partial_floats() const { return problem.value_dim + 4; }
@@ -125,6 +125,11 @@ struct alignas(128) StepTile {
   }
 };
 
+// The keys that a thread block takes in one step.
+OF_PORTABLE constexpr int block_keys(const KernelSpec& spec) {
+  return kWarps * spec.columns / (spec.slice != 0 ? spec.value_dim / spec.slice : 1);
+}
+
 // The spec's `columns` are the keys of a warp's step. With `slice`, the warps share each step's
 // keys and take that many columns of V each, with a like part of K; otherwise each has keys of its
 // own. With qv (MLA), the scores also have a term in V.
@@ -137,7 +142,7 @@ struct Layout : DefaultLayout {
 
   static constexpr int kSlices = kSpec.slice != 0 ? kSpec.value_dim / kSpec.slice : 1;
   static constexpr int kStreams = kWarps / kSlices;  // of keys
-  static constexpr int kBlockKeys = kStreams * kSpec.columns;
+  static constexpr int kBlockKeys = block_keys(kSpec);
   static constexpr int kKeyColumns = kSpec.head_dim / kSlices;
   static constexpr int kValueColumns = kSpec.value_dim / kSlices;
   static constexpr int kQueryColumns =

@@ -2,7 +2,7 @@
 
 set(attend KERNEL decode::Attend SOURCE decode/attend.cuh LAYOUT decode::Layout
            LAYOUT_SOURCE decode/layout.h SM 80 999)
-set(options ${sequences} ${caches} block_table odd_pages chunk softcap alibi_slopes descales
+set(options ${sequences} ${caches} block_table odd_pages chunk score_mods mask descales
             mixed_types any_layout)
 
 # The limit leaves room for a block of the combine beside two of these, so that it can start early.

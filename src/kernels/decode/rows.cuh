@@ -1,58 +1,12 @@
 // The packed rows of a thread block, and how one of them ends.
 #pragma once
 
-#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/partial_row.cuh"
 #include "kernels/decode/layout.h"
 
 namespace oneflash::decode {
 
-// Four columns of a row, over some of its keys.
-struct PartialRow {
-  tile::Floats4 sums{};
-  float running_max = -kInfinity;
-  float row_sum = 0.0F;
-
-  template <int kCount>
-  OF_DEVICE static PartialRow sum(const PartialRow (&parts)[kCount]) {
-    PartialRow total;
-    OF_UNROLL
-    for (int n = 0; n < kCount; ++n) {
-      total.running_max = ptx::max(total.running_max, parts[n].running_max);
-    }
-    OF_UNROLL
-    for (int n = 0; n < kCount; ++n) {
-      const PartialRow& part = parts[n];
-      const float share = part.factor_at(total.running_max);
-      OF_UNROLL
-      for (int i = 0; i < 4; ++i) total.sums.value[i] += part.sums.value[i] * share;
-      total.row_sum += part.row_sum * share;
-    }
-    return total;
-  }
-
-  // The sum over the lanes whose numbers are alike modulo `period`, a power of two.
-  OF_DEVICE PartialRow sum_across_lanes(int period) const {
-    PartialRow total = *this;
-    OF_NO_UNROLL
-    for (int distance = period; distance < 32; distance *= 2) {
-      total.running_max =
-          ptx::max(total.running_max, ptx::shuffle_xor(total.running_max, distance));
-    }
-    const float share = factor_at(total.running_max);
-    for (float& sum : total.sums.value) sum *= share;
-    total.row_sum *= share;
-    OF_NO_UNROLL
-    for (int distance = period; distance < 32; distance *= 2) {
-      for (float& sum : total.sums.value) sum += ptx::shuffle_xor(sum, distance);
-      total.row_sum += ptx::shuffle_xor(total.row_sum, distance);
-    }
-    return total;
-  }
-
-  OF_DEVICE float factor_at(float higher_max) const {
-    return running_max == higher_max ? 1.0F : ptx::exp2(running_max - higher_max);
-  }
-};
+using attention::PartialRow;
 
 struct PackGqaRows {
   const Params& params;

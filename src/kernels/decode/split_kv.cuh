@@ -25,16 +25,15 @@ struct Segment {
   OF_DEVICE bool is_whole() const { return !continues && later_blocks == 0; }
   OF_DEVICE int slot() const { return continues ? 0 : 1; }
 
-  OF_DEVICE Range own_keys(int32_t block_keys) const {
-    return {max_of(keys.begin, blocks.begin * block_keys),
-            min_of(keys.end, blocks.end * block_keys)};
+  OF_DEVICE Range own_keys(int32_t step_keys) const {
+    return {max_of(keys.begin, blocks.begin * step_keys), min_of(keys.end, blocks.end * step_keys)};
   }
 
   // Those of them that the kernel must first write to the cache.
-  OF_DEVICE Range new_keys(const Params& params, int32_t block_keys) const {
+  OF_DEVICE Range new_keys(const Params& params, int32_t step_keys) const {
     if (!params.appends) return {0, 0};
     const int32_t old_keys = sequence.keys.length - params.problem.append.layout.rows;
-    return {max_of(old_keys, blocks.begin * block_keys), own_keys(block_keys).end};
+    return {max_of(old_keys, blocks.begin * step_keys), own_keys(step_keys).end};
   }
 
   // For the thread that leads. Returns whether there was anything to note.

@@ -2,6 +2,7 @@
 // so the steady state has no barrier.
 #pragma once
 
+#include "kernels/decode/rows.cuh"
 #include "kernels/decode/split_kv.cuh"
 #include "kernels/ptx/copy.cuh"
 #include "kernels/ptx/matrix.cuh"
@@ -37,11 +38,11 @@ class KeyStream {
     return tile::lane_column() + tile::column_of(i);
   }
 
-  OF_DEVICE KeyStream(const Problem& problem, const Segment& segment, int32_t kv_head)
+  OF_DEVICE KeyStream(const Problem& problem, const Segment& segment, const PackGqaRows& rows)
       : problem_(problem),
         segment_(segment),
-        kv_head_(kv_head),
-        whole_rows_(!problem.cache.paged() && problem.head_dim == kSpec.head_dim &&
+        rows_(rows),
+        whole_rows_(!problem.cache.paged() && !is_masked() && problem.head_dim == kSpec.head_dim &&
                     problem.value_dim == kSpec.value_dim) {}
 
   OF_DEVICE static int warp() { return ptx::thread_index() / 32; }
@@ -139,15 +140,33 @@ class KeyStream {
 
   // Pages are looked up a step early, so that copies do not wait for the table. That gains 0.7%
   // with steps of 16 keys, but loses up to 4% with steps of 32.
-  OF_DEVICE bool looks_ahead() const { return kSpec.columns == 16 && problem_.cache.paged(); }
+  OF_DEVICE bool looks_ahead() const {
+    return (kSpec.columns == 16 && problem_.cache.paged()) || is_masked();
+  }
+
+  OF_DEVICE bool is_masked() const { return kSpec.has(Feature::kMask) && problem_.mask.present(); }
+
+  // Whether the mask shows a key to any row. Others are not read, as in a static cache's unused
+  // end.
+  OF_DEVICE bool is_shown(int32_t key) const {
+    const Tensor& mask = problem_.mask;
+    const int count = (mask.row_stride | mask.head_stride) == 0 ? 1 : rows_.count();
+    uint32_t shown = 0;
+    for (int row = 0; row < count; ++row) {
+      shown |= *mask.at<const uint8_t>(rows_.batch, rows_.token(row), rows_.head(row), key);
+    }
+    return shown != 0;
+  }
 
   // Lane n gets the slot of the warp's key n.
   OF_DEVICE KeySlot locate(int32_t block) {
     if (block >= segment_.blocks.end) return {};
     const int32_t key = first_key(block) + tile::lane();
     if (tile::lane() >= kSpec.columns || !segment_.keys.contains(key)) return {};
-    const KeySlot slot = locate_key(problem_, segment_.sequence.keys, key);
-    spoiled_ = spoiled_ || !slot.valid;
+    KeySlot slot = locate_key(problem_, segment_.sequence.keys, key);
+    const bool shown = !is_masked() || is_shown(key);
+    spoiled_ = spoiled_ || (shown && !slot.valid);
+    slot.valid &= shown;
     return slot;
   }
 
@@ -181,7 +200,8 @@ class KeyStream {
   template <int kColumns>
   OF_DEVICE void copy_rows(uint32_t target, const Tensor& tensor, int32_t columns,
                            const KeySlot& slot, uint32_t present) const {
-    const int64_t own_offset = tensor.offset(slot.entry, slot.row, kv_head_) * L::kElementBytes;
+    const int64_t own_offset =
+        tensor.offset(slot.entry, slot.row, rows_.kv_head) * L::kElementBytes;
     copy_found_rows<kColumns>(target, [&](int row) {
       return Source{static_cast<const unsigned char*>(tensor.data) + ptx::shuffle(own_offset, row),
                     (present >> row & 1U) != 0 ? columns * L::kElementBytes : 0};
@@ -191,8 +211,9 @@ class KeyStream {
   template <int kColumns>
   OF_DEVICE void copy_adjacent_rows(uint32_t target, const Tensor& tensor, int32_t key) const {
     const SequenceSpan& span = segment_.sequence.keys;
-    const auto* first = static_cast<const unsigned char*>(tensor.data) +
-                        tensor.offset(span.entry, span.start + key, kv_head_) * L::kElementBytes;
+    const auto* first =
+        static_cast<const unsigned char*>(tensor.data) +
+        tensor.offset(span.entry, span.start + key, rows_.kv_head) * L::kElementBytes;
     copy_found_rows<kColumns>(target, [&](int row) {
       return Source{first + row * tensor.row_stride * L::kElementBytes, INT32_MAX};
     });
@@ -229,7 +250,7 @@ class KeyStream {
 
   const Problem& problem_;
   const Segment& segment_;
-  int32_t kv_head_;
+  const PackGqaRows& rows_;
   bool whole_rows_;  // rows are evenly spaced, and fill the tile
   bool spoiled_ = false;
   KeySlot next_slot_{};  // in the next block to fetch, if it looks ahead

@@ -1,5 +1,6 @@
 // The backward pass in one kernel: five products for each block, where separate kernels for dq and
 // for dk and dv need seven. A thread block owns rows of dk and dv, and adds to dq with atomics.
+// With `owns_dq` its tile has all of the keys, and it stores dq as it stands.
 //
 // P and dS pass through shared memory. That lets every product deal its result out to the warps in
 // squarish pieces, which need the fewest reads of shared memory for each mma.
@@ -104,11 +105,14 @@ class FusedBackward {
         ptx::sync_block();
         load_queries(ahead, stage);
       }
-      if (params_.dq_sums != nullptr) add_to_dq(progress.current());
+      if (kSpec.owns_dq || params_.dq_sums != nullptr) add_to_dq(progress.current());
     }
     ptx::copy_wait<0>();
-    store(problem.grad.dv, problem.value_dim, dv_, problem.dropout.keep_scale);
-    store(problem.grad.dk, problem.head_dim, dk_, problem.scale);
+    const WorkItem& item = task_.item;
+    store(problem.grad.dv, item.sequence.keys, item.row, item.head, problem.value_dim, dv_,
+          problem.dropout.keep_scale);
+    store(problem.grad.dk, item.sequence.keys, item.row, item.head, problem.head_dim, dk_,
+          problem.scale);
   }
 
   OF_DEVICE void load_queries(const Block& block, int stage) {
@@ -203,6 +207,10 @@ class FusedBackward {
                                                                            Dq::column_warp(warp_)));
 
     const SequenceSpan& span = task_.item.sequence.queries;
+    if constexpr (kSpec.owns_dq) {
+      return store(problem.grad.dq, span, block.column, block.head, problem.head_dim, dq,
+                   problem.scale);
+    }
     const QuerySums layout = QuerySums::of(problem.queries, kSpec);
     const int32_t query = block.column + Dq::first_row(warp_) + tile::lane_row();
     const int first_column = 16 * Dq::column_warp(warp_);
@@ -222,21 +230,20 @@ class FusedBackward {
   }
 
   template <typename Sums>
-  OF_DEVICE void store(const Tensor& tensor, int32_t columns, const Sums& sums,
-                       float factor) const {
-    const SequenceSpan& span = task_.item.sequence.keys;
+  OF_DEVICE void store(const Tensor& tensor, const SequenceSpan& span, int32_t first_row,
+                       int32_t head, int32_t columns, const Sums& sums, float factor) const {
     OF_UNROLL
     for (int row = 0; row < 2 * Sums::kFragments; ++row) {
-      const int32_t key = task_.item.row + Sums::first_row(warp_) + 8 * row + tile::lane_row();
-      auto* target = tensor.at<uint16_t>(span.entry, span.start + key, task_.item.head);
+      const int32_t token = first_row + Sums::first_row(warp_) + 8 * row + tile::lane_row();
+      auto* target = tensor.at<uint16_t>(span.entry, span.start + token, head);
       OF_UNROLL
       for (int part = 0; part < Sums::kParts; ++part) {
         const int column = 16 * (part * Sums::kColumnWarps + Sums::column_warp(warp_));
         float strip[8];
         OF_UNROLL
         for (int i = 0; i < 8; ++i) strip[i] = sums.values[row / 2][8 * part + i];
-        tile::store_row<kType>(target + column, key < span.length, columns - column, strip, row % 2,
-                               factor);
+        tile::store_row<kType>(target + column, token < span.length, columns - column, strip,
+                               row % 2, factor);
       }
     }
   }

@@ -6,14 +6,19 @@ set(_mma_forward       KERNEL mma::Forward      LAYOUT blockwise::ResidentLayout
 set(_mma_backward      KERNEL mma::Backward     LAYOUT blockwise::ResidentLayout SOURCE mma/attention.cuh)
 set(_mma_wide_forward  KERNEL mma::WideForward  LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
 set(_mma_wide_backward KERNEL mma::WideBackward LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
+set(_mma_short_forward ${_mma_forward})
 set(_mma_fused KERNEL mma::FusedBackward LAYOUT mma::FusedLayout SOURCE mma/fused_backward.cuh)
+set(_mma_short_backward ${_mma_fused})
 set(_mma_fused_f32 KERNEL mma::FusedFloatBackward LAYOUT mma::FusedFloatLayout SOURCE mma/fused_float.cuh)
 
 # The features of each family: those of all its rows, and those of the rows that end in "options".
+# A "dense" row has none that needs an index array.
 set(_plain_mma_forward ${caches})
 set(_plain_mma_backward deterministic center_keys dbias)
 set(_plain_mma_wide_forward ${caches} qv)
 set(_plain_mma_wide_backward ${_plain_mma_backward})
+set(_plain_mma_short_backward deterministic)
+set(_options_mma_short_forward ${caches})
 set(_options_mma_forward block_table odd_pages descales)
 set(_options_mma_wide_forward ${_options_mma_forward})
 
@@ -24,14 +29,19 @@ function(_oneflash_mma_rows family dtype least greatest)
   endif()
   foreach(spec IN LISTS ARGN)
     set(features ${sequences} chunk ${_plain_${family}})
-    if(spec MATCHES " options$")
+    if(spec MATCHES " dense$")
+      set(features window sinks ${_plain_${family}} TAG dense)
+    elseif(spec MATCHES " dense_bias$")
+      set(features window sinks ${_plain_${family}} bias TAG dense_bias)
+    elseif(spec MATCHES " options$")
       list(APPEND features score_mods ${masks} ${_options_${family}})
-      if(family MATCHES "forward" AND NOT dtype STREQUAL "f32")
+      if(family MATCHES "^mma(_wide)?_forward" AND NOT dtype STREQUAL "f32")
         list(APPEND features fp8 mixed_types)  # it is widened to 16 bits, but no further
       endif()
       list(APPEND features TAG options)
     endif()
-    if(NOT spec MATCHES "dq=1" OR spec MATCHES "adds_dq")
+    string(REGEX REPLACE " (dense|dense_bias|options)$" "" spec "${spec}")
+    if(NOT spec MATCHES "dq=1")
       list(REMOVE_ITEM features ${_plain_mma_backward})
     endif()
     oneflash_kernels(${family} ${source} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest} AMPERE
@@ -54,14 +64,14 @@ endfunction()
 # another's products. On an H100 that made head size 256 about 15% faster than 8 warps did.
 _oneflash_mma_16(mma_forward 75 999
   "head_dim=64 value_dim=64 rows=128 columns=64 warps=4 blocks=3"
-  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 blocks=3 options"
+  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 blocks=3 split_kv=1 options"
   "head_dim=96 value_dim=96 rows=128 columns=64 warps=4"
   "head_dim=128 value_dim=128 rows=128 columns=64 warps=4"
-  "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 options")
+  "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 split_kv=1 options")
 _oneflash_mma_16(mma_forward 80 999
   "head_dim=192 value_dim=128 rows=128 columns=64 warps=4"
   "head_dim=256 value_dim=256 rows=64 columns=64 warps=4"
-  "head_dim=256 value_dim=256 rows=64 columns=32 warps=4 options")
+  "head_dim=256 value_dim=256 rows=64 columns=32 warps=4 split_kv=1 options")
 _oneflash_mma_16(mma_forward 90 100
   "head_dim=512 value_dim=512 rows=128 columns=64 warps=8 slice=256")
 _oneflash_mma_16(mma_wide_forward 75 999 "rows=128 columns=64 warps=8 slice=256 options")
@@ -88,6 +98,51 @@ _oneflash_mma_16(mma_fused 80 100
   "${fused} head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options")
 oneflash_kernels(mma_finish KERNEL mma::Finish SOURCE mma/finish.cuh LAYOUT common::PlainLayout
                  LAYOUT_SOURCE common/params.h SM 75 999 AMPERE DTYPES f16 bf16 f32)
+
+# For short sequences, where starting and finishing a tile is most of the work, and many small thread
+# blocks hide that best. They compete with Hopper's kernels too.
+set(d32 "head_dim=32 value_dim=32")
+set(d64 "head_dim=64 value_dim=64")
+set(d96 "head_dim=96 value_dim=96")
+set(d128 "head_dim=128 value_dim=128")
+_oneflash_mma_16(mma_short_forward 80 999
+  "${d32} rows=16 columns=16 warps=1 blocks=24 dense"
+  "${d32} rows=32 columns=32 warps=2 blocks=12 dense"
+  "${d32} rows=48 columns=48 warps=3 blocks=7 dense"
+  "${d32} rows=64 columns=64 warps=4 blocks=5 dense"
+  "${d32} rows=128 columns=48 warps=4 blocks=3 dense"
+  "${d64} rows=16 columns=16 warps=1 blocks=20 dense"
+  "${d64} rows=32 columns=32 warps=2 blocks=10 dense"
+  "${d64} rows=48 columns=48 warps=3 blocks=5 dense"
+  "${d64} rows=64 columns=64 warps=4 blocks=4 dense"
+  "${d64} rows=80 columns=80 warps=5 blocks=3 dense"
+  "${d96} rows=16 columns=16 warps=1 blocks=16 dense"
+  "${d96} rows=32 columns=32 warps=2 blocks=8 dense"
+  "${d96} rows=64 columns=64 warps=4 blocks=3 dense"
+  "${d128} rows=16 columns=16 warps=1 blocks=12 dense"
+  "${d128} rows=64 columns=48 warps=4 blocks=3 dense"
+  "${d32} rows=48 columns=48 warps=3 blocks=5 dense_bias"
+  "${d32} rows=64 columns=64 warps=4 blocks=4 dense_bias"
+  "${d64} rows=64 columns=64 warps=4 blocks=4 dense_bias"
+  "${d32} rows=64 columns=64 warps=4 blocks=4"
+  "${d64} rows=32 columns=32 warps=2 blocks=8"
+  "${d64} rows=64 columns=64 warps=4 blocks=4"
+  "${d96} rows=64 columns=48 warps=4 blocks=3"
+  "${d32} rows=64 columns=64 warps=4 blocks=4 options"
+  "${d64} rows=64 columns=32 warps=4 blocks=4 options")
+set(owner "${fused} owns_dq=1")
+_oneflash_mma_16(mma_short_backward 80 999
+  "${owner} ${d32} rows=32 columns=32 warps=2 stages=1 blocks=8 dense"
+  "${owner} ${d32} rows=64 columns=64 warps=4 stages=1 blocks=3 dense"
+  "${owner} ${d32} rows=128 columns=32 warps=4 blocks=3 dense"
+  "${owner} ${d64} rows=32 columns=32 warps=2 stages=1 blocks=6 dense"
+  "${owner} ${d64} rows=64 columns=32 warps=4 blocks=3 dense"
+  "${owner} ${d64} rows=128 columns=32 warps=8 blocks=2 dense"
+  "${owner} ${d128} rows=32 columns=32 warps=2 stages=1 blocks=4 dense"
+  "${owner} ${d128} rows=64 columns=32 warps=4 blocks=2 dense"
+  "${owner} ${d32} rows=64 columns=64 warps=4 stages=1 blocks=3 dense_bias"
+  "${owner} ${d64} rows=64 columns=32 warps=4 blocks=3"
+  "${owner} ${d64} rows=64 columns=64 warps=4 stages=1 blocks=2 options")
 
 _oneflash_mma_16(mma_backward 75 999
   "dq=1 head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options"

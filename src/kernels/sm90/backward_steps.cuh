@@ -101,10 +101,10 @@ struct BackwardSteps {
     const bool arrived = consumer.qk.has_arrived() & consumer.vdo.has_arrived();
     outlook.ready = !ptx::any(block.is_last() | !arrived);
     outlook.huge = kByKeys ? (block.flags & Block::kHuge) != 0 : rows.huge;
-    outlook.ordinary = !ptx::any(
-        outlook.huge | attention::rewrites_scores<kSpec.features>(problem, problem.scale) |
-        (kSpec.has(Feature::kMask) && block.mask_state != TileMask::kVisible) |
-        rows.reach.cuts_lane(block.column, kSpec.columns));
+    outlook.ordinary =
+        !ptx::any(outlook.huge | rewrites_scores<kSpec>(problem, block, problem.scale) |
+                  (kSpec.has(Feature::kBlockMask) && block.mask_state != TileMask::kVisible) |
+                  rows.reach.cuts_lane(block.column, kSpec.columns));
     return outlook;
   }
 
@@ -122,8 +122,9 @@ struct BackwardSteps {
     };
     if constexpr (!kOverlaps) finish_scores();
     if constexpr (kSpec.dk) outlook.stats.prefetch_deltas();
-    attention::recompute_probs<kSpec.features, kWantsDs>(
-        scores, dp, problem, work, outlook.stats, outlook.kept, bias_at<kSpec>(outlook.qk_stage));
+    attention::recompute_probs<kSpec.features, kWantsDs>(scores, dp, problem, work, outlook.stats,
+                                                         outlook.kept,
+                                                         bias_of<kSpec>(block, outlook.qk_stage));
     if constexpr (kOverlaps) {
       // Its answer is not wanted. It keeps ptxas from sinking the exponentials below the wait.
       consumer.qk.has_arrived(consumer.zero_after(scores));

@@ -1,7 +1,7 @@
 // What a consumer needs to apply the options to one block.
 #pragma once
 
-#include "kernels/attention/softmax.cuh"
+#include "kernels/attention/gradient.cuh"
 #include "kernels/sm90/consumer.cuh"
 
 namespace oneflash::sm90 {
@@ -10,9 +10,15 @@ template <KernelSpec kSpec>
 OF_DEVICE auto place_of(const Problem& problem, const Consumer<kSpec>& consumer,
                         const Block& block) {
   const WorkItem& item = consumer.tile().item;
-  return attention::ScorePlace<kSpec.rows_are_keys()>{item.batch, block.head,
-                                                      item.row + consumer.lane_row(), block.column,
-                                                      band_of<kSpec>(problem, item.sequence)};
+  const GqaPacking::Row first = consumer.packed_row(0);
+  const GqaPacking::Row second = consumer.packed_row(1);
+  return attention::ScorePlace<kSpec.rows_are_keys()>{item.batch,
+                                                      block.head + first.head,
+                                                      item.row + first.token,
+                                                      block.column,
+                                                      band_of<kSpec>(problem, item.sequence),
+                                                      second.token - first.token,
+                                                      second.head - first.head};
 }
 
 // Meant for the time in which the block's scores are being computed.
@@ -61,13 +67,40 @@ struct StreamedBias {
   }
 };
 
+// A per-key bias, which the loader has put in shared memory, or else any other where it lies.
 template <KernelSpec kSpec>
-OF_DEVICE auto bias_at(uint32_t stage) {
+struct StagedKeyBias {
+  uint32_t stage;
+
+  template <int kSize, typename Place, typename Visit>
+  OF_DEVICE void for_each(const Problem& problem, const Place& place, Visit visit) const {
+    if (!problem.bias_is_per_key())
+      return attention::for_each_bias<kSize>(problem.bias, place, visit);
+    const float* values =
+        ptx::shared_memory<typename Layout<kSpec>::Shared>().key_bias.values[stage];
+    OF_UNROLL
+    for (int i = 0; i < kSize; ++i) visit(i, attention::ColumnStats::read(values, i));
+  }
+};
+
+template <KernelSpec kSpec>
+OF_DEVICE auto bias_of(const Block& block, uint32_t qk_stage) {
   if constexpr (kSpec.streams_bias) {
-    return StreamedBias<kSpec>{stage};
+    return StreamedBias<kSpec>{qk_stage};
+  } else if constexpr (Layout<kSpec>::kStagesKeyBias) {
+    return StagedKeyBias<kSpec>{block.flags >> Block::kKeyBiasShift};
   } else {
     return attention::BiasInPlace{};
   }
+}
+
+template <KernelSpec kSpec>
+OF_DEVICE bool rewrites_scores(const Problem& problem, const Block& block, float scale) {
+  constexpr Features kOthers = kSpec.features - Features{Feature::kBias};
+  if (Layout<kSpec>::kStagesKeyBias && (block.flags & Block::kZeroBias) != 0) {
+    return attention::rewrites_scores<kOthers>(problem, scale);
+  }
+  return attention::rewrites_scores<kSpec.features>(problem, scale);
 }
 
 }  // namespace oneflash::sm90

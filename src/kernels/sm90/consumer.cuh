@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "kernels/attention/partial_row.cuh"
 #include "kernels/ptx/matrix.cuh"
 #include "kernels/ptx/wgmma.cuh"
 #include "kernels/sm90/planner.cuh"
@@ -98,8 +99,12 @@ class Consumer {
 
   OF_DEVICE int warpgroup() const { return warpgroup_; }
 
-  OF_DEVICE Consumer(typename L::Shared& shared, int warpgroup)
-      : qk(shared), vdo(shared), shared_(shared), warpgroup_(warpgroup) {
+  OF_DEVICE Consumer(const Params& params, typename L::Shared& shared, int warpgroup)
+      : qk(shared),
+        vdo(shared),
+        schedule_(params.schedule),
+        shared_(shared),
+        warpgroup_(warpgroup) {
     if (warpgroup == L::kWarpgroups - 1) ping_pong_arrive();
   }
 
@@ -112,6 +117,28 @@ class Consumer {
   // The lane's first row, counted from the tile's.
   OF_DEVICE int lane_row() const {
     return warpgroup_ * kWarpgroupRows + warp_row() + tile::lane_row();
+  }
+
+  // The token and head of one of the lane's two rows, counted from the tile's.
+  OF_DEVICE GqaPacking::Row packed_row(int half) const {
+    if constexpr (!kSpec.split_kv) return {lane_row() + 8 * half, 0, true};
+    return schedule_.packing.row(warpgroup_, warp_row() + ptx::fresh_lane() / 4 + 8 * half);
+  }
+
+  // Whether the finished tile is a split, and where the lane's row of its partial result goes.
+  OF_DEVICE bool finished_a_split() const {
+    return kSpec.split_kv && ptx::any(finished_tile().split.is_partial());
+  }
+  OF_DEVICE float* partial_row(int half) const {
+    const int row = warpgroup_ * kWarpgroupRows + warp_row() + ptx::fresh_lane() / 4 + 8 * half;
+    return attention::partial_row<kSpec>(schedule_.split_kv, finished_tile().split.partial(), row);
+  }
+
+  // Whether a row of the finished tile is one of its sequence's.
+  OF_DEVICE bool is_result(const GqaPacking::Row& row) const {
+    const WorkItem& item = finished_tile().item;
+    return row.exists &&
+           Range{0, item.rows(kSpec.rows_are_keys()).length}.contains(item.row + row.token);
   }
 
   // Waits for the next tile's resident operands. Returns false if there is no more work.
@@ -203,7 +230,17 @@ class Consumer {
                           const float (&factor)[2]) const {
     const Tensor& result = result_tensor(problem, kSpec.dq, kSpec.rows_are_keys(), kWhich);
     // The sum over a part of a group stays float32; see plan/gqa_split.h.
-    const bool is_part = kSpec.rows_are_keys() && !kSpec.adds_dq && result.dtype == DType::kF32;
+    const bool is_part = kSpec.rows_are_keys() && result.dtype == DType::kF32;
+    if constexpr (kSpec.split_kv) {
+      if (finished_a_split()) {
+        OF_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          tile::store_row_unrounded(partial_row(half), is_result(packed_row(half)), 2 * kSize, sum,
+                                    half, 1.0F);
+        }
+        return;
+      }
+    }
     if (L::kStagesResults && !is_part) {
       stage_result<kWhich>(sum, factor);
       return;
@@ -211,16 +248,15 @@ class Consumer {
     const WorkItem& item = finished_tile().item;
     const int64_t stride = result.row_stride << (is_part ? 1 : 0);
     const int32_t columns = kWhich == 0 && !L::kForward ? problem.head_dim : problem.value_dim;
-    const Range rows{0, item.rows(kSpec.rows_are_keys()).length};
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int32_t row = item.row + lane_row() + 8 * half;
-      uint16_t* target = finished_tile().results[kWhich] + row * stride;
+      const GqaPacking::Row row = packed_row(half);
+      uint16_t* target = finished_tile().results[kWhich] + (item.row + row.token) * stride +
+                         row.head * result.head_stride;
       if (is_part) {
-        tile::store_row_unrounded(target, rows.contains(row), columns, sum, half, factor[half]);
+        tile::store_row_unrounded(target, is_result(row), columns, sum, half, factor[half]);
       } else {
-        tile::store_row<L::kResultType>(target, rows.contains(row), columns, sum, half,
-                                        factor[half]);
+        tile::store_row<L::kResultType>(target, is_result(row), columns, sum, half, factor[half]);
       }
     }
   }
@@ -307,6 +343,8 @@ class Consumer {
   OF_DEVICE void stage_result(const float (&sum)[kSize], const float (&factor)[2]) const {
     using Result = typename L::template Result<kWhich>;
     const uint32_t address = resident_address(tile_count_ - 1) + L::result_offset(kWhich);
+    const bool idle =
+        kSpec.split_kv && warp_row() + ptx::fresh_lane() % 16 >= schedule_.packing.rows_in_use();
     OF_UNROLL
     for (int step = 0; step < kSize / 8; ++step) {
       uint32_t words[4];
@@ -316,7 +354,9 @@ class Consumer {
         words[word] = tile::pack_pair<L::kResultType>(sum[i] * factor[word % 2],
                                                       sum[i + 1] * factor[word % 2]);
       }
-      ptx::store_matrices(address + matrix_offset<Result>(step), words);
+      ptx::store_matrices(
+          idle ? ptx::shared_address(shared_.discarded) : address + matrix_offset<Result>(step),
+          words);
     }
   }
 
@@ -373,6 +413,7 @@ class Consumer {
     }
   }
 
+  const Schedule& schedule_;
   typename L::Shared& shared_;
   int warpgroup_;
   uint32_t tile_count_ = ~0U;  // one before the first

@@ -24,7 +24,7 @@ struct Forward {
   }
 
  private:
-  using Softmax = attention::Softmax<Layout::kSumType, kSpec.features>;
+  using Softmax = attention::Softmax<Layout::kSumType, kSpec.features, kSpec.value_dim <= 128>;
   using Scores = float[kSpec.columns / 2];
   using Probs = uint32_t[kSpec.columns * bytes_of(Layout::kSumType) / 32][4];
   using Output = float[kSpec.value_dim / 2];
@@ -49,12 +49,14 @@ struct Forward {
       return Layout::kFp8 ? own_scale : problem.scale;
     }
 
-    OF_DEVICE void begin(const Problem& problem, const Tile& tile, int lane_row) {
-      const WorkItem& item = tile.item;
-      if constexpr (Layout::kFp8) own_scale = tile.scale;
+    OF_DEVICE void begin(const Problem& problem, const Consumer<kSpec>& consumer) {
+      const WorkItem& item = consumer.tile().item;
+      if constexpr (Layout::kFp8) own_scale = consumer.tile().scale;
       softmax.reset();
-      reach = attention::RowReach::of<false>(band_of<kSpec>(problem, item.sequence),
-                                             item.row + lane_row);
+      const int32_t first = consumer.packed_row(0).token;
+      reach =
+          attention::RowReach::of<false>(band_of<kSpec>(problem, item.sequence), item.row + first,
+                                         consumer.packed_row(1).token - first);
     }
   };
 
@@ -74,8 +76,8 @@ struct Forward {
       const bool unusual =
           rows.softmax.unsettled() | rows.reach.cuts_lane(block.column, kSpec.columns) |
           ((block.flags & Block::kSpoiled) != 0) |
-          attention::rewrites_scores<kSpec.features>(problem, rows.scale(problem)) |
-          (kSpec.has(Feature::kMask) && block.mask_state != TileMask::kVisible);
+          rewrites_scores<kSpec>(problem, block, rows.scale(problem)) |
+          (kSpec.has(Feature::kBlockMask) && block.mask_state != TileMask::kVisible);
       return {block, key_stage, ptx::any(unusual), !ptx::any(block.is_last() | !arrived)};
     }
   };
@@ -85,7 +87,7 @@ struct Forward {
     Output output = {};
     Scores scores = {};
     Rows rows{};
-    rows.begin(problem, consumer.tile(), consumer.lane_row());
+    rows.begin(problem, consumer);
     consumer.qk.await();
     consumer.ping_pong_wait();
     consumer.gemm_qk(scores);
@@ -130,7 +132,7 @@ struct Forward {
       float factor[2] = {};
       if (OF_RARELY(last)) {
         epilogue_lse(problem, consumer, rows.softmax, factor);
-        if (more) rows.begin(problem, consumer.tile(), consumer.lane_row());
+        if (more) rows.begin(problem, consumer);
       }
       await_gemms<1>(output, probs);
       consumer.vdo.release(value_stage);
@@ -151,8 +153,9 @@ struct Forward {
     if (!kSpec.has(Feature::kDropout) || !problem.dropout.active()) return;
     if constexpr (kFirstStep == 0) {
       const Block block = consumer.block();
-      const auto place = place_of(problem, consumer, block);
-      kept.row = block.dropout.row(place.query(0), place.key(0));
+      // Heads are not packed with dropout.
+      kept.row = block.dropout.row(consumer.tile().item.row + consumer.lane_row(),
+                                   block.column + tile::lane_column());
     }
     OF_UNROLL
     for (int step = kFirstStep; step < kEndStep; ++step) {
@@ -178,12 +181,12 @@ struct Forward {
     const auto adjust = [&] {
       const auto place = place_of(problem, consumer, block);
       const float scale = attention::apply_score_mods<kSpec.features>(
-          scores, problem, rows.scale(problem), place, bias_at<kSpec>(outlook.key_stage));
+          scores, problem, rows.scale(problem), place, bias_of<kSpec>(block, outlook.key_stage));
       // FP8 has no registers to keep the whole of the reach in.
       const auto reach =
           Layout::kFp8Pv ? attention::RowReach::of<false>(place.band, place.row) : rows.reach;
-      attention::hide_unseen<kSpec.has(Feature::kMask)>(scores, reach, problem.tile_mask,
-                                                        block.mask_state, place);
+      attention::hide_unseen<kSpec.has(Feature::kBlockMask)>(scores, reach, problem.tile_mask,
+                                                             block.mask_state, place);
       if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
       return scale;
     };
@@ -201,22 +204,39 @@ struct Forward {
   // Writes the finished tile's lse, and finds what its output must be multiplied by.
   OF_DEVICE static void epilogue_lse(const Problem& problem, const Consumer<kSpec>& consumer,
                                      const Softmax& softmax, float (&factor)[2]) {
+    if constexpr (kSpec.split_kv) {
+      if (consumer.finished_a_split()) {
+        OF_UNROLL
+        for (int half = 0; half < 2; ++half) {
+          attention::store_partial_stats<kSpec>(consumer.partial_row(half),
+                                                consumer.is_result(consumer.packed_row(half)),
+                                                softmax, half);
+        }
+        return;
+      }
+    }
     const Tile& tile = consumer.finished_tile();
-    const int32_t row = tile.item.row + consumer.lane_row();
-    const Range rows{0, problem.lse.present() ? tile.item.sequence.queries.length : 0};
-    float* const lses = tile.lse;
+    float sinks[2] = {-kInfinity, -kInfinity};
+    if (OF_RARELY(problem.sinks.present())) {
+      OF_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        sinks[half] = attention::sink_of(problem, tile.item.head + consumer.packed_row(half).head);
+      }
+    }
     float lse[2];
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const attention::RowResult result = attention::finish_row_with_sink(
-          problem, tile.sink, softmax.running_max(half), softmax.row_sum(half));
+          problem, sinks[half], softmax.running_max(half), softmax.row_sum(half));
       factor[half] = Layout::kFp8 ? result.factor * tile.value_descale : result.factor;
       lse[half] = result.lse;
     }
     // A quad's first two lanes each write one of its rows.
     const int half = tile::lane_column() / 2;
-    if (half < 2 && rows.contains(row + 8 * half)) {
-      lses[(row + 8 * half) * problem.lse.row_stride] = half == 0 ? lse[0] : lse[1];
+    const GqaPacking::Row row = consumer.packed_row(half % 2);
+    if (half < 2 && problem.lse.present() && consumer.is_result(row)) {
+      tile.lse[problem.lse.offset(0, tile.item.row + row.token, row.head)] =
+          half == 0 ? lse[0] : lse[1];
     }
   }
 };

@@ -24,7 +24,7 @@
 namespace oneflash::sm90 {
 
 inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kWarpgroupRows = GqaPacking::kUnitRows;
 inline constexpr int kQk = 0;
 inline constexpr int kVdo = 1;
 
@@ -62,7 +62,8 @@ struct Params {
   MapAddressing addressing[kMaps];
   Problem problem;
   Schedule schedule;
-  int32_t page_box_rows;   // paged keys: the rows of one copy, which divide a page and a block
+  int32_t page_box_rows;  // paged keys: the rows of one copy, which divide a page and a block
+  Divisor page_rows;
   int32_t gqa_splits = 1;  // see plan/gqa_split.h: key head h reads head h / gqa_splits of k and v
   uint32_t early_items;    // these need nothing of the kernel before it, a preliminary one
   bool measures_delta;     // the dq kernel sums P * dP into delta
@@ -129,6 +130,7 @@ OF_PORTABLE constexpr const Tensor& result_tensor(const Problem& problem, bool d
 
 // A tile, as the planner announces it.
 struct alignas(16) Tile {
+  KeySplit split;
   WorkItem item;
   Range seen;  // the columns that any of its rows see
   bool exists;
@@ -137,7 +139,6 @@ struct alignas(16) Tile {
   float* delta;
   float* dq_sums;
   uint16_t* results[2];
-  float sink;
   float scale;  // with FP8: that of the scores, descales included
   float value_descale;
   int32_t value_block;    // the sequence's first, in the transposed V
@@ -146,9 +147,11 @@ struct alignas(16) Tile {
 
 // A block, as the loader announces it.
 struct alignas(16) Block {
-  static constexpr uint32_t kLast = 1;     // of its tile
-  static constexpr uint32_t kHuge = 2;     // some column's lse is
-  static constexpr uint32_t kSpoiled = 4;  // it needs a page that does not exist
+  static constexpr uint32_t kLast = 1;      // of its tile
+  static constexpr uint32_t kHuge = 2;      // some column's lse is
+  static constexpr uint32_t kSpoiled = 4;   // it needs a page that does not exist
+  static constexpr uint32_t kZeroBias = 8;  // a per-key bias adds nothing to it
+  static constexpr int kKeyBiasShift = 4;   // above the flags: its place in Shared::key_bias
 
   int32_t column;
   int32_t head;  // the query head
@@ -168,6 +171,7 @@ struct Layout : DefaultLayout {
   static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 160 : kSpec.registers;
   static_assert(kWarpgroups == 2 || kWarpgroups == 3);
 
+  static constexpr bool kGathers = kSpec.has(Feature::kOddPages);  // see gatherer.cuh
   static constexpr int kResidents = kSpec.dq || kSpec.dk ? 2 : 1;
   static constexpr int kVdoStages = kSpec.vdo_stages != 0 ? kSpec.vdo_stages : kSpec.stages;
   // With a spare buffer, results leave by TMA through that of their tile's resident operands.
@@ -228,6 +232,13 @@ struct Layout : DefaultLayout {
   struct PromotionBuffers {
     alignas(16) uint16_t promoted[kSpec.rows * kSpec.value_dim];
   };
+  // A per-key bias, where keys stream. It is read after the block's stage has been released.
+  static constexpr bool kStagesKeyBias =
+      kSpec.has(Feature::kBias) && !kSpec.streams_bias && !kSpec.rows_are_keys();
+  static constexpr int kKeyBiasStages = kSpec.stages + 1;
+  struct KeyBias {
+    alignas(16) float values[kKeyBiasStages][kSpec.columns];
+  };
   struct NoBuffers {};
   using Extras = std::conditional_t<
       kSpec.adds_dq, DsBuffers,
@@ -262,6 +273,8 @@ struct Layout : DefaultLayout {
     uint64_t tiles_ended;
     uint64_t sweeper_ended;
     uint32_t first_unswept;
+    std::conditional_t<kStagesKeyBias, KeyBias, NoBuffers> key_bias;
+    alignas(16) uint32_t discarded[4];  // takes the results of idle rows
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
 };

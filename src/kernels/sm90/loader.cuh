@@ -5,9 +5,49 @@
 
 #include "kernels/attention/gradient.cuh"
 #include "kernels/attention/walk.cuh"
-#include "kernels/sm90/planner.cuh"
+#include "kernels/sm90/gatherer.cuh"
 
 namespace oneflash::sm90 {
+
+// Calls `load(block, length, head)` for each block of a tile. `length` is that of the streamed
+// side.
+template <KernelSpec kSpec, bool kAsksForNextTile, typename Load>
+OF_DEVICE void for_each_block(const Problem& problem, typename Layout<kSpec>::Shared& shared,
+                              const Tile& tile, Load load) {
+  constexpr bool kByKeys = kSpec.rows_are_keys();
+  // A split may have no keys although its queries see some. Its empty block lies past them all.
+  constexpr int32_t kEmptyColumn = kSpec.split_kv ? kMaxSequence : 0;
+  auto walk = attention::Walk<kSpec>::over(problem, tile.item, tile.seen);
+  const bool sees_any = walk.advance(problem, tile.item);
+  const int32_t length = sees_any ? tile.item.rows(!kByKeys).length : 0;
+  const int32_t kv_head = kByKeys ? 0 : tile.item.head / problem.group;
+  bool asked = !kAsksForNextTile;
+  for (bool more = true; more;) {
+    Block block{sees_any ? walk.block * kSpec.columns : kEmptyColumn, walk.head,
+                sees_any ? walk.mask_state : TileMask::kHidden, 0};
+    more = sees_any && walk.advance(problem, tile.item);
+    if (!more) block.flags |= Block::kLast;
+    if (!asked && (!more || walk.nears_end(problem))) {
+      asked = true;
+      if (ptx::elect_one()) ptx::barrier_arrive(shared.tile_wanted);
+    }
+    load(block, length, kByKeys ? block.head : kv_head);
+  }
+}
+
+// What a warp runs in place of the Loader, for K or for V.
+template <KernelSpec kSpec, int kWhich>
+OF_DEVICE void gather_tiles(const Params& params, typename Layout<kSpec>::Shared& shared) {
+  Gatherer<kSpec, kWhich> gatherer(params, shared);
+  for (uint32_t count = 0;; ++count) {
+    const Tile& tile = announced_tile<kSpec>(shared, count);
+    if (!ptx::any(tile.exists)) return gatherer.finish();
+    for_each_block<kSpec, kWhich == kQk>(params.problem, shared, tile,
+                                         [&](const Block& block, int32_t /*length*/, int32_t head) {
+                                           gatherer.load_block(tile, block, head);
+                                         });
+  }
+}
 
 template <KernelSpec kSpec>
 class Loader {
@@ -21,7 +61,24 @@ class Loader {
       const Tile& tile = announced_tile<kSpec>(shared, count);
       if (!ptx::any(tile.exists)) return;
       if (can_make_delta(kSpec) && params.makes_delta) loader.load_out(tile.item);
-      loader.stream_tile(tile);
+      for_each_block<kSpec, true>(params.problem, shared, tile,
+                                  [&](const Block& block, int32_t length, int32_t head) {
+                                    loader.load_block(tile, block, length, head);
+                                  });
+    }
+  }
+
+  // Each page is a copy of its own, and one warp cannot issue those of both K and V in a step's
+  // time. So a second runs this.
+  OF_DEVICE static void run_for_paged_values(const Params& params, typename L::Shared& shared) {
+    Loader loader{params, shared};
+    for (uint32_t count = 0;; ++count) {
+      const Tile& tile = announced_tile<kSpec>(shared, count);
+      if (!ptx::any(tile.exists)) return;
+      for_each_block<kSpec, false>(
+          params.problem, shared, tile, [&](Block block, int32_t length, int32_t head) {
+            loader.load_vdo(loader.page_box(tile, block, length), head, ptx::elect_one());
+          });
     }
   }
 
@@ -31,26 +88,6 @@ class Loader {
 
   OF_DEVICE Loader(const Params& params, typename L::Shared& shared)
       : params_(params), shared_(shared) {}
-
-  OF_DEVICE void stream_tile(const Tile& tile) {
-    const Problem& problem = params_.problem;
-    auto walk = attention::Walk<kSpec>::over(problem, tile.item, tile.seen);
-    const bool sees_any = walk.advance(problem, tile.item);
-    const int32_t length = sees_any ? tile.item.rows(!kByKeys).length : 0;
-    const int32_t kv_head = kByKeys ? 0 : tile.item.head / problem.group;
-    bool asked = false;
-    for (bool more = true; more;) {
-      Block block{sees_any ? walk.block * kSpec.columns : 0, walk.head,
-                  sees_any ? walk.mask_state : TileMask::kHidden, 0};
-      more = sees_any && walk.advance(problem, tile.item);
-      if (!more) block.flags |= Block::kLast;
-      if (!asked && (!more || walk.nears_end(problem))) {
-        asked = true;
-        if (ptx::elect_one()) ptx::barrier_arrive(shared_.tile_wanted);
-      }
-      load_block(tile, block, length, kByKeys ? block.head : kv_head);
-    }
-  }
 
   // The rows that one lane copies.
   struct Box {
@@ -87,7 +124,11 @@ class Loader {
     Box box{first < kSpec.columns, 0, 0, 0, 0, static_cast<uint32_t>(first * tile::kPanelWidth)};
     bool spoiled = false;
     if (box.exists && key < min_of(length, tile.seen.end) && key + rows > tile.seen.begin) {
-      const KeySlot slot = locate_key(params_.problem, tile.item.sequence.keys, key);
+      const SequenceSpan& span = tile.item.sequence.keys;
+      const int32_t page = params_.page_rows.quotient(span.start + key);
+      const KeySlot slot =
+          slot_in_page(params_.problem, params_.problem.cache.block_table(span.entry, page),
+                       span.start + key - page * params_.page_rows.value());
       spoiled = !slot.valid;
       box.entry = slot.entry;
       box.start = slot.row;
@@ -97,12 +138,40 @@ class Loader {
     return box;
   }
 
+  OF_DEVICE void read_key_bias(int32_t batch, const Block& block, int32_t length,
+                               uint32_t (&bits)[kStatsPerLane]) const {
+    const Tensor& bias = params_.problem.bias;
+    const int32_t key = block.column + tile::lane();
+    const int64_t first = bias.offset(batch, 0, block.head, key);
+    OF_UNROLL
+    for (int n = 0; n < kStatsPerLane; ++n) {
+      bits[n] =
+          key + 32 * n < length ? tile::load_bits(bias, first + 32 * n * bias.column_stride) : 0;
+    }
+  }
+
+  OF_DEVICE void stage_key_bias(const uint32_t (&bits)[kStatsPerLane], Block& block) {
+    bool adds = false;
+    OF_UNROLL
+    for (int n = 0; n < kStatsPerLane; ++n) {
+      const float value = tile::value_of_bits(bits[n], params_.problem.bias.dtype);
+      adds |= value != 0.0F;
+      shared_.key_bias.values[bias_stage_][attention::ColumnStats::slot(tile::lane()) + 32 * n] =
+          value;
+    }
+    block.flags |= bias_stage_ << Block::kKeyBiasShift | (ptx::any(adds) ? 0 : Block::kZeroBias);
+    bias_stage_ = bias_stage_ + 1 == L::kKeyBiasStages ? 0 : bias_stage_ + 1;
+  }
+
   OF_DEVICE void load_block(const Tile& tile, Block block, int32_t length, int32_t head) {
     const Problem& problem = params_.problem;
     const SequenceSpan& span = tile.item.rows(!kByKeys);
     const bool elected = ptx::elect_one();
-    Box box{elected, span.entry, span.start, length, block.column, 0};
-    if (kSpec.has(Feature::kPaged) && problem.cache.paged()) box = page_box(tile, block, length);
+    Box box{
+        elected, span.entry, span.start, length, kSpec.split_kv && length == 0 ? 0 : block.column,
+        0};
+    const bool paged = kSpec.has(Feature::kPaged) && problem.cache.paged();
+    if (paged) box = page_box(tile, block, length);
 
     if (kSpec.has(Feature::kDropout) && problem.dropout.active()) {
       block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
@@ -123,8 +192,14 @@ class Loader {
         delta[n] = exists && kSpec.dk ? deltas[32 * n * problem.grad.delta.row_stride] : 0.0F;
       }
     }
+    const bool stages_bias = L::kStagesKeyBias && problem.bias_is_per_key();
+    uint32_t bias[kStatsPerLane];
+    if (stages_bias) read_key_bias(tile.item.batch, block, length, bias);
 
     ptx::barrier_wait(shared_.qk_pipeline.empty[qk_.stage], qk_.empty_parity());
+    if constexpr (L::kStagesKeyBias) {
+      if (stages_bias) stage_key_bias(bias, block);
+    }
     if constexpr (kByKeys) {
       bool huge = false;
       OF_UNROLL
@@ -162,6 +237,10 @@ class Loader {
              length == 0 ? kSpec.value_dim : 0,
              0};
     }
+    if (!paged) load_vdo(box, head, elected);
+  }
+
+  OF_DEVICE void load_vdo(const Box& box, int32_t head, bool elected) {
     ptx::barrier_wait(shared_.vdo_pipeline.empty[vdo_.stage], vdo_.empty_parity());
     fill<bytes_of(L::kSumType)>(shared_.vdo[vdo_.stage], shared_.vdo_pipeline.full[vdo_.stage],
                                 params_.mapped(kStreamedMap + kVdo), box, head, elected);
@@ -185,6 +264,7 @@ class Loader {
   typename L::Shared& shared_;
   tile::PipelineState<kSpec.stages> qk_;
   tile::PipelineState<L::kVdoStages> vdo_;
+  uint32_t bias_stage_ = 0;
 };
 
 }  // namespace oneflash::sm90

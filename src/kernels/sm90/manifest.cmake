@@ -12,22 +12,29 @@ foreach(size IN ITEMS 64 80 96 128 192 256)
 endforeach()
 set(d192v128 "head_dim=192 value_dim=128")
 
+set(split split_kv=1)
 _oneflash_sm90_kernels(sm90_forward Forward forward FEATURES ${caches} block_table SPECS
-  "${d64} rows=192 columns=128 stages=4 resident_stages=3 step_cycles=2350"
-  "${d64} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1 step_cycles=1940"
-  "${d80} rows=192 columns=96 stages=3 vdo_stages=2 resident_stages=2"
-  "${d96} rows=192 columns=96 stages=3 vdo_stages=2 resident_stages=2"
-  "${d128} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2 step_cycles=2700"
-  "${d128} rows=192 columns=80 stages=3 resident_stages=2 step_cycles=2365"
-  "${d192v128} rows=128 columns=128"
-  "${d192} rows=128 columns=96"
-  "${d256} rows=128 columns=80")
+  "${d64} ${split} rows=192 columns=128 stages=4 resident_stages=3"
+  "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1"
+  "${d80} ${split} rows=192 columns=96 stages=3 vdo_stages=2 resident_stages=2"
+  "${d96} ${split} rows=192 columns=96 stages=3 vdo_stages=2 resident_stages=2"
+  "${d128} ${split} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2"
+  "${d128} ${split} rows=192 columns=80 stages=3 resident_stages=2"
+  "${d192v128} ${split} rows=128 columns=128"
+  "${d192} ${split} rows=128 columns=96"
+  "${d256} ${split} rows=128 columns=80")
 _oneflash_sm90_kernels(sm90_forward Forward forward TAG options
                        FEATURES ${caches} block_table score_mods ${masks} SPECS
-  "${d64} rows=128 columns=128 stages=4 resident_stages=2"
-  "${d128} rows=128 columns=128 resident_stages=2"
-  "${d128} rows=128 columns=64 stages=3 resident_stages=2 register_operands=1 streams_bias=1"
-  "${d256} rows=128 columns=64 stages=3 vdo_stages=2")
+  "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=2"
+  "${d128} ${split} rows=128 columns=128 resident_stages=2"
+  "${d64} ${split} rows=128 columns=128 stages=3 resident_stages=2 streams_bias=1"
+  "${d128} ${split} rows=128 columns=64 stages=3 resident_stages=2 register_operands=1 streams_bias=1"
+  "${d256} ${split} rows=128 columns=64 stages=3 vdo_stages=2")
+_oneflash_sm90_kernels(sm90_gather Forward forward FEATURES ${caches} block_table odd_pages SPECS
+  "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1"
+  "${d128} ${split} rows=128 columns=128 stages=3"
+  "${d128} ${split} rows=128 columns=128 stages=3 overlap=1"
+  "${d256} ${split} rows=128 columns=64 stages=3 vdo_stages=2")
 
 # Pages and a batch index would make it copy the whole of the cache's V, whatever part is in use.
 oneflash_kernels(sm90_forward KERNEL sm90::Forward SOURCE sm90/forward.cuh LAYOUT sm90::Layout
@@ -46,8 +53,8 @@ set(dk "dk=1 rows=128")
 set(dv "dv=1 rows=128")
 set(dkv "dk=1 dv=1 rows=128 registers=240")
 _oneflash_sm90_kernels(sm90_backward Backward backward FEATURES deterministic SPECS
-  "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2 step_cycles=2350"
-  "${d64} dq=1 rows=192 columns=96 stages=4 resident_stages=2 step_cycles=2390"
+  "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2"
+  "${d64} dq=1 rows=192 columns=96 stages=4 resident_stages=2"
   "${d96} ${dq} columns=128 stages=3 vdo_stages=2"
   "${d128} ${dq} columns=128 stages=3 vdo_stages=2"
   "${d192v128} ${dq} columns=64 stages=3"
@@ -64,12 +71,14 @@ _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
                        FEATURES score_mods ${masks} deterministic center_keys dbias SPECS
   "${d64} ${dq} columns=64 stages=4 resident_stages=2"
   "${d128} ${dq} columns=64 stages=3 resident_stages=2"
+  "${d64} ${dq} columns=64 stages=4 resident_stages=2 streams_bias=1"
   "${d128} ${dq} columns=64 stages=3 streams_bias=1"
   "${d256} ${dq} columns=32 stages=3")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
                        FEATURES score_mods ${masks} SPECS
   "${d64} dk=1 dv=1 rows=128 columns=64 stages=4 resident_stages=2"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2 prefetch=4"
+  "${d64} dk=1 dv=1 rows=128 columns=64 stages=4 resident_stages=2 streams_bias=1"
   "${d128} ${dkv} columns=64 stages=3 prefetch=4 streams_bias=1"
   "${d256} ${dk} columns=32 stages=3"
   "${d256} ${dv} columns=64 stages=3 vdo_stages=2")

@@ -67,8 +67,7 @@ class Mover {
     OF_NO_UNROLL
     for (int box = 0; box < L::kWarpgroups * L::kResidents; ++box) {
       const int which = box % L::kResidents;
-      BoxOrigin at =
-          resident_origin(params.mapped(kResidentMap + which), tile, box / L::kResidents);
+      BoxOrigin at = resident_origin(params, which, tile, box / L::kResidents);
       for (; at.column < (which == 0 ? kSpec.head_dim : kSpec.value_dim);
            at.column += tile::kPanelWidth / L::kElementBytes) {
         ptx::prefetch_box(params.maps[kResidentMap + which], at);
@@ -98,9 +97,11 @@ class Mover {
     if (count < kSpec.resident_stages) return;
     const auto state = tile::PipelineState<kSpec.resident_stages>::at(count);
     ptx::barrier_wait(shared.resident_pipeline[warpgroup].empty[state.stage], state.empty_parity());
-    const WorkItem& item = shared.tiles[(count - kSpec.resident_stages) % L::kTiles].item;
-    if (!L::kStagesResults || item.row + warpgroup * kWarpgroupRows < 0) return;
-    if (kByKeys && params.gqa_splits > 1) return;  // the consumers write those themselves
+    const Tile& tile = shared.tiles[(count - kSpec.resident_stages) % L::kTiles];
+    const WorkItem& item = tile.item;
+    if (!L::kStagesResults || first_row(params, item, warpgroup) < 0) return;
+    // The consumers write partial results themselves.
+    if (kByKeys ? params.gqa_splits > 1 : kSpec.split_kv && tile.split.is_partial()) return;
     const uint32_t address = ptx::shared_address(&shared.resident[state.stage][warpgroup]);
     store_result<0>(params, item, warpgroup, address);
     store_result<1>(params, item, warpgroup, address);
@@ -112,7 +113,7 @@ class Mover {
   OF_DEVICE static void store_result(const Params& params, const WorkItem& item, int warpgroup,
                                      uint32_t address) {
     using Result = typename L::template Result<kWhich>;
-    BoxOrigin at = origin(params.mapped(kResultMap + kWhich), item, warpgroup);
+    BoxOrigin at = origin(params, kResultMap + kWhich, item, warpgroup);
     OF_UNROLL
     for (int panel = 0; panel < (L::has_result(kWhich) ? Result::kPanels : 0); ++panel) {
       at.column = panel * tile::kPanelWidth / 2;
@@ -121,18 +122,23 @@ class Mover {
     }
   }
 
-  // A warpgroup whose rows lie before the sequence gets the first rows.
-  OF_DEVICE static BoxOrigin origin(const MappedTensor& tensor, const WorkItem& item,
-                                    int warpgroup) {
-    const SequenceSpan& span = item.rows(kByKeys);
-    BoxOrigin at = tensor.addressing.origin(span.entry, span.start, span.length, item.head);
-    at.row += max_of(item.row + warpgroup * kWarpgroupRows, 0);
-    return at;
+  OF_DEVICE static int32_t first_row(const Params& params, const WorkItem& item, int warpgroup) {
+    return item.row +
+           warpgroup * (kSpec.split_kv ? params.schedule.packing.tokens : kWarpgroupRows);
   }
 
-  OF_DEVICE static BoxOrigin resident_origin(const MappedTensor& tensor, const Tile& tile,
+  // A warpgroup whose rows lie before the sequence gets the first rows.
+  OF_DEVICE static BoxOrigin origin(const Params& params, int map, const WorkItem& item,
+                                    int warpgroup) {
+    const SequenceSpan& span = item.rows(kByKeys);
+    BoxOrigin at = params.addressing[map].origin(span.entry, span.start, span.length, item.head);
+    at.row += max_of(first_row(params, item, warpgroup), 0);
+    return kSpec.split_kv ? at.with_heads_inside() : at;
+  }
+
+  OF_DEVICE static BoxOrigin resident_origin(const Params& params, int which, const Tile& tile,
                                              int warpgroup) {
-    BoxOrigin at = origin(tensor, tile.item, warpgroup);
+    BoxOrigin at = origin(params, kResidentMap + which, tile.item, warpgroup);
     if (kByKeys) at.head = tile.resident_head;
     return at;
   }
@@ -140,15 +146,15 @@ class Mover {
   OF_DEVICE static void load_residents(const Params& params, const Tile& tile, int warpgroup,
                                        typename L::Resident& target, uint64_t& full) {
     const uint32_t address = ptx::shared_address(&target);
-    ptx::barrier_arrive_expecting(full, L::kResidentBytes);
+    const int rows = kSpec.split_kv ? params.schedule.packing.rows_in_use() : kWarpgroupRows;
+    ptx::barrier_arrive_expecting(full, L::kResidentBytes / kWarpgroupRows * rows);
     load_panels<typename L::ResidentQk, L::kElementBytes>(
-        address, params.maps[kResidentMap],
-        resident_origin(params.mapped(kResidentMap), tile, warpgroup), full, ptx::Eviction::kFirst);
+        address, params.maps[kResidentMap], resident_origin(params, kQk, tile, warpgroup), full,
+        ptx::Eviction::kFirst);
     if constexpr (L::kResidents == 2) {
       load_panels<typename L::ResidentVdo, L::kElementBytes>(
           address + L::ResidentQk::kBytes, params.maps[kResidentMap + kVdo],
-          resident_origin(params.mapped(kResidentMap + kVdo), tile, warpgroup), full,
-          ptx::Eviction::kFirst);
+          resident_origin(params, kVdo, tile, warpgroup), full, ptx::Eviction::kFirst);
     }
   }
 };

@@ -3,17 +3,12 @@
 
 #include "core/visibility.h"
 #include "kernels/attention/softmax.cuh"
+#include "kernels/attention/walk.cuh"
 #include "kernels/sm90/mover.cuh"
 
 namespace oneflash::sm90 {
 
-// A chunk's division would slow every tile of the kernels that take none.
-template <KernelSpec kSpec>
-OF_DEVICE Band band_of(const Problem& problem, const Sequence& sequence) {
-  Window window = problem.window;
-  if (!kSpec.has(Feature::kChunk)) window.chunk = 0;
-  return {window, sequence.queries.length, sequence.keys.length};
-}
+using attention::band_of;
 
 // Takes the next number from a schedule's counter, for the whole warp.
 OF_DEVICE uint32_t claim(const Schedule& schedule) {
@@ -39,7 +34,8 @@ class Planner {
         last_early = UINT32_MAX;
       }
       Tile& tile = shared.tiles[count % L::kTiles];
-      const bool exists = ptx::any(index < params.schedule.items());
+      const bool exists = ptx::any(
+          index < (kSpec.split_kv ? params.schedule.split_items() : params.schedule.items()));
       if (exists && !describe(params, index, tile)) continue;
       if (ptx::elect_one()) {
         tile.exists = exists;
@@ -65,14 +61,21 @@ class Planner {
 
   // Returns false if the item has no rows.
   OF_DEVICE static bool describe(const Params& params, uint32_t index, Tile& tile) {
-    const WorkItem item = work_item(params.problem, params.schedule, index);
+    KeySplit split;
+    const WorkItem item =
+        work_item(params.problem, params.schedule, index, kSpec.split_kv ? &split : nullptr);
     if (!ptx::any(item.has_work(kByKeys))) return false;
     if (!ptx::elect_one()) return true;
     const Problem& problem = params.problem;
     const SequenceSpan& span = item.rows(kByKeys);
-    const Range rows{max_of(item.row, 0), min_of(item.row + kSpec.rows, span.length)};
+    const int32_t tokens = kSpec.split_kv ? params.schedule.tile_rows : kSpec.rows;
+    const Range rows{max_of(item.row, 0), min_of(item.row + tokens, span.length)};
     tile.item = item;
     tile.seen = band_of<kSpec>(problem, item.sequence).template seen_by_any<kByKeys>(rows);
+    if constexpr (kSpec.split_kv) {
+      tile.split = split;
+      tile.seen = split.share_of(tile.seen, kSpec.columns);
+    }
     if (kByKeys) tile.resident_head = item.head / params.gqa_splits;
     if (!kByKeys) tile.lse = problem.lse.at<float>(span.entry, span.start, item.head);
     if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
@@ -93,11 +96,10 @@ class Planner {
       tile.value_block = static_cast<int32_t>(
           first_block(problem.keys, item.sequence.keys, item.batch, kSpec.columns));
     }
-    if (L::kForward) tile.sink = attention::sink_of(problem, item.head);
     OF_UNROLL
     for (int which = 0; which < (kByKeys ? 2 : L::kStagesResults ? 0 : 1); ++which) {
       const Tensor& result = result_tensor(problem, kSpec.dq, kByKeys, which);
-      const int64_t width = kByKeys && !kSpec.adds_dq && result.dtype == DType::kF32 ? 2 : 1;
+      const int64_t width = kByKeys && result.dtype == DType::kF32 ? 2 : 1;
       tile.results[which] = static_cast<uint16_t*>(result.data) +
                             width * result.offset(span.entry, span.start, item.head);
     }

@@ -7,6 +7,21 @@
 
 namespace oneflash::sm90 {
 
+// Nothing else writes the rows of Q that GQA packing leaves idle. Stale values there could make a
+// warp redo its softmax, and so change the bits of its other rows.
+template <KernelSpec kSpec>
+OF_DEVICE void clear_idle_rows(const GqaPacking& packing, typename Layout<kSpec>::Shared& shared) {
+  constexpr int kRowPieces = tile::kPanelWidth / 16;
+  if (packing.rows_in_use() == kWarpgroupRows) return;
+  auto* pieces = reinterpret_cast<tile::Words4*>(shared.resident);
+  for (uint32_t piece = ptx::thread_index(); piece < sizeof shared.resident / 16;
+       piece += Layout<kSpec>::kThreads) {
+    if (static_cast<int32_t>(piece / kRowPieces % kWarpgroupRows) >= packing.rows_in_use())
+      pieces[piece] = {};
+  }
+  ptx::fence_async_shared();  // wgmma will read them
+}
+
 // Sets up the barriers and gives each warp its role. `mainloop(consumer)` is the kernel proper.
 template <KernelSpec kSpec, typename Mainloop>
 OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
@@ -30,8 +45,9 @@ OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
     ptx::fence_async_shared();  // the copies will signal these barriers
   } else if (ptx::thread_index() == 32) {
     for (int i = 0; i < L::kResidents; ++i) ptx::prefetch_map(params.maps[kResidentMap + i]);
-    for (int i = 0; i < 2; ++i) ptx::prefetch_map(params.maps[kStreamedMap + i]);
+    for (int i = 0; i < 2 && !L::kGathers; ++i) ptx::prefetch_map(params.maps[kStreamedMap + i]);
   }
+  if constexpr (kSpec.split_kv) clear_idle_rows<kSpec>(params.schedule.packing, shared);
   ptx::sync_block();
   if (params.early_items == 0) {  // otherwise the planner does this, after those
     if (!params.runs_beside) ptx::pdl_wait();
@@ -43,19 +59,27 @@ OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
   if (warp < 4) {
     ptx::shrink_registers<L::kProducerRegisters>();
     if (warp == 0) {
-      Loader<kSpec>::run(params, shared);
+      if constexpr (L::kGathers) {
+        gather_tiles<kSpec, kQk>(params, shared);
+      } else {
+        Loader<kSpec>::run(params, shared);
+      }
     } else if (warp == 1) {
       Planner<kSpec>::run(params, shared);
     } else if (warp == 2) {
       if (ptx::elect_one()) Mover<kSpec>::run(params, shared);
     } else if constexpr (kSpec.adds_dq) {
       Sweeper<kSpec>::run(params, shared);
+    } else if constexpr (L::kGathers) {
+      gather_tiles<kSpec, kVdo>(params, shared);
+    } else if constexpr (kSpec.has(Feature::kPaged)) {
+      if (params.problem.cache.paged()) Loader<kSpec>::run_for_paged_values(params, shared);
     } else if (params.runs_beside) {
       ptx::pdl_wait();  // so that this kernel's end implies theirs
     }
   } else {
     ptx::grow_registers<L::kConsumerRegisters>();
-    Consumer<kSpec> consumer(shared, warp / 4 - 1);
+    Consumer<kSpec> consumer(params, shared, warp / 4 - 1);
     mainloop(consumer);
   }
 }

@@ -60,6 +60,16 @@ OF_DEVICE float load_element(const Tensor& tensor, int64_t offset) {
   return tensor.dtype == DType::kF16 ? ptx::unpack_f16(bits) : unpack_pair<DType::kBF16>(bits, 0);
 }
 
+// The same in two steps and without FP8, so that several loads can be under way at once.
+OF_DEVICE uint32_t load_bits(const Tensor& tensor, int64_t offset) {
+  return tensor.dtype == DType::kF32 ? static_cast<const uint32_t*>(tensor.data)[offset]
+                                     : static_cast<const uint16_t*>(tensor.data)[offset];
+}
+OF_DEVICE float value_of_bits(uint32_t bits, DType dtype) {
+  return dtype == DType::kF16 ? ptx::unpack_f16(static_cast<uint16_t>(bits))
+                              : ptx::float_of(dtype == DType::kF32 ? bits : bits << 16);
+}
+
 OF_DEVICE void store_element(const Tensor& tensor, int64_t offset, float value) {
   if (tensor.dtype == DType::kF32) {
     static_cast<float*>(tensor.data)[offset] = value;

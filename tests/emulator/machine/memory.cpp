@@ -99,6 +99,8 @@ class SharedMemory final : Unit {
 class EarlierKernels final : Unit {
  public:
   void start_launch(const Launch& launch) {
+    if (previous_ == Dependency::kEarlyItems) unfinished_.clear();  // see `admit`
+    previous_ = launch.dependency;
     unfinished_.merge(stored_);
     stored_.clear();
     if (launch.dependency != Dependency::kEarlyItems &&
@@ -163,6 +165,7 @@ class EarlierKernels final : Unit {
 
   void swap_late_bytes() const { std::swap_ranges(late_.begin(), late_.end(), stale_); }
 
+  Dependency previous_ = Dependency::kSerial;
   std::bitset<kMaxThreads> awaited_;
   std::bitset<kMaxThreads> guessing_;
   std::set<uintptr_t> unfinished_;  // where the stores start of kernels that may still be running

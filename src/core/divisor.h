@@ -3,7 +3,7 @@
 
 #include "core/portable.h"
 
-namespace oneflash::tile {
+namespace oneflash {
 
 class Divisor {
  public:
@@ -34,4 +34,4 @@ class Divisor {
   int32_t shift_ = 0;
 };
 
-}  // namespace oneflash::tile
+}  // namespace oneflash

@@ -1,0 +1,49 @@
+// What the two passes of the Hopper back end share.
+#pragma once
+
+#include <span>
+
+#include "kernels/sm90/layout.h"
+#include "plan/backends.h"
+#include "plan/preliminary.h"
+#include "plan/tensor_maps.h"
+
+namespace oneflash::plan::hopper {
+
+// A kernel and its schedule.
+struct Step {
+  const Kernel* kernel;
+  Schedule schedule;
+};
+
+Request request_for(std::string_view family, const Problem& problem, Job job = Job::kAny);
+
+// With a bias that the copy engine cannot read, or a boolean mask, put into the kernels' own form.
+Problem with_score_terms_ready(Builder& builder, const Problem& problem);
+
+// Lets blocks claim their tiles, unless each has only one. Returns what must be cleared for that.
+std::span<uint32_t> give_counters(Builder& builder, std::initializer_list<Step*> steps);
+
+void set_map(sm90::Params& params, int place, const PlannedMap& planned);
+
+// `params` has its problem and flags set.
+void launch(Builder& builder, const Step& step, sm90::Params& params);
+
+// How a preliminary kernel that moves `bytes` should run beside its reader.
+Overlap choose_overlap(const Chip& chip, const Problem& problem, const Step& reader, double bytes);
+
+// For the reader that is launched next, with `params`.
+template <typename Work>
+void launch_beside(const Chip& chip, Preliminary<Work>& preliminary, double bytes,
+                   const Step& reader, sm90::Params& params) {
+  const Overlap overlap = choose_overlap(chip, params.problem, reader, bytes);
+  preliminary.launch(overlap);
+  params.early_items = overlap.early_items;
+}
+
+std::optional<Refusal> offer_forward(const CostModel& model, Contest& contest);
+void forward(Builder& builder, const Problem& given, const Choice& choice);
+std::optional<Refusal> offer_backward(const CostModel& model, Contest& contest);
+Tensor backward(Builder& builder, const Problem& given, const Choice& choice);
+
+}  // namespace oneflash::plan::hopper

@@ -1,0 +1,112 @@
+// The forward's choices and launches on Hopper.
+#include "plan/sm90.h"
+#include "plan/split_kv.h"
+#include "plan/staging.h"
+#include "plan/tuning.h"
+
+namespace oneflash::plan::hopper {
+namespace {
+
+// With wide FP8 heads each sequence is padded to a block.
+bool pads_too_much(const Problem& problem) {
+  constexpr int32_t kMostPaddedSequences = 256;
+  constexpr int32_t kLeastKeysToPad = 64;
+  const int64_t keys = int64_t{problem.keys.entries} * problem.keys.rows;
+  return problem.q.dtype == DType::kE4M3 && max_of(problem.head_dim, problem.value_dim) > 128 &&
+         problem.batch > kMostPaddedSequences && keys / problem.batch < kLeastKeysToPad;
+}
+
+// The gatherer counts a row's place in 32 bits, in pieces of 16 bytes.
+bool can_gather(const Problem& problem) {
+  const auto fits = [&](const Tensor& tensor, int32_t columns) {
+    const double row = is_aligned(tensor, columns) ? static_cast<double>(tensor.row_stride)
+                                                   : 1.0 * problem.kv_heads * (columns + 8);
+    const double page = is_aligned(tensor, columns) ? static_cast<double>(tensor.batch_stride)
+                                                    : row * problem.keys.rows;
+    return page * problem.keys.entries + row * problem.keys.rows < 0x1p35 - 8;
+  };
+  return problem.cache.paged() && fits(problem.k, problem.head_dim) &&
+         fits(problem.v, problem.value_dim);
+}
+
+// These two are the last launches before the forward's own, and tell it where to find V.
+void widen_values(Builder& builder, const Step& reader, sm90::Params& params) {
+  Problem& problem = params.problem;
+  Extents extents = extents_of(problem.keys, problem.kv_heads, problem.value_dim);
+  if (!problem.keys.packed()) extents.entries = problem.batch;
+  const Tensor narrow = problem.v;
+  problem.v = allocate_tensor(builder, DType::kF16, extents);
+  const sm90::WidenParams widen{portion_of(extents, sm90::WidenParams::kPieceRows), narrow,
+                                problem.v, extents};
+  Preliminary widening(builder, builder.helper("sm90_widen_values"), widen);
+  launch_beside(builder.chip(), widening,
+                3.0 * static_cast<double>(extents.vectors()) * extents.columns, reader, params);
+}
+
+void transpose_values(Builder& builder, const Step& reader, sm90::Params& params) {
+  const Problem& problem = params.problem;
+  const KernelSpec& spec = reader.kernel->spec;
+  const auto blocks =
+      static_cast<int32_t>(sm90::blocks_of_batch(problem.keys, problem.batch, spec.columns));
+  const Extents extents{blocks, problem.value_dim, problem.kv_heads, tile::kPanelWidth};
+  Tensor transposed = allocate_tensor(builder, DType::kE4M3, extents);
+  transposed.row_stride = extents.columns;  // each head's block in one piece
+  transposed.head_stride = extents.rows * transposed.row_stride;
+  Schedule schedule = schedule_tiles(builder, problem, {spec.columns, true});
+  schedule.section_rows = 0;  // head after head
+  const int32_t sequences = problem.keys.packed() ? 1 : problem.batch;
+  const common::Portion portion{0, int64_t{sequences} * problem.kv_heads,
+                                static_cast<int32_t>(schedule.slots / max_of(sequences, 1))};
+  Preliminary transposing(builder, builder.helper("sm90_transpose_values"),
+                          sm90::TransposeParams{portion, problem, schedule, transposed});
+  launch_beside(builder.chip(), transposing,
+                2.0 * static_cast<double>(extents.vectors()) * extents.columns, reader, params);
+  if (problem.queries.longest == 0 || problem.batch == 0) return;
+  set_map(params, sm90::kStreamedMap + sm90::kVdo,
+          map_tensor(transposed, extents, false, {spec.value_dim}, problem.q.data));
+}
+
+}  // namespace
+
+std::optional<Refusal> offer_forward(const CostModel& model, Contest& contest) {
+  const Problem& problem = model.problem();
+  if (pads_too_much(problem)) {
+    return Refusal{
+        "with wide FP8 heads it pads each sequence to a block, and these are too many and too "
+        "short"};
+  }
+  const int before = contest.count();
+  const auto offer_all = [&](std::string_view family) {
+    for_each_candidate(model.chip(), request_for(family, problem), [&](const Kernel& kernel) {
+      plan::offer_forward(model, contest, Path::kSm90, kernel);
+    });
+  };
+  offer_all("sm90_forward");
+  if (can_gather(problem)) offer_all("sm90_gather");
+  if (contest.count() == before) return Refusal{nullptr, request_for("sm90_forward", problem)};
+  return std::nullopt;
+}
+
+void forward(Builder& builder, const Problem& given, const Choice& choice) {
+  Staging staging(builder, given);
+  sm90::Params params{.problem = with_score_terms_ready(builder, staging.problem())};
+  Step step{choice.kernel, forward_schedule(builder, params.problem, choice)};
+  const CostModel model(builder.chip(), given);
+  const bool is_fp8 = given.v.dtype == DType::kE4M3;
+  // Even tiles need no claims, unless another kernel holds some multiprocessors for long.
+  const bool claims = step.schedule.section_rows != 0 || is_fp8 ||
+                      model.microseconds(choice) >= tuning::kLeastTimeToClaim;
+  prepare_schedule(builder, params.problem, step.schedule,
+                   claims ? give_counters(builder, {&step}) : std::span<uint32_t>{}, 1,
+                   model.split_costs(choice));
+  if (step.kernel->spec.promotion_blocks != 0) {
+    transpose_values(builder, step, params);
+  } else if (is_fp8) {
+    widen_values(builder, step, params);
+  }
+  launch(builder, step, params);
+  combine_splits(builder, params.problem, choice, step.schedule);
+  staging.finish();
+}
+
+}  // namespace oneflash::plan::hopper

@@ -1,0 +1,156 @@
+"""The tiled forward kernels with a GQA group's heads packed, keys split, and pages gathered."""
+
+import pytest
+import torch
+from checks import BF16, CAUSAL, FP16, assert_same_bits, cases, check, check_cache
+from inputs import make_cache, make_option, new_keys
+from plans import candidate, candidates_of, check_plans, launches, planning_only, plans_of
+
+import oneflash
+
+
+@pytest.fixture(autouse=True)
+def _where_there_are_such_kernels(target):
+    if target.backend not in ("sm90", "mma"):
+        pytest.skip("it is for a forced back end with tensor cores")
+
+
+def is_tiled(plan):
+    return not launches(plan, "decode")
+
+
+def splits(plan):
+    return is_tiled(plan) and plan.splits != 1 and launches(plan, "combine")
+
+
+def packs(plan):
+    return plan.packed_heads > 1
+
+
+def packs_and_splits(plan):
+    return packs(plan) and splits(plan)
+
+
+def few(target):
+    return 1 if target.chip else None
+
+
+@CAUSAL
+@cases("group", [2, 3, 7, 64, 96])
+@cases("dim", [64, 72, 128, 192, 256])
+def test_packed_heads(target, dim, group, causal):
+    if dim > 128 and not target.has_ampere_instructions():
+        pytest.skip("wide heads go in panels there")
+    inputs = target.qkv(2, 200 // group + 1, 150, 2 * group, 2, dim, dtype=FP16)
+    check_plans(packs, check, *inputs, causal=causal, backward=False, most=few(target))
+
+
+@cases("name", ["softcap", "batch_alibi", "sinks", "window", "chunk", "float32 bias"])
+def test_options_with_packed_heads_and_splits(target, name):
+    inputs = target.qkv(1, 9, 1300, 5, 1, 128, dtype=FP16)
+    option = {
+        "window": dict(window=(900, 2)),
+        "chunk": dict(chunk=1296),
+        "float32 bias": dict(bias=target.randn(1, 5, 9, 1300, dtype=torch.float32)),
+    }.get(name) or make_option(target, name, 1, 9, 1300, 5)
+    check_plans(packs_and_splits, check, *inputs, backward=False, most=few(target), **option)
+
+
+@cases("name", ["dropout", "mask", "bias"])
+def test_options_with_splits_alone(target, name):
+    option = make_option(target, name, 1, 70, 900, 1)
+    inputs = target.qkv(1, 70, 900, 1, 1, 64, dtype=FP16)
+    check_plans(splits, check, *inputs, backward=False, most=few(target), **option)
+
+
+@CAUSAL
+@cases("queries, heads, dim", [(17, 1, 40), (500, 1, 128), (130, 2, 96)])
+def test_splits(target, queries, heads, dim, causal):
+    inputs = target.qkv(1, queries, 1100, heads, 1, dim, dtype=FP16)
+    check_plans(splits, check, *inputs, causal=causal, backward=False, most=few(target))
+
+
+def test_splits_that_have_no_keys(target):
+    inputs = target.qkv(1, 700, 700, 1, 1, 64, dtype=FP16)
+    check_plans(splits, check, *inputs, causal=True, backward=False)
+
+
+def mixed_batch(target, page, dtype=FP16, dim=128):
+    counts, lengths = [1, 70, 0, 3, 1], [2900, 200, 50, 0, 1100]
+    cache, options = make_cache(target, lengths, 3000, page, 1, dim, dtype, room=70)
+    offsets = target.offsets(counts)
+    options.update(cu_seqlens_q=offsets, cu_seqlens_k_new=offsets, causal=True)
+    options.update(new_keys(target, sum(counts), 1, dim, dtype=dtype))
+    return (target.randn(sum(counts), 4, dim, dtype=dtype), *cache), options
+
+
+@cases("page", [None, 1, 16, 200])
+def test_mixed_batches(target, page):
+    arguments, options = mixed_batch(target, page)
+    check_plans(packs_and_splits, check_cache, *arguments, most=few(target), **options)
+
+
+def test_a_bad_length_spoils_only_its_own_sequence(target):
+    (q, *caches, lengths), options = mixed_batch(target, 16)
+
+    def call():
+        return oneflash.cache_attention(q, *caches, lengths, **options)
+
+    with candidate(list(map(packs_and_splits, candidates_of(call))).index(True)):
+        expected = call()
+        lengths[1] = 10**6
+        found = call()
+    assert found[1:71].isnan().all()
+    torch.testing.assert_close(found[[0, 74]], expected[[0, 74]], atol=1e-3, rtol=0)
+
+
+@cases("page, leftpad", [(1, False), (5, False), (16, True)])
+@cases("dim, dtype", [(56, BF16), (128, FP16), (200, BF16)])
+def test_gathered_pages(target, dim, dtype, page, leftpad):
+    if target.backend != "sm90":
+        pytest.skip("only Hopper has a kernel for it")
+    cache, options = make_cache(target, [600, 90, 0], 610, page, 2, dim, dtype)
+    if leftpad:
+        options["cache_leftpad"] = target.ints([131, 3, 0])
+    q = target.randn(3, 70, 4, dim, dtype=dtype)
+    options.update(window=(300, 0), most=few(target))
+    check_plans(lambda plan: launches(plan, "sm90_gather"), check_cache, q, *cache, **options)
+
+
+def test_the_workspace_does_not_follow_the_keys(target):
+    def workspaces(keys):
+        q, k, v = target.qkv(1, 70, 1, 4, 1, 64, dtype=FP16)
+        k, v = (x.expand(-1, keys, -1, -1) for x in (k, v))
+        plans = candidates_of(lambda: oneflash.attention(q, k, v))
+        return max(plan.workspace_bytes for plan in plans if splits(plan))
+
+    assert workspaces(2**24) <= workspaces(2**18) + 256  # a counter of tiles
+
+
+def test_one_split_means_neither_packing_nor_splits(target):
+    inputs = target.qkv(1, 70, 9000, 4, 1, 64, dtype=FP16)
+    with planning_only():
+        (plan,) = plans_of(lambda: oneflash.attention(*inputs, num_splits=1))
+    assert (plan.splits, plan.packed_heads) == (1, 1)
+
+
+@pytest.mark.cuda
+@cases("page", [1, 16])
+def test_a_graph_replays_with_other_lengths(target, page):
+    cache, options = make_cache(target, [20000] * 9, 20000, page, 2, 128)
+    q, lengths = target.randn(308, 14, 128), cache[2]
+    offsets = target.offsets([300] + [1] * 8)
+
+    def call():
+        return oneflash.cache_attention(q, *cache, cu_seqlens_q=offsets, causal=True, **options)
+
+    with candidate(list(map(packs_and_splits, candidates_of(call))).index(True)):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = call()
+        for counts in ([1] * 8 + [300], [34] * 8 + [36], [0] * 7 + [8, 100]):
+            offsets.copy_(target.offsets(counts))
+            lengths.copy_((20000 * torch.rand(9) ** 3).int() + 1)
+            graph.replay()
+            expected, _ = check_cache(q, *cache, cu_seqlens_q=offsets, causal=True, **options)
+            assert_same_bits("out", out, expected)
