@@ -6,10 +6,11 @@ from xml.etree import ElementTree
 import numpy
 import pytest
 import torch
-from checks import cases
+from checks import cases, check
 
 import oneflash
 from oneflash import BlockMask, _block_mask
+from oneflash._masks import documents, ranges, tiles
 
 
 @cases("shape", [(1, 1), (128, 128), (130, 300), (3, 257, 100), (2, 3, 200, 129), (0, 5), (5, 0)])
@@ -34,13 +35,129 @@ def test_a_function_is_evaluated_in_chunks(monkeypatch):
     assert torch.equal(mask.to("cpu").to_dense(), torch.from_numpy(mask.to_dense()))
 
 
-@cases("order", ["sorted", "shuffled"])
+def assert_stands_for(mask, dense):
+    """Also that no tile is stored as partly visible which is hidden or whole."""
+    dense = torch.as_tensor(dense)
+    assert torch.equal(torch.as_tensor(mask.to_dense()), dense)
+    states = [torch.as_tensor(x.tiles).clamp(max=2) for x in (mask, BlockMask.from_dense(dense))]
+    assert torch.equal(*states)
+
+
+@cases("order", ["sorted", "shuffled", "relabelled", "recurring", "all different"])
 def test_documents(order):
-    ids = torch.randint(5, (2, 700))
-    ids = ids.sort().values if order == "sorted" else ids
-    assert torch.equal(
-        BlockMask.from_documents(ids).to_dense()[:, 0], ids[:, :, None] == ids[:, None]
+    ids = torch.randint(7, (2, 2200))
+    ids = {
+        "sorted": ids.sort().values,
+        "shuffled": ids,
+        "relabelled": torch.randn(7)[ids.sort().values],
+        "recurring": ids.sort().values % 3 - 1,
+        "all different": torch.arange(4400).view(2, -1),
+    }[order]
+    assert_stands_for(BlockMask.from_documents(ids), (ids[:, :, None] == ids[:, None])[:, None])
+    assert BlockMask.from_documents(ids[:, :0]).shape == (2, 1, 0, 0)
+
+
+def test_documents_cost_only_their_partly_visible_tiles(monkeypatch):
+    compared = []
+    monkeypatch.setattr(documents, "pack", lambda x: compared.append(len(x)) or tiles.pack(x))
+    mask = BlockMask.from_documents(numpy.random.permutation(30)[numpy.arange(30000) // 1000])
+    assert sum(compared) == (mask.tiles > 1).sum()
+
+
+@cases("queries,keys,count", [(700, 900, 4), (512, 256, 2), (300, 130, 40), (1, 1, 1), (9, 0, 0)])
+def test_ranges(monkeypatch, queries, keys, count):
+    monkeypatch.setattr(ranges, "_PIECES_AT_ONCE", 5)
+    rows, columns = (
+        (torch.randint(n + 1, (6, count, 2)) * 1.4 - 0.2 * n).long().clamp(0, n).sort().values
+        for n in (queries, keys)
     )
+    causal = torch.rand(6, count) < 0.5
+    dense = torch.zeros(6, 1, queries, keys, dtype=torch.bool)
+    for place in numpy.ndindex(6, count):
+        part = dense[place[0], 0, slice(*rows[place]), slice(*columns[place])]
+        seen = torch.ones_like(part)
+        part |= seen.tril(part.shape[1] - part.shape[0]) if causal[place] else seen
+    assert_stands_for(BlockMask.from_ranges(rows, columns, queries, keys, causal=causal), dense)
+
+
+def test_ranges_in_lists():
+    spans = [(0, 200), (200, 300)]
+    ids, seen = numpy.arange(300) // 200, numpy.tri(300, dtype=bool)
+    mask = BlockMask.from_ranges(spans, spans, 300, 300, causal=True)
+    assert_stands_for(mask, ((ids[:, None] == ids) & seen)[None, None])
+    assert BlockMask.from_ranges([], [], 300, 300).density == 0
+
+
+def block_lists(queries, keys, sizes, device="cpu"):
+    rows, columns = -(-queries // sizes[0]), -(-keys // sizes[1])
+    indices = torch.randint(-1, columns, (2, 2, rows, 6), device=device)
+    counts = torch.randint(7, (2, 2, rows), device=device)
+    used = indices.where(torch.arange(6, device=device) < counts[..., None], -1)
+    chosen = (used[..., None] == torch.arange(columns, device=device)).any(-2)
+    dense = chosen.repeat_interleave(sizes[0], 2).repeat_interleave(sizes[1], 3)
+    return indices, counts, dense[..., :queries, :keys]
+
+
+@cases("sizes", [(64, 64), (128, 128), (64, 128), (128, 64)])
+@cases("queries,keys", [(256, 512), (300, 130), (1, 449)])
+def test_blocks(queries, keys, sizes):
+    indices, counts, dense = block_lists(queries, keys, sizes)
+    for form in (torch.Tensor.int, torch.Tensor.numpy):
+        mask = BlockMask.from_blocks(
+            form(indices), queries, keys, counts=form(counts), block_size=sizes
+        )
+        assert_stands_for(mask, dense)
+
+
+def test_blocks_read_no_values():
+    indices = torch.empty(2, 512, 51, dtype=torch.int32, device="meta")
+    mask = BlockMask.from_blocks(indices, 32768, 32768, counts=indices[..., 0], block_size=64)
+    assert mask.tiles.shape == (1, 2, 256, 256)
+
+
+def test_attention_over_blocks(target):
+    indices, counts, dense = block_lists(200, 330, (64, 64), target.device)
+    mask = BlockMask.from_blocks(indices, 200, 330, counts=counts, block_size=64)
+    assert torch.equal(mask.to_dense(), dense)
+    check(*target.qkv(2, 200, 330, 2, 1, 64), mask=mask)
+
+
+@pytest.mark.per_device
+@pytest.mark.cuda
+def test_blocks_do_not_wait_for_the_gpu(target):
+    indices, counts, _ = block_lists(300, 330, (64, 64), target.device)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        mask = BlockMask.from_blocks(indices, 300, 330, counts=counts, block_size=64)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert mask.tiles.is_cuda
+
+
+def test_blocks_are_compiled_whole():
+    indices, counts, dense = block_lists(300, 130, (64, 64))
+
+    def attend(q, k):
+        mask = BlockMask.from_blocks(indices, 300, 130, counts=counts, block_size=64)
+        return oneflash.attention(q, k, k, mask=mask)
+
+    q, k = torch.randn(2, 300, 2, 8), torch.randn(2, 130, 2, 8)
+    out = torch.compile(attend, backend="aot_eager", fullgraph=True)(q, k)
+    torch.testing.assert_close(out, oneflash.attention(q, k, k, mask=dense))
+
+
+@pytest.mark.per_device
+def test_masks_are_made_on_the_device_of_their_input(target):
+    ids = target.ints([0] * 170 + [1] * 130)
+    spans = target.ints([[0, 170], [170, 300]])
+    dense = ids[:, None] == ids
+    for mask in (
+        BlockMask.from_documents(ids),
+        BlockMask.from_ranges(spans, spans, 300, 300),
+        BlockMask.from_dense(dense.T),
+        BlockMask.from_function(lambda b, h, i, j: ids[i] == ids[j], 300, 300, like=ids),
+    ):
+        assert torch.equal(mask.to_dense()[0, 0], dense)
 
 
 def test_memory_follows_the_partly_visible_tiles():
@@ -93,3 +210,38 @@ def test_errors():
 def test_from_function_names_what_is_wrong(error, message, visible, queries):
     with pytest.raises(error, match=message):
         BlockMask.from_function(visible, queries, 4)
+
+
+@pytest.mark.parametrize(
+    "error,message,changes",
+    [
+        (ValueError, r"query_ranges has \[5, 9\].* <= 8", dict(query_ranges=[(5, 9)])),
+        (ValueError, r"key_ranges has \[3, 2\]", dict(key_ranges=[(3, 2)])),
+        (ValueError, r"key_ranges has shape \(2,\)", dict(key_ranges=(0, 1))),
+        (ValueError, r"key_ranges has shape \(2, 2\).*\(1, 2\)", dict(key_ranges=[(0, 1)] * 2)),
+        (TypeError, "key_ranges has dtype float64", dict(key_ranges=[(0.0, 1.0)])),
+        (TypeError, "causal has dtype int", dict(causal=[2])),
+        (ValueError, r"causal has shape \(2,\)", dict(causal=[True, False])),
+    ],
+)
+def test_from_ranges_names_what_is_wrong(error, message, changes):
+    given = dict(query_ranges=[(0, 8)], key_ranges=[(0, 8)], queries=8, keys=8)
+    with pytest.raises(error, match=message):
+        BlockMask.from_ranges(**{**given, **changes})
+
+
+@pytest.mark.parametrize(
+    "error,message,changes",
+    [
+        (ValueError, "indices has 1, but there are 1 blocks", dict(keys=128)),
+        (ValueError, r"indices has shape \(2, 1\).* 4, entries", dict(block_size=64)),
+        (ValueError, "block_size is 32", dict(block_size=32)),
+        (TypeError, "indices has dtype torch.float32", dict(indices=torch.ones(2, 1))),
+        (ValueError, r"counts has shape \(3,\)", dict(counts=torch.ones(3).int())),
+        (TypeError, "counts must be of the same library", dict(counts=numpy.ones(2, int))),
+    ],
+)
+def test_from_blocks_names_what_is_wrong(error, message, changes):
+    given = dict(indices=torch.tensor([[0], [1]]), queries=256, keys=256)
+    with pytest.raises(error, match=message):
+        BlockMask.from_blocks(**{**given, **changes})

@@ -2,97 +2,49 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from oneflash import _mask_pictures
 from oneflash._abi import MASK_TILE
 from oneflash._arrays import Array, is_torch, type_name
 from oneflash._kinds import kind_of
+from oneflash._masks import blocks
+from oneflash._masks.arrays import arange, beside, host, is_on_host, module_of, on_device_of
+from oneflash._masks.documents import add_documents
+from oneflash._masks.ranges import add_ranges
+from oneflash._masks.tiles import (
+    FIRST_PARTIAL,
+    HIDDEN,
+    VISIBLE,
+    Builder,
+    Tiles,
+    batches,
+    blocks_in,
+)
 from oneflash._options import LONGEST, integer
 
-HIDDEN, VISIBLE, FIRST_PARTIAL = 0, 1, 2
-_SPARSE_TILES = 12  # see ONEFLASH_SPARSE_MASK
-_WORDS = MASK_TILE // 32
 _CHUNK_SCORES = 1 << 24  # how many entries of a mask exist at once while it is being made
 
 # The visibility of some queries and keys of one (batch, head), as a bool matrix.
 _Piece = Callable[[int, int, slice, slice], Array]
 
 
-def _host(array: Array) -> Any:
-    """A NumPy array with the same contents."""
-    if is_torch(array):
-        return array.detach().cpu().numpy()
-    return array.get() if hasattr(array, "get") else array
-
-
-def _beside(like: Array | None, array: Any) -> Array:
-    """A NumPy array, moved to the library and device of `like`."""
-    if like is None:
-        return array
-    if is_torch(like):
-        import torch
-
-        return torch.from_numpy(array).to(like.device)
-    if hasattr(like, "get"):
-        import cupy
-
-        with like.device:
-            return cupy.asarray(array)
-    return array
-
-
-def _chunks(queries: int, keys: int) -> Iterator[tuple[slice, slice]]:
-    width = max(min(keys, _CHUNK_SCORES // MASK_TILE), 1)
+def _tiles_of_pieces(piece: _Piece, shape: Sequence[int], like: Array | None) -> Tiles:
+    builder = Builder(shape)
+    width = max(min(shape[3], _CHUNK_SCORES // MASK_TILE), 1)
     height = max(_CHUNK_SCORES // width // MASK_TILE, 1) * MASK_TILE
-    for row in range(0, queries, height):
-        for column in range(0, keys, width):
-            yield slice(row, min(row + height, queries)), slice(column, min(column + width, keys))
-
-
-class _Builder:
-    """Collects tiles on the host. Tiles with the same pattern share their bits."""
-
-    def __init__(self, shape: Sequence[int]) -> None:
-        import numpy
-
-        self.numpy = numpy
-        self.shape = tuple(shape)
-        counts = [math.ceil(extent / MASK_TILE) for extent in shape[2:]]
-        self.tiles = numpy.zeros((*shape[:2], *counts), numpy.int32)
-        self.patterns: dict[bytes, int] = {}
-
-    def add(self, batch: int, head: int, first_query: int, first_key: int, visible: Any) -> None:
-        numpy = self.numpy
-        # Repeating the edge keeps a tile that the sequence's end cuts short wholly visible.
-        padding = [(0, -extent % MASK_TILE) for extent in visible.shape]
-        if any(after for _, after in padding):
-            visible = numpy.pad(visible, padding, mode="edge")
-        packed = numpy.ascontiguousarray(numpy.packbits(visible, axis=1, bitorder="little"))
-        words = packed.view("<u4").reshape(len(packed) // MASK_TILE, MASK_TILE, -1, _WORDS)
-        full = numpy.bitwise_and.reduce(words, axis=1).min(axis=-1) == 0xFFFFFFFF
-        states = numpy.where(full, VISIBLE, HIDDEN)
-        for row, column in numpy.argwhere(words.any(axis=1).any(axis=-1) & ~full):
-            index = self.patterns.setdefault(words[row, :, column].tobytes(), len(self.patterns))
-            states[row, column] = FIRST_PARTIAL + index
-        top, left = first_query // MASK_TILE, first_key // MASK_TILE
-        self.tiles[batch, head, top : top + len(states), left : left + states.shape[1]] = states
-
-    def add_all(self, piece: _Piece) -> None:
-        for batch, head in self.numpy.ndindex(*self.shape[:2]):
-            for rows, columns in _chunks(*self.shape[2:]):
-                self.add(batch, head, rows.start, columns.start, piece(batch, head, rows, columns))
-
-    def finish(self, like: Array | None) -> BlockMask:
-        # One blank pattern stands in for none, so that the array always has an address.
-        stored = b"".join(self.patterns) or bytes(MASK_TILE * _WORDS * 4)
-        bits = self.numpy.frombuffer(stored, "<i4").reshape(-1, MASK_TILE, _WORDS).copy()
-        mask = BlockMask(_beside(like, self.tiles), _beside(like, bits), self.shape)
-        shown = self.numpy.count_nonzero(self.tiles)
-        mask._is_sparse = bool(shown < _SPARSE_TILES * math.prod(self.tiles.shape[:3]))
-        return mask
+    chunks = itertools.product(
+        range(shape[0]), range(shape[1]), batches(shape[2], height), batches(shape[3], width)
+    )
+    with on_device_of(like):
+        for batch, head, rows, columns in chunks:
+            visible = piece(batch, head, rows, columns)
+            corner = rows.start // MASK_TILE, columns.start // MASK_TILE
+            builder.add_dense((batch, head), *corner, visible)
+    return builder.finish(like)
 
 
 def _require_bool(name: str, array: Array) -> None:
@@ -100,11 +52,71 @@ def _require_bool(name: str, array: Array) -> None:
         raise TypeError(f"{name} has dtype {array.dtype}, but must be bool (True is visible)")
 
 
+def _require_integers(name: str, array: Array) -> None:
+    if array.dtype not in map(kind_of(name, array).dtype, ("int32", "int64")):
+        raise TypeError(f"{name} has dtype {array.dtype}, but must be int32 or int64")
+
+
+def _extent(name: str, value: int) -> int:
+    if not 0 <= integer(name, value) <= LONGEST:
+        raise ValueError(f"{name} is {value}, but must be from 0 to {LONGEST}")
+    return integer(name, value)
+
+
+def _read_ranges(name: str, given: Any, length: int) -> Any:
+    import numpy
+
+    ranges = numpy.asarray(host(given))
+    if ranges.shape == (0,):
+        ranges = numpy.zeros((0, 2), int)
+    if ranges.dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {ranges.dtype}, but must hold integers")
+    if ranges.ndim not in (2, 3) or ranges.shape[-1] != 2:
+        raise ValueError(f"{name} has shape {ranges.shape}, but must be ([batch,] ranges, 2)")
+    begins, ends = ranges[..., 0], ranges[..., 1]
+    for wrong in ranges[(begins < 0) | (begins > ends) | (ends > length)]:
+        raise ValueError(f"{name} has {wrong.tolist()}, but needs 0 <= begin <= end <= {length}")
+    return ranges.astype(numpy.int64)
+
+
+def _block_sizes(given: Any) -> tuple[int, int]:
+    pair = given if isinstance(given, (tuple, list)) else (given, given)
+    sizes = [integer("block_size", size) for size in pair]
+    if len(sizes) != 2 or any(size not in (blocks.HALF_TILE, MASK_TILE) for size in sizes):
+        raise ValueError(f"block_size is {given!r}, but must be 64, 128 or a pair of them")
+    return sizes[0], sizes[1]
+
+
+def _check_block_lists(indices: Array, counts: Array | None, rows: int, columns: int) -> None:
+    _require_integers("indices", indices)
+    if not 2 <= indices.ndim <= 4 or indices.shape[-2] != rows:
+        raise ValueError(
+            f"indices has shape {tuple(indices.shape)}, but must be ([[batch,] heads,] {rows}, "
+            "entries), with a list for each block of queries"
+        )
+    if counts is not None:
+        _require_integers("counts", counts)
+        places = [(module_of(x), getattr(x, "device", None)) for x in (indices, counts)]
+        if places[0] != places[1]:
+            raise TypeError("counts must be of the same library as indices, and on its device")
+        if counts.shape != indices.shape[:-1]:
+            raise ValueError(
+                f"counts has shape {tuple(counts.shape)}, but must have {tuple(indices.shape[:-1])}"
+            )
+    is_compiling = is_torch(indices) and sys.modules["torch"].compiler.is_compiling()
+    if is_on_host(indices) and not is_compiling:
+        wrong = indices >= columns
+        if counts is not None:
+            wrong &= arange(indices, indices.shape[-1]) < counts[..., None]
+        for index in indices[wrong][:1]:
+            raise ValueError(f"indices has {int(index)}, but there are {columns} blocks of keys")
+
+
 class BlockMask:
     """A mask in tiles of 128 x 128, to make once and pass as `mask` to many calls.
 
     Hidden tiles are skipped and visible ones are not masked. Only partly visible tiles are stored,
-    at one bit a score. Make one with `from_dense`, `from_documents` or `from_function`.
+    at one bit a score. Make one with a method whose name starts with `from_`.
     """
 
     __module__ = "oneflash"
@@ -117,15 +129,20 @@ class BlockMask:
         self.shape = tuple(shape)
 
     @classmethod
+    def _of(cls, tiles: Tiles, queries: int, keys: int) -> BlockMask:
+        mask = BlockMask(tiles.table, tiles.bits, (*tiles.table.shape[:2], queries, keys))
+        mask._is_sparse = tiles.is_sparse
+        return mask
+
+    @classmethod
     def from_dense(cls, mask: Array) -> BlockMask:
         """From a bool array (batch, heads, queries, keys); the first two may be 1 or absent."""
         _require_bool("mask", mask)
         if not 2 <= mask.ndim <= 4:
             raise ValueError(f"mask has shape {tuple(mask.shape)}, but must have 2 to 4 axes")
         mask = mask[(None,) * (4 - mask.ndim)]
-        builder = _Builder(mask.shape)
-        builder.add_all(lambda batch, head, rows, columns: _host(mask[batch, head, rows, columns]))
-        return builder.finish(mask)
+        tiles = _tiles_of_pieces(lambda *place: mask[place], mask.shape, mask)
+        return cls._of(tiles, *mask.shape[2:])
 
     @classmethod
     def from_documents(cls, document_ids: Array) -> BlockMask:
@@ -136,18 +153,72 @@ class BlockMask:
                 f"document_ids has shape {tuple(document_ids.shape)}, but must be (tokens,) or "
                 "(batch, tokens)"
             )
-        sequences = _host(document_ids[None] if document_ids.ndim == 1 else document_ids)
+        sequences = host(document_ids[None] if document_ids.ndim == 1 else document_ids)
         batch_size, tokens = sequences.shape
-        builder = _Builder((batch_size, 1, tokens, tokens))
+        builder = Builder((batch_size, 1, tokens, tokens))
         for batch, ids in enumerate(sequences):
-            for first in range(0, tokens, MASK_TILE):
-                # Only the span of keys whose ids lie within those of these queries can be seen.
-                queries = ids[first : first + MASK_TILE]
-                (near,) = (~((ids < queries.min()) | (ids > queries.max()))).nonzero()
-                begin = near[0] // MASK_TILE * MASK_TILE
-                end = (near[-1] // MASK_TILE + 1) * MASK_TILE
-                builder.add(batch, 0, first, begin, queries[:, None] == ids[begin:end])
-        return builder.finish(document_ids)
+            add_documents(builder, batch, ids)
+        return cls._of(builder.finish(document_ids), tokens, tokens)
+
+    @classmethod
+    def from_ranges(
+        cls,
+        query_ranges: Array,
+        key_ranges: Array,
+        queries: int,
+        keys: int,
+        *,
+        causal: Array | bool = False,
+    ) -> BlockMask:
+        """The queries of each range see the keys of its partner. Ranges may overlap.
+
+        Both are integers ([batch,] ranges, 2): a first index and one past the last. `causal`, one
+        bool or one for each range, cuts a pair along the diagonal that ends in its last query and
+        key. The mask is of the library and device of `query_ranges`, or for lists NumPy's.
+        """
+        import numpy
+
+        queries, keys = _extent("queries", queries), _extent("keys", keys)
+        rows = _read_ranges("query_ranges", query_ranges, queries)
+        columns = _read_ranges("key_ranges", key_ranges, keys)
+        if columns.shape != rows.shape:
+            raise ValueError(f"key_ranges has shape {columns.shape}, but must have {rows.shape}")
+        cut = numpy.asarray(host(causal))
+        if cut.size and cut.dtype != bool:
+            raise TypeError(f"causal has dtype {cut.dtype}, but must be bool")
+        if cut.shape not in ((), rows.shape[:-1], rows.shape[-2:-1]):
+            raise ValueError(f"causal has shape {cut.shape}, but must have () or {rows.shape[:-1]}")
+        cut = numpy.broadcast_to(cut.astype(bool), rows.shape[:-1])[..., None]
+        sequences = numpy.concatenate([rows, columns, cut], -1)[(None,) * (3 - rows.ndim)]
+        builder = Builder((len(sequences), 1, queries, keys))
+        for batch, ranges in enumerate(sequences):
+            add_ranges(builder, batch, ranges.T, queries, keys)
+        return cls._of(builder.finish(query_ranges), queries, keys)
+
+    @classmethod
+    def from_blocks(
+        cls,
+        indices: Array,
+        queries: int,
+        keys: int,
+        *,
+        counts: Array | None = None,
+        block_size: int | tuple[int, int] = 128,
+    ) -> BlockMask:
+        """Each block of queries sees the blocks of keys in its list. It never waits for a GPU.
+
+        `indices` is integers ([[batch,] heads,] query blocks, entries), in any order. Negative
+        entries are unused, and so are those past a list's `counts`. `block_size` is 64 or 128, or a
+        pair of them for queries and keys.
+        """
+        lengths = _extent("queries", queries), _extent("keys", keys)
+        sizes = _block_sizes(block_size)
+        rows, columns = map(blocks_in, lengths, sizes)
+        _check_block_lists(indices, counts, rows, columns)
+        with on_device_of(indices):
+            flags = blocks.listed(indices, counts, columns)[(None,) * (4 - indices.ndim)]
+            tiles = blocks.tiles_of_blocks(flags, lengths, sizes, indices.shape[-1])
+        return cls._of(tiles, *lengths)
 
     @classmethod
     def from_function(
@@ -165,34 +236,29 @@ class BlockMask:
         It is evaluated a few million scores at a time. The indices and the result are arrays of the
         library and device of `like`, or NumPy's. An extent of 1 serves every batch entry or head.
         """
-        import numpy
-
         extents = {"batch": batch, "heads": heads, "queries": queries, "keys": keys}
-        for name, extent in extents.items():
-            if not 0 <= integer(name, extent) <= LONGEST:
-                raise ValueError(f"{name} is {extent}, but must be from 0 to {LONGEST}")
+        shape = [_extent(name, extent) for name, extent in extents.items()]
         if not callable(visible):
             raise TypeError(f"visible is {type_name(visible)}, but must be a function")
         if like is not None:
             kind_of("like", like)
 
         def piece(entry: int, head: int, rows: slice, columns: slice) -> Any:
-            query = numpy.arange(rows.start, rows.stop)[:, None]
-            key = numpy.arange(columns.start, columns.stop)[None, :]
-            indices = (numpy.full((1, 1), entry), numpy.full((1, 1), head), query, key)
-            result = visible(*(_beside(like, index) for index in indices))
+            query = arange(like, rows.stop - rows.start)[:, None] + rows.start
+            key = arange(like, columns.stop - columns.start)[None, :] + columns.start
+            zero = arange(like, 1)[None]
+            result = visible(zero + entry, zero + head, query, key)
             _require_bool("the result of visible", result)
+            whole = len(query), key.shape[1]
             try:
-                return numpy.broadcast_to(_host(result), (query.size, key.size))
-            except ValueError:
+                return module_of(result).broadcast_to(result, whole)
+            except (ValueError, RuntimeError):
                 raise ValueError(
                     f"the result of visible has shape {tuple(result.shape)}, but must broadcast to "
-                    f"that of its arguments, {(query.size, key.size)}"
+                    f"that of its arguments, {whole}"
                 ) from None
 
-        builder = _Builder([int(extent) for extent in extents.values()])
-        builder.add_all(piece)
-        return builder.finish(like)
+        return cls._of(_tiles_of_pieces(piece, shape, like), *shape[2:])
 
     def to(self, device: Any) -> BlockMask:
         """The same mask as torch tensors on `device`."""
@@ -207,18 +273,18 @@ class BlockMask:
         """The bool array (batch, heads, queries, keys) that this stands for."""
         import numpy
 
-        partial = numpy.unpackbits(_host(self.bits).view("u1"), axis=-1, bitorder="little")
+        partial = numpy.unpackbits(host(self.bits).view("u1"), axis=-1, bitorder="little")
         whole = numpy.zeros((FIRST_PARTIAL, MASK_TILE, MASK_TILE), bool)
         whole[VISIBLE] = True
-        tiles = _host(self.tiles)
+        tiles = host(self.tiles)
         dense = numpy.concatenate([whole, partial.view(bool)])[tiles].swapaxes(3, 4)
         dense = dense.reshape(*tiles.shape[:2], *(count * MASK_TILE for count in tiles.shape[2:]))
-        return _beside(self.tiles, dense[..., : self.shape[2], : self.shape[3]].copy())
+        return beside(self.tiles, dense[..., : self.shape[2], : self.shape[3]].copy())
 
     @property
     def density(self) -> float:
         """The share of tiles that a call computes."""
-        tiles = _host(self.tiles)
+        tiles = host(self.tiles)
         return float((tiles != HIDDEN).mean()) if tiles.size else 0.0
 
     @property
@@ -229,7 +295,7 @@ class BlockMask:
         for name, index, count in (("batch", batch, self.shape[0]), ("head", head, self.shape[1])):
             if not -count <= integer(name, index) < count:
                 raise IndexError(f"{name} is {index}, but the mask has only {count}")
-        tiles = _host(self.tiles[batch, head])
+        tiles = host(self.tiles[batch, head])
         return (tiles == VISIBLE) + 0.5 * (tiles >= FIRST_PARTIAL)
 
     def draw(self, batch: int = 0, head: int = 0, width: int = 64) -> str:

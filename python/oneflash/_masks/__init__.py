@@ -1,0 +1,1 @@
+"""The ways of making a BlockMask's tiles and bits."""
