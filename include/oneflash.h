@@ -220,6 +220,12 @@ ONEFLASH_API oneflash_status oneflash_get_plan(const oneflash_attention* call, i
 ONEFLASH_API oneflash_status oneflash_merge(const oneflash_merge_args* call);
 ONEFLASH_API oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* call);
 
+/* An XLA_FFI_Handler for the CPU and CUDA, which makes a backward pass if `dout` is given, and else
+ * a forward one. Its attribute `call` is the bytes of an oneflash_attention, as uint8. `places` is
+ * int32: for each operand and then each result, the offset in that struct where its address goes.
+ * The workspace is a result too, with 256 bytes to spare. Callbacks are not called. */
+ONEFLASH_API void* oneflash_xla_handler(void* call_frame);
+
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
 ONEFLASH_API const char* oneflash_last_error(void);
 /* The same message as a JSON array of parts, for a binding to put into its own terms. Each has a

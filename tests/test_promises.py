@@ -4,6 +4,7 @@ public_interface.txt only ever gains lines.
 """
 
 import argparse
+import importlib.util
 import inspect
 import os
 import re
@@ -19,6 +20,7 @@ from flash_attention import FlashAttention
 from oneflash import _abi, _cli, _fields
 
 FROZEN, CURRENT = ROOT / "tests" / "abi", ROOT / "include"
+HAS_JAX = importlib.util.find_spec("jax") is not None
 needs_c = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("cc"), reason="needs cc, on Linux"
 )
@@ -49,12 +51,15 @@ def command_lines(name, parser):
 
 def present_interface():
     yield from python_lines("oneflash", oneflash)
+    if HAS_JAX:
+        yield from python_lines("oneflash.jax", importlib.import_module("oneflash.jax"))
     yield from python_lines("flash_attention.FlashAttention", FlashAttention)
     yield from command_lines("$ oneflash", _cli.make_parser())
 
 
 def test_the_python_and_command_line_interface():
     promised = set((ROOT / "tests" / "public_interface.txt").read_text().splitlines())
+    promised = {line for line in promised if HAS_JAX or not line.startswith("oneflash.jax")}
     present = set(present_interface())
     assert not promised - present, "these were promised, and are gone or changed"
     assert not present - promised, "these are new: add them to public_interface.txt"

@@ -1,4 +1,4 @@
-"""Exact attention on NVIDIA GPUs and CPUs, for torch, NumPy and CuPy."""
+"""Exact attention on NVIDIA GPUs and CPUs, for torch, NumPy, CuPy and JAX (oneflash.jax)."""
 
 import importlib as _importlib
 

@@ -54,21 +54,16 @@ def _scalar_packer(layout: Layout) -> Callable[..., bytes]:
     return functools.partial(whole.pack, layout.size)
 
 
-class _Struct:
+class Struct:
     """A struct in 64-bit words, so that an address is set with one store."""
 
-    def __init__(
-        self,
-        kind: ArrayKind,
-        layout: Layout,
-        scalars: Sequence[Any],
-        arrays: Arrays,
-        heads_first: bool = False,
-    ) -> None:
+    def __init__(self, layout: Layout, scalars: Sequence[Any], heads_first: bool = False) -> None:
         self.layout, self.heads_first = layout, heads_first
         self.words = array.array("Q", _scalar_packer(layout)(*scalars))
+
+    def put_all(self, kind: ArrayKind, arrays: Arrays) -> list[int]:
         place = kind.place(next(iter(arrays.values())))
-        self.slots = [self.put(name, *kind.view(name, x, place)) for name, x in arrays.items()]
+        return [self.put(name, *kind.view(name, x, place)) for name, x in arrays.items()]
 
     def put(
         self, name: str, address: int, dtype: int, shape: Sequence[int], strides: Sequence[int]
@@ -91,6 +86,17 @@ class _Struct:
         _pack_device(self.words, _DEVICE, *device)
         return self.words.tobytes()
 
+    def plan(self, device: Sequence[int], direction: int) -> tuple[str, int]:
+        """The back end that would serve the call, and the bytes of workspace that it needs."""
+        found = ctypes.create_string_buffer(_abi.PLAN.pack(_abi.PLAN.size, 0, 0))
+        if status := _abi.library.oneflash_get_plan(self.on(device), direction, found):
+            self.fail(status)
+        _, backend, workspace_bytes = _abi.PLAN.unpack_from(found)
+        return _abi.BACKENDS[backend], workspace_bytes
+
+    def fail(self, status: int) -> NoReturn:
+        _abi.fail(status, _FOLLOW_LAYOUT if self.heads_first else ())
+
 
 def _allocate_workspace(kind: ArrayKind, like: Array, size: int) -> tuple[Array, int]:
     """Returns an array and an aligned address in it.
@@ -105,7 +111,7 @@ def _allocate_workspace(kind: ArrayKind, like: Array, size: int) -> tuple[Array,
     return workspace, address + -address % _abi.WORKSPACE_ALIGNMENT
 
 
-class Call(_Struct):
+class Call(Struct):
     """A "forward" or "backward" pass, packed once for any arrays of the same metadata.
 
     It allocates the `wanted` results. Those that the caller has allocated are among `arrays`.
@@ -120,7 +126,8 @@ class Call(_Struct):
         wanted: Sequence[str] = (),
         strides: Strides = (),
     ) -> None:
-        super().__init__(kind, ATTENTION, options[1:], arrays, options.heads_first)
+        super().__init__(ATTENTION, options[1:], options.heads_first)
+        self.slots = self.put_all(kind, arrays)
         self.kind, self.direction = kind, direction
         self.function = f"oneflash_{direction}"
         on_cpu = kind.device(arrays["q"])[0] == _abi.CPU
@@ -195,9 +202,6 @@ class Call(_Struct):
         for text in plans:
             _plans.record(_plans.parse(text))
 
-    def fail(self, status: int) -> NoReturn:
-        _abi.fail(status, _FOLLOW_LAYOUT if self.heads_first else ())
-
 
 def pack(kind: ArrayKind, options: Options, arrays: Arrays) -> bytes:
     """The oneflash_attention of a call whose results are among `arrays`."""
@@ -205,12 +209,7 @@ def pack(kind: ArrayKind, options: Options, arrays: Arrays) -> bytes:
 
 
 def plan(kind: ArrayKind, options: Options, arrays: Arrays, direction: int) -> tuple[str, int]:
-    """The back end that would serve a call, and the bytes of workspace that it needs."""
-    found = ctypes.create_string_buffer(_abi.PLAN.pack(_abi.PLAN.size, 0, 0))
-    if status := _abi.library.oneflash_get_plan(pack(kind, options, arrays), direction, found):
-        _abi.fail(status)
-    _, backend, workspace_bytes = _abi.PLAN.unpack_from(found)
-    return _abi.BACKENDS[backend], workspace_bytes
+    return Call(kind, "forward", options, arrays).plan(kind.device(arrays["q"]), direction)
 
 
 def merge(kind: ArrayKind, outs: Array, lses: Array, dtype: Any) -> tuple[Array, Array]:
@@ -218,7 +217,8 @@ def merge(kind: ArrayKind, outs: Array, lses: Array, dtype: Any) -> tuple[Array,
     device = kind.device(outs)
     out = kind.empty(outs, tuple(outs.shape[1:]), dtype)
     lse = kind.empty(outs, tuple(lses.shape[1:]), kind.dtype("float32"))
-    call = _Struct(kind, MERGE, (0,), {"outs": outs, "lses": lses, "out": out, "lse": lse})
+    call = Struct(MERGE, (0,))
+    call.put_all(kind, {"outs": outs, "lses": lses, "out": out, "lse": lse})
     if status := _abi.library.oneflash_merge(call.on(device)):
         _abi.fail(status)
     return out, lse
@@ -227,7 +227,8 @@ def merge(kind: ArrayKind, outs: Array, lses: Array, dtype: Any) -> tuple[Array,
 def dropout_mask(kind: ArrayKind, rng_state: Array, shape: Sequence[int], dropout: float) -> Array:
     device = kind.device(rng_state)
     keep = kind.empty(rng_state, tuple(shape), kind.dtype("bool"))
-    call = _Struct(kind, DROPOUT, (0, dropout), {"rng_state": rng_state, "keep": keep})
+    call = Struct(DROPOUT, (0, dropout))
+    call.put_all(kind, {"rng_state": rng_state, "keep": keep})
     if status := _abi.library.oneflash_dropout_mask(call.on(device)):
         _abi.fail(status)
     return keep

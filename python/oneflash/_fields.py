@@ -1,7 +1,8 @@
 """The fields of the structs in include/oneflash.h, in order.
 
-Packing, the scalar options, the operators' schemas, the shapes of results and which inputs have a
-gradient all follow from these tables. A field that the header appends is one more row of APPENDED.
+Packing, the scalar options, the operators' schemas, the shapes of results, which inputs have a
+gradient, and how a call is sharded or mapped all follow from these tables. A field that the header
+appends is one more row of APPENDED.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ class Field(NamedTuple):
     backward_only: bool = False  # as an argument
     follows_layout: bool = False  # layout="bhsd" swaps its middle axes
     broadcasts: bool = False  # leading axes of extent 1 may be left out
+    axes: str = ""  # what they mean, for vmap and sharding: see _axes.py
 
 
 def _tensors(names: str, **traits: Any) -> list[Field]:
@@ -58,6 +60,8 @@ def _lse(arrays: Mapping[str, Any], heads_first: bool) -> tuple[Shape, Any]:
     return shape, "float32"
 
 
+_QUERIES: dict[str, Any] = {"follows_layout": True, "axes": "b.h."}
+_KEYS: dict[str, Any] = {"follows_layout": True, "axes": "b.g."}
 _HEAD = [Field("struct_size", "I"), Field("flags", "I", "int"), Field("device", "Qq")]
 
 # Saved torch.export programs rely on the order that these give the operators' arguments.
@@ -73,24 +77,35 @@ FIRST_RELEASE = [
     Field("chunk", "q", "SymInt"),
     Field("softcap", "d", "float"),
     Field("dropout", "d", "float"),
-    *_tensors("q k v", follows_layout=True),
-    *_tensors("out", rule=_out, backward_only=True, follows_layout=True),
-    *_tensors("lse", rule=_lse, backward_only=True),
-    *_tensors("dout", backward_only=True, follows_layout=True),
-    _result("dq", _like("q"), follows_layout=True),
-    _result("dk", _like("k"), follows_layout=True),
-    _result("dv", _like("v"), follows_layout=True),
-    *_tensors("dlse", backward_only=True),
-    _result("delta", _like("lse")),
-    _result("dsinks", _like("sinks", "float32")),
-    _result("dbias", _like("bias"), broadcasts=True),
-    *_tensors("cu_seqlens_q cu_seqlens_k seqused_q seqused_k alibi_slopes sinks rng_state"),
-    *_tensors("bias mask", broadcasts=True),
-    *_tensors("mask_tiles mask_bits block_table cache_batch_idx cache_leftpad"),
-    *_tensors("k_new v_new", follows_layout=True),
-    *_tensors("cu_seqlens_k_new rotary_cos rotary_sin rotary_seqlens"),
-    *_tensors("qv", follows_layout=True),
-    *_tensors("q_descale k_descale v_descale"),
+    *_tensors("q", **_QUERIES),
+    *_tensors("k v", **_KEYS),
+    *_tensors("out", rule=_out, backward_only=True, **_QUERIES),
+    *_tensors("lse", rule=_lse, backward_only=True, axes="bh."),
+    *_tensors("dout", backward_only=True, **_QUERIES),
+    _result("dq", _like("q"), **_QUERIES),
+    _result("dk", _like("k"), **_KEYS),
+    _result("dv", _like("v"), **_KEYS),
+    *_tensors("dlse", backward_only=True, axes="bh."),
+    _result("delta", _like("lse"), axes="bh."),
+    _result("dsinks", _like("sinks", "float32"), axes="h"),
+    _result("dbias", _like("bias"), broadcasts=True, axes="BH.."),
+    *_tensors("cu_seqlens_q cu_seqlens_k", axes="s"),
+    *_tensors("seqused_q seqused_k", axes="b"),
+    *_tensors("alibi_slopes", axes="Bh"),
+    *_tensors("sinks", axes="h"),
+    *_tensors("rng_state"),
+    *_tensors("bias mask", broadcasts=True, axes="BH.."),
+    *_tensors("mask_tiles", axes="BH.."),
+    *_tensors("mask_bits", axes="..."),
+    *_tensors("block_table", axes="s."),
+    *_tensors("cache_batch_idx", axes="s"),
+    *_tensors("cache_leftpad", axes="b"),
+    *_tensors("k_new v_new", **_KEYS),
+    *_tensors("cu_seqlens_k_new", axes="s"),
+    *_tensors("rotary_cos rotary_sin", axes=".."),
+    *_tensors("rotary_seqlens", axes="b"),
+    *_tensors("qv", **_QUERIES),
+    *_tensors("q_descale k_descale v_descale", axes="BG"),
 ]
 # Scalars and tensors in any order. As arguments they come last, and default to zero or None.
 APPENDED = [
@@ -113,6 +128,9 @@ class Layout:
             self.offsets[name] = end + -end % alignment
             end = self.offsets[name] + struct.calcsize("=" + field.code)
         self.size = end + -end % 8
+
+    def store(self, packed: Any, name: str, value: Any) -> None:
+        struct.pack_into("=" + self.fields[name].code, packed, self.offsets[name], value)
 
     def scalars(self) -> list[Field]:
         """Those that a caller chooses."""

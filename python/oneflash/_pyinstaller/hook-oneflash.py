@@ -14,9 +14,8 @@ datas = [
     for pattern in ("*/**/*.py", "*/*.dist-info/*")
     for path in ALIAS_FOLDER.glob(pattern)
 ]
-hiddenimports = collect_submodules(
-    "oneflash", lambda name: name.split(".")[-1] not in ("_bench", "_pyinstaller")
-)
+left_out = ("_bench", "_pyinstaller", "jax", "_jax")  # a program that uses JAX imports ours by name
+hiddenimports = collect_submodules("oneflash", lambda name: name.split(".")[-1] not in left_out)
 hiddenimports += ["einops", "pkgutil"]
 
 # The names that were on the path at the build are frozen like any package, with their metadata.
