@@ -96,8 +96,8 @@ def _check_block_lists(indices: Array, counts: Array | None, rows: int, columns:
         )
     if counts is not None:
         _require_integers("counts", counts)
-        places = [(module_of(x), getattr(x, "device", None)) for x in (indices, counts)]
-        if places[0] != places[1]:
+        kind = kind_of("indices", indices)
+        if module_of(counts) is not module_of(indices) or kind.place(counts) != kind.place(indices):
             raise TypeError("counts must be of the same library as indices, and on its device")
         if counts.shape != indices.shape[:-1]:
             raise ValueError(
