@@ -47,6 +47,15 @@ def test_values_that_the_body_reads_are_read_again(target):
         scale, left, window[0] = scale.mul_(2), left.add_(3), window[0] + 3
 
 
+def test_an_error_in_a_repeated_call_has_the_callers_names(target, monkeypatch):
+    monkeypatch.setenv("ONEFLASH_CHECK", "1")
+    inputs = target.qkv(2, 1, 20, 2, 2, 64)
+    for _ in range(2):
+        oneflash.cache_attention(*inputs, target.ints([5, 9]))
+    with pytest.raises(RuntimeError, match=r"^cache_seqlens"):
+        oneflash.cache_attention(*inputs, target.ints([5, -9]))
+
+
 def test_tensors_that_the_body_makes_are_made_again(target):
     q, k, v = target.qkv(2, 1, 20, 2, 2, 64)
     slopes = target.randn(2)  # flash-attn's functions convert it to float32

@@ -349,8 +349,9 @@ def assert_same_values(found, expected):
     for ours, theirs in zip(found, expected):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert ours.requires_grad == theirs.requires_grad
-        error = (ours.double() - theirs.double()).norm()
-        assert error <= max(6 * coarsest, 1e-4) * (theirs.double().norm() + 0.2)
+        assert torch.equal(ours.isnan(), theirs.isnan())  # some kernels give it for dropout_p=1
+        ours, theirs = (x.double().nan_to_num() for x in (ours, theirs))
+        assert (ours - theirs).norm() <= max(6 * coarsest, 1e-4) * (theirs.norm() + 0.2)
 
 
 def assert_fails_alike(name, call, expected, overridden, ours):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from oneflash._errors import ARGUMENT_ERRORS
 from oneflash._torch import dispatch, handover
 from oneflash._torch.arrays import are_plain
 from oneflash._torch.direct import is_traced
@@ -89,7 +90,12 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
             if tensors[one] is not tensors[other]:
                 break
         else:
-            results = forward(arrange(tensors))
+            try:
+                results = forward(arrange(tensors))
+            except ARGUMENT_ERRORS as error:
+                if not hasattr(error, "parts"):
+                    raise
+                return function(*args, **kwargs)  # which names the argument as its caller does
             return tuple(results) if returns_lse else results[0]
     if repeat is _NEVER or get_ident() in dispatch.watchers or not _is_constant(scalars):
         return function(*args, **kwargs)

@@ -88,9 +88,13 @@ def unsaved(kernel: Kernel, tensors: Sequence[Tensor]) -> range:
 
     A program may overwrite those, or have made them in inference mode, so ours needs copies.
     """
-    if kernel == Kernel.MATH:
+    query, last = tensors[0], tensors[-1]
+    pads_heads = kernel == Kernel.FLASH and query.is_cuda and query.shape[-1] % 8
+    if kernel == Kernel.MATH or pads_heads:
         return range(len(tensors))
-    return range(3, len(tensors) if tensors[-1].dtype == torch.bool else 3)
+    *outer, inner = last.stride() or (1,)
+    pads_mask = kernel == Kernel.EFFICIENT and (inner != 1 or any(x % 8 for x in outer))
+    return range(3, len(tensors) if last.dtype == torch.bool or pads_mask else 3)
 
 
 def copy_to_save(x: Tensor, is_mask: bool) -> Tensor:
