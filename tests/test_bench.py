@@ -54,6 +54,16 @@ def test_bench_writes_a_table_json_and_a_chart(bench, tmp_path, capsys):
     assert label in ElementTree.parse(chart).getroot().itertext()
 
 
+def test_programs_race_beside_torch(bench, tmp_path):
+    pytest.importorskip("transformers")
+    only = ["time, forward", "batch 8, padded, over", "training", "BERT", "50257", "residual"]
+    assert bench("programs", *(f"--only={x}" for x in only), "--json", tmp_path / "run.json") == 0
+    results = json.loads((tmp_path / "run.json").read_text())["programs"]
+    baselines = [next(iter(result["seconds"])) for result in results]
+    assert baselines == ["torch", "copy", "copy", "sdpa", "sdpa", "sdpa"]
+    assert all(list(result["seconds"])[1:] == ["activated", "onefa"] for result in results[3:])
+
+
 @cases("broken", ["forward", "backward"])
 def test_bench_times_no_wrong_result_and_carries_on(bench, monkeypatch, capsys, broken):
     right = oneflash.attention

@@ -44,8 +44,8 @@ def add_to(bench: argparse.ArgumentParser) -> None:
         "groups",
         nargs="*",
         metavar="GROUP",
-        help=f"any of: sweep, {', '.join(rows.groups(1))} (default: grid model decode; on a CPU, "
-        "small)",
+        help=f"any of: sweep, programs, {', '.join(rows.groups(1))} "
+        "(default: grid model decode; on a CPU, small)",
     )
     add("--seed", type=int, help="of the sweep (default: 0)")
     add("--draws", type=_positive, help="how many rows the sweep draws (default: 200)")
@@ -77,7 +77,11 @@ def add_to(bench: argparse.ArgumentParser) -> None:
     )
     add("--device", choices=("cpu", "cuda"), help="default: the GPU, if there is one")
     add("--threads", type=_positive, help="CPU threads, for every contestant")
-    add("--turns", type=_positive, help="turns to take the median of (default: 5; sweep: 3)")
+    add(
+        "--turns",
+        type=_positive,
+        help="turns to take the median of (default: 5; sweep: 3; programs: 15)",
+    )
     add("--turn-ms", type=_positive, metavar="MS", help="a turn's length (default: 20; sweep: 2)")
     add("--sustained", action="store_true", help="do not pause between turns")
     add("--json", type=_output, metavar="FILE", help="write the results")

@@ -16,14 +16,15 @@ import torch
 
 import oneflash
 from oneflash import _abi
-from oneflash._bench import contestants, report, rows, sweep, timing, upstream
+from oneflash._bench import contestants, programs, report, rows, sweep, timing, upstream
 from oneflash._bench.contestants import PEERS, Contestant
 from oneflash._bench.graphs import one_stream
 from oneflash._bench.race import race_row
 from oneflash._bench.report import Run
 from oneflash._bench.rows import Row
 
-_SWEEP_TURNS, _SWEEP_TURN_SECONDS = 3, 0.002
+_TURNS = {"sweep": 3, "programs": 15}
+_SWEEP_TURN_SECONDS = 0.002
 
 
 def _require_known(option: str, given: Iterable[str], known: Iterable[str]) -> None:
@@ -65,9 +66,11 @@ def _draw_sweep(arguments: argparse.Namespace) -> list[Row]:
     return kept
 
 
-def _select_rows(arguments: argparse.Namespace, on_gpu: bool) -> dict[str, list[Row]]:
+def _select_rows(
+    arguments: argparse.Namespace, on_gpu: bool, has_programs: bool
+) -> dict[str, list[Row]]:
     known = rows.groups(torch.get_num_threads())
-    known["sweep"] = _draw_sweep(arguments)
+    known.update(sweep=_draw_sweep(arguments), programs=[])
     _require_known("a group", arguments.groups, known)
     default = ["grid", "model", "decode"] if on_gpu else ["small"]
     chosen = {
@@ -88,11 +91,23 @@ def _select_rows(arguments: argparse.Namespace, on_gpu: bool) -> dict[str, list[
             if not arguments.only or any(text in row.name for text in arguments.only):
                 peers = tuple(arguments.peers) if peers_given else row.peers
                 selected.setdefault(name, []).append(dataclasses.replace(row, peers=peers))
+    if not selected and has_programs:
+        return selected
     if not selected:
         raise ValueError(f"--only is {arguments.only}, but no row's name contains that")
     if not any(_directions(row, arguments) for group in selected.values() for row in group):
         raise ValueError(f"--passes is {arguments.passes}, but these rows have only a forward")
     return selected
+
+
+def _select_programs(arguments: argparse.Namespace, device: torch.device) -> list[programs.Program]:
+    if "programs" not in arguments.groups:
+        return []
+    if arguments.groups == ["programs"] and not arguments.shape:
+        for option in ("passes", "peers", "variant", "chart"):
+            if getattr(arguments, option) is not None:
+                raise ValueError(f"--{option} is given, but does not apply to the group programs")
+    return programs.select(device, arguments.only)
 
 
 def _start_run(timer: timing.Timer, ours: Sequence[Contestant]) -> Run:
@@ -134,7 +149,7 @@ def _timer(device: torch.device, arguments: argparse.Namespace, group: str = "")
     turn_seconds = _SWEEP_TURN_SECONDS if brief else None
     return timing.Timer(
         device,
-        turns=arguments.turns or (_SWEEP_TURNS if brief else timing.Timer.turns),
+        turns=arguments.turns or _TURNS.get(group, timing.Timer.turns),
         pauses=not arguments.sustained,
         turn_seconds=arguments.turn_ms / 1000 if arguments.turn_ms else turn_seconds,
         drops_slow_peers=brief,
@@ -172,7 +187,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise ValueError("--device is 'cuda', but torch finds no GPU; `oneflash doctor` says why")
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    selected = _select_rows(arguments, device.type == "cuda")
+    jobs = _select_programs(arguments, device)
+    selected = _select_rows(arguments, device.type == "cuda", bool(jobs))
     ours = [contestants.variant(text) for text in arguments.variant or ["oneflash"]]
     if len({contestant.name for contestant in ours}) < len(ours):
         raise ValueError(f"--variant is {arguments.variant}, but the names must differ")
@@ -195,11 +211,16 @@ def main(arguments: argparse.Namespace) -> int:
     with one_stream(device):
         for group, members in selected.items():
             _race_group(run, group, members, ours, _timer(device, arguments, group), arguments)
-    print(*report.summary_lines(run), sep="\n")
+    if selected:
+        print(*report.summary_lines(run), sep="\n")
+    for result in programs.race(jobs, _timer(device, arguments, "programs")):
+        run.setdefault("programs", []).append(result)
+        print(programs.line(result), flush=True)
     _save(run, arguments.json, finished=True)
     if arguments.chart:
         chart.draw(run, arguments.chart)
     statuses = {
         result["entries"][name]["status"] for result in run["results"] for name in run["ours"]
     }
+    statuses |= {"wrong" for result in run.get("programs", []) if result["wrong"]}
     return int("failed_rows" in run or bool(statuses & {"wrong", "failed"}))
