@@ -212,7 +212,8 @@ def cache_attention(
 ):
     """Updates the caches, which must not be float8, in place."""
     query_spans = spans_of(q, cu_seqlens_q, seqused_q)
-    filled = cache_seqlens.tolist()
+    whole = [k_cache.shape[1]] * len(query_spans)
+    filled = whole if cache_seqlens is None else cache_seqlens.tolist()
     ends = list(filled)
     queries = _flat(q)
     if rotary_cos is not None:

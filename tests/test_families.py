@@ -4,6 +4,7 @@ import itertools
 from functools import partial
 
 import pytest
+import test_layer_kernels
 import torch
 from checks import BF16, FP8, FP16, FP32, assert_within, cases, check, check_cache
 from inputs import make_cache
@@ -124,6 +125,7 @@ CALLS = {
     "decode": ("", 90, decoding),
     "append": ("", 90, lambda target: appending(target, "append", 40)),
     "merge": ("", 90, merging),
+    "layers": ("", 90, test_layer_kernels.check_each_kernel),
 }
 
 

@@ -5,6 +5,8 @@ import torch
 from checks import BF16, CAUSAL, FP8, FP16, assert_same_bits, cases, check, results_of
 from plans import check_plans, depends, launches
 
+ONE_AT_A_TIME = pytest.mark.xdist_group("huge0")  # their references take much of a GPU's memory
+
 
 @pytest.fixture
 def batch(target):
@@ -24,6 +26,7 @@ def makes_delta(plan):
     return launches(plan, "sm90_backward") and not launches(plan, "delta")
 
 
+@ONE_AT_A_TIME
 @CAUSAL
 def test_delta_beside_the_kernel_of_dq(target, batch, causal):
     inputs = target.qkv(batch, 130, 900 if target.chip else 1500, 8, 4, 136)
@@ -31,6 +34,7 @@ def test_delta_beside_the_kernel_of_dq(target, batch, causal):
     check_plans(wanted, check, *inputs, causal=causal, through_lse=True, most=1)
 
 
+@ONE_AT_A_TIME
 @CAUSAL
 def test_delta_beside_the_fused_kernel(target, batch, causal):
     queries = 270 if target.chip else 1400  # so that the heads make several sections of L2
@@ -58,9 +62,10 @@ def test_the_same_when_packed(target, batch):
     check_plans(makes_delta, check, *inputs, target.offsets(lengths), causal=True)
 
 
+@ONE_AT_A_TIME
 @cases("dim, causal", [(48, False), (128, True), (256, False)])
 def test_copying_fp8_values_beside_the_forward(target, batch, dim, causal):
-    keys = 700 if target.chip else 4200
+    keys = 700 if target.chip else 4400  # so that most sections of heads are late
     inputs = target.qkv(batch, 330, keys, 8, 1, dim, dtype=FP8)
     wanted = runs_beside("_values", "sm90_forward")
     check_plans(wanted, check, *inputs, causal=causal, backward=False)

@@ -138,7 +138,7 @@ def fit(calls: Sequence[Sequence[Timing]], constants: dict[str, float]) -> dict[
         equations.append((shares - common) * weights[:, None])
         targets.append(0.3 * weights)
     matrix, target = numpy.concatenate(equations), numpy.concatenate(targets)
-    factors, trust = numpy.ones(len(names)), numpy.full(len(names), 0.05)
+    factors, trust = numpy.ones(len(names)), numpy.full(len(names), 0.3)
     for _ in range(20):
         damping = numpy.minimum(1, 0.04 / numpy.abs(matrix @ factors - target).clip(1e-9)) ** 0.5
         left = numpy.concatenate([matrix * damping[:, None], numpy.diag(trust)])

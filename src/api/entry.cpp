@@ -13,6 +13,7 @@
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "cuda/execute.h"
+#include "plan/layers.h"
 #include "plan/planner.h"
 
 namespace oneflash::api {
@@ -145,6 +146,14 @@ void run_on_gpu(const SmallProblem& problem, const oneflash_device& device) {
   cuda::execute(plan::make_plan(gpu.chip(), problem), gpu, device.stream, nullptr);
 }
 
+template <typename LayerProblem>
+void run_layer(const void* problem, int32_t bytes, const oneflash_device& device) {
+  if (bytes != sizeof(LayerProblem)) refuse("the library and the Python package do not match");
+  LayerProblem aligned{};
+  std::memcpy(&aligned, problem, sizeof aligned);
+  run_on_gpu(aligned, device);
+}
+
 void get_plan(const oneflash_attention* theirs, int32_t pass_number, oneflash_plan* result) {
   if (pass_number != ONEFLASH_FORWARD && pass_number != ONEFLASH_BACKWARD) {
     refuse("pass is ", pass_number, "; it must be 0 (forward) or 1 (backward)");
@@ -195,6 +204,17 @@ oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* call) {
       oneflash::cpu::dropout_mask(api::normalise(args), args.device.index);
     }
   });
+}
+
+// For the Python package of the same release alone; see core/layers.h.
+extern "C" ONEFLASH_API oneflash_status oneflash_private_layer(oneflash::Layer layer,
+                                                               const void* problem, int32_t bytes,
+                                                               const oneflash_device* device) {
+  using oneflash::Layer;
+  const auto run = layer == Layer::kRotary ? api::run_layer<oneflash::RotaryProblem>
+                   : layer == Layer::kNorm ? api::run_layer<oneflash::NormProblem>
+                                           : api::run_layer<oneflash::CrossEntropyProblem>;
+  return api::guarded([=] { run(problem, bytes, *device); });
 }
 
 const char* oneflash_last_error() { return api::last_error.data(); }

@@ -23,6 +23,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/decode/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/sm90/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/mma/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/simt/manifest.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/layers/manifest.cmake)
 
 # For tuning: a file of further rows, to race against the usual ones.
 if(ONEFLASH_EXTRA_MANIFEST)

@@ -5,6 +5,7 @@
 #include "kernels/blockwise/layout.h"
 #include "kernels/common/params.h"
 #include "kernels/decode/layout.h"
+#include "kernels/layers/layout.h"
 #include "kernels/mma/layout.h"
 #include "kernels/sm90/layout.h"
 #include "plan/plan.h"
@@ -44,6 +45,9 @@ class AddressWalk {
   }
   void visit(const MergeProblem&) const {}
   void visit(const DropoutMaskProblem&) const {}
+  void visit(const CrossEntropyProblem&) const {}
+  void visit(const layers::RotaryParams&) const {}
+  void visit(const layers::NormParams&) const {}
 
   void visit(const common::RowOutput& output) const { visit(output.tensor); }
   void visit(const common::PrepareParams& p) const {
@@ -67,7 +71,9 @@ class AddressWalk {
     (*this)(p.maps, p.problem, p.schedule);
     (*this)(p.dq.data, p.dq.blocks, p.dq.progress);
   }
-  void visit(const sm90::GqaReduceParams& p) const { (*this)(p.source, p.destination); }
+  void visit(const sm90::GqaReduceParams& p) const {
+    for (const auto& gradient : p.gradients) (*this)(gradient.source, gradient.destination);
+  }
   void visit(const sm90::WidenParams& p) const { (*this)(p.narrow, p.wide); }
   void visit(const sm90::TransposeParams& p) const { (*this)(p.problem, p.schedule, p.transposed); }
 

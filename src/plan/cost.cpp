@@ -115,11 +115,6 @@ double CostModel::step_time(const Kernel& kernel) const {
   if (problem_.dropout.active() || !score_mods_of(problem_).empty()) {
     time += constant(kOptionsMegascore) * 1e-6 * scores;
   }
-  if (is_hopper(kernel) && problem_.cache.paged() && !spec.has(Feature::kOddPages)) {
-    const int32_t boxes = spec.columns / std::gcd(problem_.keys.rows, spec.columns);
-    const int32_t panels = ceil_div(max_of(spec.head_dim, spec.value_dim), 64);
-    time = slower_of(time, constant(kPageBox) * boxes * panels);
-  }
   return time;
 }
 
@@ -341,7 +336,7 @@ double CostModel::backward(const Choice& choice) const {
     time += constant(kHelperLaunch) + (beside ? 0.25 * in_advance + 0.75 * on_a_part : in_advance);
   }
   if (choice.gqa_splits > 1) {
-    time += 2 * constant(kHelperLaunch) +
+    time += constant(kHelperLaunch) +
             constant(kGqaSplitMegabyte) * 1e-6 * 2 * key_bytes() * choice.gqa_splits;
   }
   return time + slower_of(compute, memory_time(bytes, kMemoryMegabyte));

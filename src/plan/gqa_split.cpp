@@ -19,14 +19,15 @@ GqaSplit::GqaSplit(Builder& builder, const Problem& problem, int32_t count)
 
 void GqaSplit::finish() const {
   if (count_ == 1) return;
-  const auto add_up = [&](const Tensor& parts, const Tensor& sum, int32_t columns) {
-    const Extents extents = extents_of(whole_.keys, whole_.kv_heads, columns);
-    builder_.launch(builder_.helper("sm90_gqa_reduce", sum.dtype),
-                    builder_.strided_grid(extents.vectors() * columns / 8, DefaultLayout::kThreads),
-                    sm90::GqaReduceParams{parts, sum, extents, count_}, Dependency::kPdl);
-  };
-  add_up(parted_.grad.dk, whole_.grad.dk, whole_.head_dim);
-  add_up(parted_.grad.dv, whole_.grad.dv, whole_.value_dim);
+  const Extents dk = extents_of(whole_.keys, whole_.kv_heads, whole_.head_dim);
+  const Extents dv = extents_of(whole_.keys, whole_.kv_heads, whole_.value_dim);
+  const int64_t pieces = dk.vectors() * max_of(dk.columns, dv.columns) / 8;
+  builder_.launch(
+      builder_.helper("sm90_gqa_reduce", whole_.grad.dk.dtype),
+      2 * builder_.strided_grid(pieces, DefaultLayout::kThreads),
+      sm90::GqaReduceParams{
+          {{parted_.grad.dk, whole_.grad.dk, dk}, {parted_.grad.dv, whole_.grad.dv, dv}}, count_},
+      Dependency::kPdl);
 }
 
 }  // namespace oneflash::plan

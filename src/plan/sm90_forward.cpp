@@ -82,7 +82,7 @@ std::optional<Refusal> offer_forward(const CostModel& model, Contest& contest) {
     });
   };
   offer_all("sm90_forward");
-  if (can_gather(problem)) offer_all("sm90_gather");
+  if (contest.count() == before && can_gather(problem)) offer_all("sm90_gather");
   if (contest.count() == before) return Refusal{nullptr, request_for("sm90_forward", problem)};
   return std::nullopt;
 }

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "core/problem.h"
+#include "core/layers.h"
 #include "driver.h"
 #include "machine/memory.h"
 #include "oneflash.h"
@@ -64,10 +64,70 @@ void declare_attention(const oneflash_attention& call, oneflash_pass pass) {
   }
 }
 
+void declare_layer(const Tensor& tensor, int64_t rows, int64_t columns, Access access,
+                   int64_t entries = 1, int64_t heads = 1) {
+  declare("a layer's tensor",
+          {tensor.data,
+           static_cast<int32_t>(tensor.dtype),
+           4,
+           {entries, rows, heads, columns},
+           {tensor.batch_stride, tensor.row_stride, tensor.head_stride, 1}},
+          access);
+}
+
+void declare_layer(const IndexArray& indices, int64_t count) {
+  declare_layer({const_cast<void*>(indices.data), 0, indices.stride, 0, 0, indices.dtype}, count, 1,
+                Access::kRead);
+}
+
+void declare_layer(const RotaryProblem& p) {
+  declare_layer(p.out, p.rows, p.dim, Access::kWrite, p.entries, p.heads);
+  declare_layer(p.x, p.rows, p.dim, Access::kRead, p.entries, p.heads);
+  for (const Tensor& table : {p.cos, p.sin})
+    declare_layer(table, p.positions, p.pairs, Access::kRead);
+  declare_layer(p.cu_seqlens, p.sequences + 1);
+  declare_layer(p.offsets, p.sequences);
+}
+
+void declare_layer(const CrossEntropyProblem& p) {
+  declare_layer(p.dlogits, p.rows, p.classes, Access::kWrite);
+  declare_layer(p.logits, p.rows, p.classes, Access::kRead);
+  declare_layer(p.lse, p.rows, 1, p.dlogits.present() ? Access::kRead : Access::kWrite);
+  declare_layer(p.target, p.rows, 1, Access::kWrite);
+  declare_layer(p.dlosses, p.rows, 1, Access::kRead);
+  declare_layer(p.labels, p.rows);
+}
+
+void declare_layer(const NormProblem& p) {
+  const Access inputs = p.dweight.present() ? Access::kWrite : Access::kRead;
+  const Access results = p.dweight.present() ? Access::kRead : Access::kWrite;
+  for (const Tensor& each : {p.x, p.residual}) declare_layer(each, p.rows, p.columns, inputs);
+  for (const Tensor& each : {p.total, p.out, p.keep, p.dtotal})
+    declare_layer(each, p.rows, p.columns, results);
+  for (const Tensor& each : {p.weight, p.bias}) declare_layer(each, 1, p.columns, Access::kRead);
+  for (const Tensor& each : {p.dweight, p.dbias})
+    declare_layer(each, p.partials, p.columns, Access::kWrite);
+  declare_layer(p.rowscale, p.rows, 1, Access::kRead);
+  declare_layer(p.stats, p.rows, 2, results);
+  declare_layer(p.rng_state, 2);
+}
+
+template <typename LayerProblem>
+void declare_layer(const void* bytes) {
+  LayerProblem problem{};
+  std::memcpy(&problem, bytes, sizeof problem);
+  declare_layer(problem);
+}
+
+template <typename... Arguments>
+oneflash_status call_host(const char* function, Arguments... arguments) {
+  static void* const host = dlopen(OF_HOST_LIBRARY, RTLD_NOW | RTLD_LOCAL);
+  return reinterpret_cast<oneflash_status (*)(Arguments...)>(dlsym(host, function))(arguments...);
+}
+
 template <typename Call, typename Declare>
 oneflash_status pass_on(const char* function, const Call* call, Declare declare_memory) {
-  static void* const host = dlopen(OF_HOST_LIBRARY, RTLD_NOW | RTLD_LOCAL);
-  const auto real = reinterpret_cast<oneflash_status (*)(const Call*)>(dlsym(host, function));
+  const auto real = [&](const Call* passed) { return call_host(function, passed); };
   if (call == nullptr || call->struct_size > sizeof(Call) ||
       call->struct_size < offsetof(Call, device) + sizeof call->device ||
       call->device.type != ONEFLASH_CUDA) {
@@ -139,6 +199,21 @@ oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* call) {
     OF_DECLARE(rng_state, Access::kRead);
     OF_DECLARE(keep, Access::kWrite);
   });
+}
+
+extern "C" ONEFLASH_API oneflash_status oneflash_private_layer(oneflash::Layer layer,
+                                                               const void* problem, int32_t bytes,
+                                                               const oneflash_device* device) {
+  namespace emulator = oneflash::emulator;
+  using oneflash::Layer;
+  const std::lock_guard lock(emulator::machine_lock());
+  if (layer == Layer::kRotary) emulator::declare_layer<oneflash::RotaryProblem>(problem);
+  if (layer == Layer::kCrossEntropy)
+    emulator::declare_layer<oneflash::CrossEntropyProblem>(problem);
+  if (layer == Layer::kNorm) emulator::declare_layer<oneflash::NormProblem>(problem);
+  const oneflash_status status = emulator::call_host(__func__, layer, problem, bytes, device);
+  emulator::forget_regions();
+  return status;
 }
 
 // For tests that call the driver's functions themselves.

@@ -131,6 +131,9 @@ class Softmax {
   // Above this the block stands, but the next one's maximum is taken, before P outgrows its type.
   static constexpr float kHighSum =
       kAnticipates && kProbType == DType::kBF16 ? 0x1p36F : kLargestSum;
+  // A row that has climbed so far will likely go on, so its max is put this far above its scores.
+  static constexpr float kClimb = 24.0F;
+  static constexpr float kHeadroom = 44.0F;
   // After a rise of the max by this much, the next block's is taken first. Scores that climb
   // steadily then cost a maximum for each block, and not a second round of exponentials.
   static constexpr float kSteepRise = kProbType == DType::kBF16 ? 72.0F : 10.0F;
@@ -158,12 +161,13 @@ class Softmax {
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float block_top = tile::quad_max(lane_top(scores, half));
-      const float raised =
-          ptx::max(running_max_[half], to_log2_units<kMayBeBiased>(block_top, scale) - lift);
+      const float top = to_log2_units<kMayBeBiased>(block_top, scale) - lift;
+      const float rise = running_max_[half] > -kHugeScore ? top - running_max_[half] : 0.0F;
+      const float raised = ptx::max(
+          running_max_[half], kHighSum < kLargestSum && rise > kClimb ? top + kHeadroom : top);
       offset[half] = raised == -kInfinity ? 0.0F : raised;
       factor[half] = ptx::exp2(running_max_[half] - offset[half]);
-      steep |=
-          !kFp8 & (running_max_[half] > -kHugeScore) & (raised - running_max_[half] > kSteepRise);
+      steep |= !kFp8 & (rise > kSteepRise);
       running_max_[half] = raised;
       sum_[half] *= factor[half];
     }

@@ -11,15 +11,34 @@ struct Copy {
   using Params = CopyParams;
 
   OF_DEVICE static void run(const Params& params) {
+    constexpr int kInFlight = 4;
+    const bool is_fp8 = params.source.dtype == DType::kE4M3;
     const Extents& extents = params.extents;
     for (int64_t index = grid_thread() / 32; index < extents.vectors();
          index += grid_threads() / 32) {
       const VectorPlace place = VectorPlace::of(index, extents.rows, extents.heads);
-      for (int column = tile::lane(); column < extents.columns; column += 32) {
-        const float value = column < params.source_columns
-                                ? tile::load_element(params.source, place.in(params.source, column))
-                                : 0.0F;
-        tile::store_element(params.destination, place.in(params.destination, column), value);
+      const int64_t source = place.in(params.source);
+      const int64_t target = place.in(params.destination);
+      OF_NO_UNROLL
+      for (int first = tile::lane(); first < extents.columns; first += 32 * kInFlight) {
+        uint32_t bits[kInFlight] = {};
+        OF_UNROLL
+        for (int n = 0; n < kInFlight; ++n) {
+          const int column = first + 32 * n;
+          if (column >= params.source_columns) continue;
+          const int64_t offset = source + column * params.source.column_stride;
+          bits[n] = is_fp8 ? static_cast<const uint8_t*>(params.source.data)[offset]
+                           : tile::load_bits(params.source, offset);
+        }
+        OF_UNROLL
+        for (int n = 0; n < kInFlight; ++n) {
+          const int column = first + 32 * n;
+          if (column >= extents.columns) continue;
+          tile::store_element(params.destination,
+                              target + column * params.destination.column_stride,
+                              is_fp8 ? tile::unpack_e4m3(bits[n])
+                                     : tile::value_of_bits(bits[n], params.source.dtype));
+        }
       }
     }
   }

@@ -110,7 +110,6 @@ _oneflash_mma_16(mma_short_forward 80 999
   "${d32} rows=32 columns=32 warps=2 blocks=12 dense"
   "${d32} rows=48 columns=48 warps=3 blocks=7 dense"
   "${d32} rows=64 columns=64 warps=4 blocks=5 dense"
-  "${d32} rows=128 columns=48 warps=4 blocks=3 dense"
   "${d64} rows=16 columns=16 warps=1 blocks=20 dense"
   "${d64} rows=32 columns=32 warps=2 blocks=10 dense"
   "${d64} rows=48 columns=48 warps=3 blocks=5 dense"

@@ -23,27 +23,18 @@ class Gatherer {
     const bool spoiled = problem_.cache.block_table.dtype == DType::kI32
                              ? look_up<int32_t>(tile, block.column, tensor, rows)
                              : look_up<int64_t>(tile, block.column, tensor, rows);
-    if constexpr (kSpec.overlap) finish();
+    finish();  // the block before, whose copies ran beside the look-up
     ptx::barrier_wait(pipeline().empty[state_.stage], state_.empty_parity());
     if constexpr (kWhich == kQk) {
       if (ptx::any(spoiled)) block.flags |= Block::kSpoiled;
       if (ptx::elect_one()) shared_.blocks[state_.stage] = block;
     }
     copy_rows(rows, reinterpret_cast<const tile::Words4*>(tensor.at<const uint16_t>(0, 0, head)));
-    if constexpr (kSpec.overlap) {
-      pending_ = state_.stage;
-    } else if constexpr (kLags) {
-      ptx::copy_wait<1>();
-      if (pending_ != kNoStage) publish(pending_);
-      pending_ = state_.stage;
-    } else {
-      ptx::copy_wait<0>();
-      publish(state_.stage);
-    }
+    pending_ = state_.stage;
     state_.advance();
   }
 
-  // Call after the last block.
+  // Publishes the latest block. Call it after the last.
   OF_DEVICE void finish() const {
     ptx::copy_wait<0>();
     if (pending_ != kNoStage) publish(pending_);
@@ -52,8 +43,6 @@ class Gatherer {
  private:
   using Target = std::conditional_t<kWhich == kQk, typename L::StreamedQk, typename L::StreamedVdo>;
   static constexpr int kStages = kWhich == kQk ? kSpec.stages : L::kVdoStages;
-  // With a stage to spare, a block is published only once the next is on its way.
-  static constexpr bool kLags = kStages >= 3;
   static constexpr int kKeysPerLane = kSpec.columns / 32;
   static constexpr uint32_t kNoRow = ~0U;
   static constexpr uint32_t kNoStage = ~0U;

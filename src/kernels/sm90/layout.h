@@ -98,10 +98,15 @@ constexpr int64_t blocks_of_batch(const RowLayout& layout, int32_t batch, int bl
 template <KernelSpec>
 struct GqaReduceLayout : DefaultLayout {};
 
+// Even thread blocks add up dk, and odd ones dv.
 struct GqaReduceParams {
-  Tensor source;
-  Tensor destination;
-  common::Extents extents;  // the destination's
+  struct Gradient {
+    Tensor source;
+    Tensor destination;
+    common::Extents extents;  // the destination's
+  };
+
+  Gradient gradients[2];
   int32_t parts;
 };
 

@@ -7,17 +7,22 @@ function(_oneflash_sm90_kernels family kernel source)
                    FEATURES ${sequences} ${ARGN})
 endfunction()
 
-foreach(size IN ITEMS 64 80 96 128 192 256)
+foreach(size IN ITEMS 32 48 64 80 96 128 192 256)
   set(d${size} "head_dim=${size} value_dim=${size}")
 endforeach()
 set(d192v128 "head_dim=192 value_dim=128")
 
 set(split split_kv=1)
 _oneflash_sm90_kernels(sm90_forward Forward forward FEATURES ${caches} block_table SPECS
+  "${d32} ${split} rows=192 columns=128 stages=4 resident_stages=3"
+  "${d48} ${split} rows=192 columns=128 stages=4 resident_stages=3"
+  "${d48} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1"
   "${d64} ${split} rows=192 columns=128 stages=4 resident_stages=3"
   "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1"
   "${d80} ${split} rows=192 columns=96 stages=3 vdo_stages=2 resident_stages=2"
+  "${d80} ${split} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2 register_operands=1"
   "${d96} ${split} rows=192 columns=96 stages=3 vdo_stages=2 resident_stages=2"
+  "${d96} ${split} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2 register_operands=1"
   "${d128} ${split} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2"
   "${d128} ${split} rows=192 columns=80 stages=3 resident_stages=2"
   "${d192v128} ${split} rows=128 columns=128"
@@ -33,7 +38,6 @@ _oneflash_sm90_kernels(sm90_forward Forward forward TAG options
 _oneflash_sm90_kernels(sm90_gather Forward forward FEATURES ${caches} block_table odd_pages SPECS
   "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1"
   "${d128} ${split} rows=128 columns=128 stages=3"
-  "${d128} ${split} rows=128 columns=128 stages=3 overlap=1"
   "${d256} ${split} rows=128 columns=64 stages=3 vdo_stages=2")
 
 # Pages and a batch index would make it copy the whole of the cache's V, whatever part is in use.
@@ -53,14 +57,19 @@ set(dk "dk=1 rows=128")
 set(dv "dv=1 rows=128")
 set(dkv "dk=1 dv=1 rows=128 registers=240")
 _oneflash_sm90_kernels(sm90_backward Backward backward FEATURES deterministic SPECS
+  "${d48} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2"
+  "${d48} dq=1 rows=192 columns=96 stages=4 resident_stages=2"
   "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2"
   "${d64} dq=1 rows=192 columns=96 stages=4 resident_stages=2"
+  "${d80} ${dq} columns=128 stages=3 vdo_stages=2"
   "${d96} ${dq} columns=128 stages=3 vdo_stages=2"
   "${d128} ${dq} columns=128 stages=3 vdo_stages=2"
   "${d192v128} ${dq} columns=64 stages=3"
   "${d256} ${dq} columns=64 vdo_stages=1")
 _oneflash_sm90_kernels(sm90_backward Backward backward SPECS
+  "${d48} ${dkv} columns=128 stages=4 resident_stages=2 overlap=1 prefetch=4"
   "${d64} ${dkv} columns=128 stages=4 resident_stages=2 overlap=1 prefetch=4"
+  "${d80} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d96} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d192v128} ${dk} columns=64 stages=3"
@@ -84,7 +93,9 @@ _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
   "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
 
 _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward SPECS
+  "${d48} ${dkv} adds_dq=1 columns=128 stages=3 vdo_stages=2 prefetch=2"
   "${d64} ${dkv} adds_dq=1 columns=128 stages=3 vdo_stages=2 prefetch=2"
+  "${d80} ${dkv} adds_dq=1 columns=64 stages=3"
   "${d96} ${dkv} adds_dq=1 columns=64 stages=3"
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3")
 # It has no registers for the score mods.

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from flash_attn._constants import HoldsConstants
-from flash_attn.ops.triton.rotary import apply_rotary
+from flash_attn.ops.triton.rotary import apply_rotary, checked_rotation
 from oneflash._options import key_heads_beside
 from oneflash._torch.earlier_releases import Applies, also_takes
+from oneflash._torch.layers.rotary import rotate
 
 
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
@@ -56,6 +57,22 @@ def apply_rotary_emb(
 apply_rotary_emb_func = apply_rotary_emb
 
 
+def _rotate_parts(
+    x: Tensor,
+    parts: tuple[Any, ...],
+    tables: list[tuple[Tensor, Tensor]],
+    offsets: int | Tensor,
+    interleaved: bool,
+) -> Tensor:
+    """`parts` index x's third axis. The last is the values', and has no tables."""
+    indices = [(slice(None), slice(None), part) for part in parts]
+    rotations = [
+        checked_rotation(x[index], cos, sin, offsets, None, interleaved)
+        for index, (cos, sin) in zip(indices, tables)
+    ]
+    return rotate(x, list(zip(indices, [*rotations, None])), not _is_tracked(x))
+
+
 def apply_rotary_emb_qkv_(
     qkv: Tensor,
     cos: Tensor,
@@ -67,18 +84,13 @@ def apply_rotary_emb_qkv_(
     num_heads_q: int | None = None,
 ) -> Tensor:
     """qkv is (batch, rows, 3, heads, dim), or has all the heads of q, k and v on one axis."""
-    parts: tuple[Any, Any] = (0, 1)
+    parts: tuple[Any, ...] = 0, 1, slice(2, None)
     if qkv.ndim == 4:
-        heads = qkv.shape[2]
-        key_heads = key_heads_beside(num_heads_q, heads)
-        parts = slice(heads - 2 * key_heads), slice(heads - 2 * key_heads, heads - key_heads)
-    out = qkv.clone() if _is_tracked(qkv) else qkv
+        key_heads = key_heads_beside(num_heads_q, qkv.shape[2])
+        k_start, v_start = qkv.shape[2] - 2 * key_heads, qkv.shape[2] - key_heads
+        parts = slice(k_start), slice(k_start, v_start), slice(v_start, None)
     key_tables = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-    for part, tables in zip(parts, ((cos, sin), key_tables)):
-        apply_rotary(
-            out[:, :, part], *tables, seqlen_offsets, interleaved=interleaved, inplace=True
-        )
-    return out
+    return _rotate_parts(qkv, parts, [(cos, sin), key_tables], seqlen_offsets, interleaved)
 
 
 def apply_rotary_emb_kv_(
@@ -89,9 +101,7 @@ def apply_rotary_emb_kv_(
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
     """kv is (batch, rows, 2, heads, dim)."""
-    out = kv.clone() if _is_tracked(kv) else kv
-    apply_rotary(out[:, :, 0], cos, sin, seqlen_offsets, interleaved=interleaved, inplace=True)
-    return out
+    return _rotate_parts(kv, (0, slice(1, None)), [(cos, sin)], seqlen_offsets, interleaved)
 
 
 class ApplyRotaryEmb(Applies):

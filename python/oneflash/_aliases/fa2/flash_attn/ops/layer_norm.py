@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flash_attn.ops.triton.layer_norm import _dropped, _widened, layer_norm_fn
+from flash_attn.ops.triton.layer_norm import _dropped, _sum_dtype, _widened, layer_norm_fn
 from oneflash._torch.earlier_releases import Applies
 
 
@@ -23,12 +23,6 @@ def _as_bytes(keep: Tensor | None, like: Tensor) -> Tensor:
 def _results(normals: list[Any], total: Tensor | None, masks: list[Tensor]) -> Any:
     results = [*normals, *([] if total is None else [total]), *masks]
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def _sum_dtype(x0: Tensor, residual: Tensor | None, residual_in_fp32: bool) -> torch.dtype:
-    return (
-        residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x0.dtype
-    )
 
 
 def _dropout_add_norm(
@@ -50,29 +44,37 @@ def _dropout_add_norm(
     out_numrows: int = 0,
 ) -> Any:
     """A subset gives each row of the sum its row in x0 or in the result, from 1; 0 is none."""
-    x, keep = _dropped(_widened(x0), dropout_p)
+    x, keep = x0, None
+    if layerscale is not None or x0_subset is not None:
+        (x, keep), dropout_p = _dropped(_widened(x0), dropout_p), 0.0
     if layerscale is not None:
         x = x * layerscale
     if x0_subset is not None:
         rows = x.flatten(0, -2) * rowscale_const
         x = torch.cat([rows.new_zeros(1, rows.shape[1]), rows])[x0_subset.long().flatten()]
         x = x.view(-1, *x0.shape[1:])
-    normal, total = layer_norm_fn(
+    results = layer_norm_fn(
         x,
         weight,
         bias,
         None if residual is None else residual.reshape(x.shape),
         eps=epsilon,
+        dropout_p=dropout_p,
         rowscale=rowscale,
-        prenorm=True,
+        prenorm=prenorm,
+        residual_in_fp32=residual_in_fp32,
         is_rms_norm=is_rms_norm,
+        return_dropout_mask=return_dropout_mask,
         out_dtype=x0.dtype,
     )
+    normal, *rest = results if isinstance(results, tuple) else (results,)
+    if return_dropout_mask and dropout_p:
+        keep = rest[-2]
     if out_subset is not None:
         rows = normal.new_zeros(out_numrows + 1, normal.shape[-1])
         rows = rows.index_add(0, out_subset.long().flatten(), normal.flatten(0, -2))
         normal = rows[1:].view(-1, *x0.shape[1:])
-    total = total.to(_sum_dtype(x0, residual, residual_in_fp32)) if prenorm else None
+    total = rest[0].to(_sum_dtype(x0, residual, residual_in_fp32)) if prenorm else None
     return _results([normal], total, [_as_bytes(keep, x0)] if return_dropout_mask else [])
 
 

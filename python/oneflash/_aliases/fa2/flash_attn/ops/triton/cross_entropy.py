@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,20 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from oneflash._arrays import require_torch
 from oneflash._torch.earlier_releases import Applies, also_takes
-
-_CHUNKS = 16  # so that two float32 copies of one stay well below 16-bit logits
-_MOST_AT_ONCE = 1 << 26
-
-
-def _chunks(logits: Tensor) -> Iterator[slice]:
-    rows, classes = logits.shape
-    step = max(min(-(-rows // _CHUNKS), _MOST_AT_ONCE // max(classes, 1)), 1)
-    return (slice(start, start + step) for start in range(0, rows, step))
-
-
-def _scaled(logits: Tensor, scale: float) -> Tensor:
-    copy = logits.to(torch.float32, copy=True)
-    return copy if scale == 1 else copy.mul_(scale)
+from oneflash._torch.layers.cross_entropy import Loss, gradient, lse_and_target
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -47,52 +33,29 @@ class _CrossEntropy(torch.autograd.Function):
         rank, ranks = (
             (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
         )
-        own_classes = logits.shape[1]
-        classes = own_classes * ranks
-        column = labels - rank * own_classes
-        is_own = (column >= 0) & (column < own_classes)
-        column = column.clamp(0, own_classes - 1)[:, None]
-
-        picked = logits.gather(1, column)[:, 0].float().masked_fill(~is_own, 0)
-        target = picked * (scale * (1 - smoothing))
-        if lse is None or scale != 1 or smoothing:
-            lse = torch.empty_like(target)
-            for rows in _chunks(logits):
-                scaled = _scaled(logits[rows], scale)
-                lse[rows] = scaled.logsumexp(1)
-                if smoothing:
-                    target[rows] += scaled.sum(1) * (smoothing / classes)
+        classes = logits.shape[1] * ranks
+        loss = Loss(scale, smoothing, z_weight, ignore_index, rank * logits.shape[1], classes)
+        lse, target = lse_and_target(loss, logits, labels, lse)
         if ranks > 1:
             shares = [torch.empty_like(target) for _ in range(ranks)]
-            dist.all_gather(shares, lse.float().contiguous(), group=group)
+            dist.all_gather(shares, lse.contiguous(), group=group)
             dist.all_reduce(target, group=group)
             lse = torch.stack(shares).logsumexp(0)
 
         ignored = labels == ignore_index
         # Reading the labels back would stall a GPU, so one that is no class gives NaN.
-        lse = lse.float().masked_fill((labels < 0) | (labels >= classes), torch.nan)
+        lse = lse.masked_fill((labels < 0) | (labels >= classes), torch.nan)
         z_losses = (z_weight * lse.square()).masked_fill(ignored, 0)
-        ctx.save_for_backward(logits, lse, column, is_own, ignored)
-        ctx.settings = smoothing, scale, z_weight, classes, inplace
+        ctx.save_for_backward(logits, labels.clone(), lse)  # the caller may reuse its own
+        ctx.loss, ctx.inplace = loss, inplace
         ctx.mark_non_differentiable(z_losses)
         return (lse - target + z_losses).masked_fill(ignored, 0), z_losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dlosses: Tensor, _: Tensor) -> tuple[Any, ...]:
-        logits, lse, column, is_own, ignored = ctx.saved_tensors
-        smoothing, scale, z_weight, classes, inplace = ctx.settings
-        # Through .data, so that a layer that saved the logits and no longer reads them still runs.
-        dlogits = logits.data if inplace else torch.empty_like(logits)
-        weight = (dlosses * scale)[:, None]
-        softmax_weight = weight * (1 + 2 * z_weight * lse[:, None])
-        label_weight = weight * is_own[:, None] * (smoothing - 1)
-        for rows in _chunks(logits):
-            part = _scaled(logits[rows], scale).sub_(lse[rows, None]).exp_()
-            part.mul_(softmax_weight[rows]).scatter_add_(1, column[rows], label_weight[rows])
-            if smoothing:
-                part.sub_(weight[rows] * (smoothing / classes))
-            dlogits[rows] = part.masked_fill_(ignored[rows, None], 0)
+        logits, labels, lse = ctx.saved_tensors
+        dlogits = gradient(ctx.loss, logits, labels, lse, dlosses, ctx.inplace)
         return (dlogits, *[None] * 8)
 
 

@@ -11,19 +11,49 @@ from torch.nn import functional
 
 from oneflash._arrays import require_torch
 from oneflash._torch.earlier_releases import Applies, also_takes
+from oneflash._torch.layers.norm import Norm, fits_kernel, normalise
 
 
 def _widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _dropped(x: Tensor, share: float, keep: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def _check_dropout(share: float) -> None:
     if not 0 <= share < 1:
         raise ValueError(f"dropout_p is {share}, but must be at least 0 and below 1")
+
+
+def _sum_dtype(x: Tensor, residual: Tensor | None, residual_in_fp32: bool) -> torch.dtype:
+    if residual is not None:
+        return residual.dtype
+    return torch.float32 if residual_in_fp32 else x.dtype
+
+
+def _dropped(x: Tensor, share: float, keep: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    _check_dropout(share)
     if not share:
         return x, None
     keep = torch.rand_like(x) >= share if keep is None else keep
     return x * keep / (1 - share), keep
+
+
+def _sum_with_torch(
+    x: Tensor, x1: Tensor | None, residual: Tensor | None, rowscale: Tensor | None, dropout: float
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    total = _widened(x) if rowscale is None else _widened(x) * rowscale.reshape(*x.shape[:-1], 1)
+    total, keep = _dropped(total, dropout)
+    keep1 = None
+    if x1 is not None:
+        other, keep1 = _dropped(_widened(x1), dropout)
+        total = total + other
+    return total if residual is None else total + residual, keep, keep1
+
+
+def _norm_with_torch(norm: Norm, total: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    function: Any = functional.rms_norm if norm.is_rms else functional.layer_norm
+    normal: Tensor = function(total, total.shape[-1:], eps=norm.eps)
+    value = normal * (_widened(weight) + norm.weight_shift if norm.weight_shift else weight)
+    return value if bias is None else value + bias
 
 
 def _delivered(value: Tensor, dtype: torch.dtype, destination: Tensor | None) -> Tensor:
@@ -61,32 +91,28 @@ def layer_norm_fn(
     `return_dropout_mask` the masks of x and x1. A single value is not wrapped in a tuple.
     """
     require_torch(x=x, weight=weight)
-    total = _widened(x) if rowscale is None else _widened(x) * rowscale.reshape(*x.shape[:-1], 1)
-    total, keep = _dropped(total, dropout_p)
-    keep1 = None
-    if x1 is not None:
-        other, keep1 = _dropped(_widened(x1), dropout_p)
-        total = total + other
-    if residual is not None:
-        total = total + residual
-    if is_rms_norm:
-        normal = functional.rms_norm(total, total.shape[-1:], eps=eps)
+    _check_dropout(dropout_p)
+    norm = Norm(
+        bool(is_rms_norm),
+        eps,
+        float(zero_centered_weight),
+        dropout_p,
+        (out_dtype or x.dtype) if out is None else out.dtype,
+        _sum_dtype(x, residual if residual_out is None else residual_out, residual_in_fp32),
+        prenorm or residual_out is not None,
+        return_dropout_mask,
+    )
+    inputs = x, residual, weight, bias, rowscale
+    if x1 is None and weight1 is None and fits_kernel(norm, *inputs):
+        (normal, total, keep), keep1 = normalise(norm, *inputs), None
     else:
-        normal = functional.layer_norm(total, total.shape[-1:], eps=eps)
-
-    def affine(gain: Tensor, shift: Tensor | None, destination: Tensor | None) -> Tensor:
-        value = normal * (_widened(gain) + 1 if zero_centered_weight else gain)
-        return _delivered(
-            value if shift is None else value + shift, out_dtype or x.dtype, destination
-        )
-
-    results: list[Tensor | None] = [affine(weight, bias, out)]
+        total, keep, keep1 = _sum_with_torch(x, x1, residual, rowscale, dropout_p)
+        normal = _norm_with_torch(norm, total, weight, bias)
+    results: list[Tensor | None] = [_delivered(normal, norm.out_dtype, out)]
     if weight1 is not None:
-        results.append(affine(weight1, bias1, None))
-    if prenorm or residual_out is not None:
-        dtype = torch.float32 if residual_in_fp32 else x.dtype
-        kept = _delivered(total, dtype if residual is None else residual.dtype, residual_out)
-        results += [kept] * prenorm
+        results.append(_norm_with_torch(norm, total, weight1, bias1).to(out_dtype or x.dtype))
+    if norm.returns_total:
+        results += [_delivered(total, norm.total_dtype, residual_out)] * prenorm
     if return_dropout_mask:
         results += [keep, keep1]
     return results[0] if len(results) == 1 else tuple(results)
