@@ -119,6 +119,7 @@ def pytest_runtest_call(item):
 
 
 def _process_state():
+    flex_override = sys.modules.get("oneflash._torch.flex.override")
     return {
         **{name: text for name, text in os.environ.items() if name.startswith("ONEFLASH_")},
         "working folder": os.getcwd(),
@@ -128,6 +129,7 @@ def _process_state():
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "process group": torch.distributed.is_available() and torch.distributed.is_initialized(),
         "sdpa override": len(sdpa_override._libraries),
+        "flex override": bool(flex_override and flex_override.is_installed()),
     }
 
 

@@ -8,6 +8,7 @@ from oneflash._abi import version as _version
 from oneflash._activate import activate, deactivate
 from oneflash._attention import attention, cache_attention, dropout_mask, varlen_attention
 from oneflash._block_mask import BlockMask
+from oneflash._flex import flex_attention
 from oneflash._imports import when_imported as _when_imported
 from oneflash._merge import merge
 from oneflash._plans import record_plans
@@ -23,6 +24,7 @@ __all__ = [
     "deactivate",
     "distributed",
     "dropout_mask",
+    "flex_attention",
     "merge",
     "record_plans",
     "scaled_dot_product_attention",

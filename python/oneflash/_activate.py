@@ -97,8 +97,9 @@ def activate(*names: str) -> None:
     "fa4": flash_attn.cute imports oneflash, unless a real flash-attn 4 is installed.
     "transformers": registers attn_implementation="onefa".
     "sdpa": torch's scaled_dot_product_attention runs on oneflash, until deactivate("sdpa").
+    "flex": likewise torch's flex_attention, until deactivate("flex").
     """
-    _check_names("activate", names, (*ALIASES, "fa4", "transformers", "sdpa"))
+    _check_names("activate", names, (*ALIASES, "fa4", "transformers", "sdpa", "flex"))
     for name in ALIASES:  # first, since transformers looks for them as it is imported
         if name in names:
             _put_aliases_first(name)
@@ -112,11 +113,18 @@ def activate(*names: str) -> None:
         from oneflash._torch import sdpa_override
 
         sdpa_override.install()
+    if "flex" in names:
+        from oneflash._torch.flex import override
+
+        override.install()
 
 
 def deactivate(*names: str) -> None:
-    """Undoes activate("sdpa"), the only one that changes what working code does."""
-    _check_names("deactivate", names, ("sdpa",))
-    from oneflash._torch import sdpa_override
+    """Undoes activate("sdpa") or activate("flex"), the ones that change what working code does."""
+    _check_names("deactivate", names, ("sdpa", "flex"))
+    if "sdpa" in names:
+        from oneflash._torch import sdpa_override
 
-    sdpa_override.remove()
+        sdpa_override.remove()
+    if "flex" in names and (override := sys.modules.get("oneflash._torch.flex.override")):
+        override.remove()

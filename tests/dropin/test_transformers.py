@@ -287,12 +287,29 @@ def test_generate_batch_refuses_onefa_on_a_cpu():
 
 
 @contextlib.contextmanager
-def sdpa_activated():
-    oneflash.activate("sdpa")
+def activated(name):
+    oneflash.activate(name)
     try:
         yield
     finally:
-        oneflash.deactivate("sdpa")
+        oneflash.deactivate(name)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="flex_attention needs a newer torch")
+@pytest.mark.filterwarnings("error:oneflash")
+def test_after_activate_flex(target, calls):
+    """Windows, padding and a softcap. Inductor is left out only for the time that it takes."""
+    batch, exact = left_padded(target), tiny(target, "gemma2").train()
+    ours = copy.deepcopy(exact)
+    ours.set_attn_implementation("flex_attention")
+    models = exact, copy.deepcopy(exact), ours
+    with activated("flex"), torch.compiler.set_stance(force_backend="aot_eager"):
+        for _ in range(2):
+            compare_training_pass(models, batch, batch["attention_mask"].bool())
+            for model in models:
+                torch.optim.SGD(model.parameters(), lr=0.5).step()
+                model.zero_grad()
+    assert calls == dict(forward=4, backward=4)
 
 
 @cases("kind", ["bert", "t5"])
@@ -309,7 +326,7 @@ def test_after_activate_sdpa(target, calls, kind):
         copy.deepcopy(exact.config), attn_implementation="sdpa"
     )
     ours.to(target.device).eval().load_state_dict(exact.state_dict())
-    with sdpa_activated():
+    with activated("sdpa"):
         compare_training_pass((exact, copy.deepcopy(exact), ours), batch, visible)
     layers = 6 if kind == "t5" else 2
     assert calls == dict(forward=layers, backward=layers)

@@ -50,11 +50,11 @@ def _count(names: list[str], *args: Any, out_val: object = None, **kwargs: Any) 
     return int(2 * heads * _scores(named) * depth)
 
 
-def count_if_attention(operator: torch._ops.OpOverloadPacket) -> None:
+def count_if_attention(operator: torch._ops.OpOverloadPacket, **implied: Any) -> None:
     """Ours and flash-attn's operators give their tensors the same names."""
     names = [argument.name for argument in operator.default._schema.arguments]
     if {"q", "k", "v"} <= set(names):
-        formula = functools.partial(_count, names)
+        formula = functools.partial(_count, names, **implied)
         # Importing the counter would import Triton. torch 2.4's register_flop_formula files a
         # formula under each overload, where the counter does not look.
         when_imported(

@@ -2,6 +2,7 @@
 
 from oneflash import _repeats
 from oneflash._torch import block_masks, operators, repeats  # noqa: F401  # saved programs name them
+from oneflash._torch.flex import schemas  # noqa: F401
 from oneflash._torch.sdpa import function, fused  # noqa: F401
 
 _repeats.on_torch = repeats.call
