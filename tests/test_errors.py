@@ -127,13 +127,6 @@ def test_a_forward_only_call_refuses_its_backward():
         out.sum().backward()
 
 
-def test_a_second_derivative_raises():
-    q = torch.randn(1, 4, 1, 8, requires_grad=True)
-    (dq,) = torch.autograd.grad(oneflash.attention(q, q, q).square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dq.sum().backward()
-
-
 def test_a_forced_back_end_never_falls_back(monkeypatch):
     monkeypatch.setenv("ONEFLASH_BACKEND", "sm90")
     with pytest.raises(oneflash.UnsupportedError, match="ONEFLASH_BACKEND is 'sm90'"):

@@ -355,12 +355,11 @@ def assert_same_values(found, expected):
 
 
 def assert_fails_alike(name, call, expected, overridden, ours):
+    lacks_derivative = "not implemented" in str(expected) or "does not support it" in str(expected)
     if name.startswith("overwritten") and "inplace operation" in str(expected):
         # Which operand torch's math kernel saves is an accident, so ours may succeed.
         assert isinstance(overridden, tuple) or "inplace operation" in str(overridden)
-    elif isinstance(overridden, oneflash.UnsupportedError):  # as torch, we lack that derivative
-        assert "not implemented" in str(expected) or "does not support it" in str(expected)
-    elif isinstance(overridden, tuple) and call.tensors[0].is_cuda:
+    elif isinstance(overridden, tuple) and (call.tensors[0].is_cuda or lacks_derivative):
         # A kernel may fail on a valid call for which torch chose it. Then ours must be right.
         assert "No available kernel" not in str(expected)
         by_math = dataclasses.replace(call, backends=[SDPBackend.MATH])
@@ -395,7 +394,7 @@ def test_like_torch(target, name):
         except Exception as error:
             raise AssertionError(f"draw {number}: {call}") from error
     assert sum(isinstance(each, tuple) for each in before) > count // 10
-    assert name == "tangents" or any(plan.backend != "torch" for plan in plans)
+    assert any(plan.backend != "torch" for plan in plans)
 
 
 FUNCTIONS = {"activated": torchs, "ours": oneflash.scaled_dot_product_attention}

@@ -39,7 +39,7 @@ def test_operators_keep_their_released_schemas():
             assert not old.has_default_value() or new.default_value == old.default_value, name
         assert all(each.has_default_value() for each in now.arguments[count:]), name
     ours = {name for name in present if name.startswith(("oneflash::", "flash_attn"))}
-    unlisted = ours - set(released) - {"oneflash::_backward_as_tuple"}  # no graph holds it
+    unlisted = ours - set(released)
     assert not unlisted, "these are new: add them to operator_schemas.txt"
 
 

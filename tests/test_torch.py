@@ -1,6 +1,5 @@
 """torch.compile, torch.export, autograd, autocast and activation checkpointing."""
 
-import contextlib
 import functools
 
 import pytest
@@ -239,25 +238,6 @@ def test_lazily_negated_views(target, name):
     assert_alike(torch.autograd.grad(model(*inputs), inputs, dout), gradients)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_tangent_is_refused_and_not_dropped(target, name):
-    model = Model(FUNCTIONS[name])
-    q, k, v = (x.detach() for x in leaves(target, 20))
-    with pytest.raises(oneflash.UnsupportedError, match="k has a tangent"):
-        torch.func.jvp(lambda k: model(q, k, v), (k,), (v,))
-    with forward_ad.dual_level():
-        with pytest.raises(oneflash.UnsupportedError, match="v has a tangent"):
-            model(q, k, forward_ad.make_dual(v, k))
-        without_tangents = model(q, k, v)
-    assert_same_bits("out", without_tangents, model(q, k, v))
-
-
-def test_merge_refuses_a_tangent(target):
-    outs, lses = target.randn(2, 5, 4, 8), target.randn(2, 4, 5, dtype=FP32)
-    with pytest.raises(oneflash.UnsupportedError, match="lses has a tangent"):
-        torch.func.jvp(lambda lses: oneflash.merge(outs, lses), (lses,), (lses,))
-
-
 def test_a_caller_may_supply_its_own_tangents(target):
     q, k, v = target.qkv(1, 20, 20, 2, 2, 64)
 
@@ -269,7 +249,7 @@ def test_a_caller_may_supply_its_own_tangents(target):
     assert_same_bits("tangent", tangent, oneflash.attention(q, k, k))
 
 
-def test_activated_sdpa_leaves_tangents_to_torch(target):
+def test_activated_sdpa_leaves_the_math_kernels_tangents_to_torch(target):
     x = target.randn(1, 2, 20, 16, dtype=FP32)
 
     def tangent():
@@ -290,30 +270,24 @@ class Bystander(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def assert_a_gradient_penalty_raises(function, inputs):
-    """The first gradient is right. Its dout is a constant, so only the inputs tie it to a graph."""
-    out, *expected = step(function, inputs)
-    found = torch.autograd.grad(function(*inputs), inputs, out.detach(), create_graph=True)
-    assert_alike(found, expected)
-    with pytest.raises(oneflash.UnsupportedError, match="differentiate twice"):
-        torch.autograd.grad(found[0].square().sum() + inputs[0].sum(), inputs[0])
-
-
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, Bystander])
-@pytest.mark.parametrize("name", ["attention", "sdpa", "fa2", "fa2 varlen", "fa3"])
-def test_a_second_derivative_is_refused_and_not_dropped(target, name, mode):
-    with mode():
-        assert_a_gradient_penalty_raises(Model(FUNCTIONS[name]), leaves(target, 20))
+def penalty_gradient(function, inputs):
+    """dout is a constant, so only the inputs tie the first gradient to a graph."""
+    out = function(*inputs)
+    first = torch.autograd.grad(out, inputs, out.detach(), create_graph=True)
+    return torch.autograd.grad(first[0].square().sum() + inputs[0].sum(), inputs[0])[0]
 
 
 def penalise_each_strategy():
-    inputs = [torch.randn(1, 8, 2, 16, requires_grad=True) for _ in "qkv"]
-    for strategy in ("ring", "heads"):
-        function = functools.partial(distributed.attention, strategy=strategy)
-        assert_a_gradient_penalty_raises(function, inputs)
+    whole = [torch.randn(1, 8, 2, 16, requires_grad=True) for _ in "qkv"]
+    inputs = [distributed.shard(x.detach()).requires_grad_() for x in whole]
+    found = penalty_gradient(functools.partial(distributed.attention, strategy="heads"), inputs)
+    expected = distributed.shard(penalty_gradient(oneflash.attention, whole))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(oneflash.UnsupportedError, match="differentiate twice"):
+        penalty_gradient(functools.partial(distributed.attention, strategy="ring"), inputs)
 
 
-def test_a_second_derivative_across_ranks_is_refused(tmp_path):
+def test_a_second_derivative_across_ranks_is_right_or_refused(tmp_path):
     run_ranks(2, penalise_each_strategy, tmp_path)
 
 

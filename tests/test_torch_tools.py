@@ -76,7 +76,6 @@ def test_an_append_has_no_backward_under_any_tracer(target, name, compiled):
         out.sum().backward()
 
 
-@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_batches_of_gradients_and_zeros(target, name):
     inputs = leaves(target, 20, FP32)

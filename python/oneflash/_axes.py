@@ -22,9 +22,14 @@ BATCH, HEADS = "b", "hg"
 MOST_HEADS = 65535
 
 
+def field_of(key: str) -> str:
+    """The name of a tensor, or of the one whose tangent it is, as in "q'1"."""
+    return key.partition("'")[0]
+
+
 def axes_of(name: str, rank: int, heads_first: bool) -> str:
     """A tensor of lower rank, such as a packed one, lacks the first."""
-    field = ATTENTION.fields[name]
+    field = ATTENTION.fields[field_of(name)]
     if heads_first and field.follows_layout and rank == 4:
         return "".join(field.axes[axis] for axis in (0, 2, 1, 3))
     return field.axes[max(len(field.axes) - rank, 0) :].rjust(rank, ".")
@@ -37,7 +42,7 @@ def axis_of(name: str, rank: int, heads_first: bool, letters: str) -> int | None
 
 def separable(names: Collection[str]) -> tuple[str, ...]:
     """Those of BATCH and HEADS along which a call with these tensors may be split or joined."""
-    described = [ATTENTION.fields[name].axes for name in names]
+    described = [ATTENTION.fields[field_of(name)].axes for name in names]
     if not all(described):
         return ()
     return (HEADS,) if any("s" in axes for axes in described) else (BATCH, HEADS)
@@ -60,9 +65,10 @@ class Fold:
         self, module: Any, count: int, heads_first: bool, arrays: Arrays, wanted: Sequence[str]
     ) -> None:
         self.module, self.count, self.heads_first = module, count, heads_first
+        self._move = getattr(module, "movedim", module.moveaxis)  # vmap lacks torch's alias
         self.given, self.wanted = arrays, wanted
         self.arrays = {name: self._with_all_axes(name, x) for name, x in arrays.items()}
-        self.per_call = {name for name, x in arrays.items() if len(x) != 1}
+        self.per_call = {field_of(name) for name, x in arrays.items() if len(x) != 1}
         self.per_call.update(map(source_of, wanted))
         self.letters = next(filter(self._can_join, separable(arrays)), "")
 
@@ -71,7 +77,7 @@ class Fold:
 
     @staticmethod
     def _with_all_axes(name: str, x: Array) -> Array:
-        field = ATTENTION.fields[name]
+        field = ATTENTION.fields[field_of(name)]
         missing = len(field.axes) + 1 - x.ndim if field.axes[:1].isupper() else 0
         return x.reshape(len(x), *[1] * missing, *x.shape[1:]) if missing > 0 else x
 
@@ -97,10 +103,10 @@ class Fold:
             return x[0]
         shape, letter = list(x.shape[1:]), axes_of(name, x.ndim - 1, self.heads_first)[axis]
         if letter.isupper() and shape[axis] == 1:
-            if name not in self.per_call:
+            if field_of(name) not in self.per_call:
                 return x[0]
             shape[axis] = self._extent(letter.lower())
-        x = self.module.moveaxis(self.module.broadcast_to(x, (self.count, *shape)), 0, axis)
+        x = self._move(self.module.broadcast_to(x, (self.count, *shape)), 0, axis)
         shape[axis] *= self.count
         return x.reshape(shape)
 
@@ -108,7 +114,7 @@ class Fold:
         axis = axis_of(name, x.ndim, self.heads_first, self.letters)
         assert axis is not None
         shape = (*x.shape[:axis], self.count, x.shape[axis] // self.count, *x.shape[axis + 1 :])
-        x = self.module.moveaxis(x.reshape(shape), axis, 0)
+        x = self._move(x.reshape(shape), axis, 0)
         if not ATTENTION.fields[name].broadcasts:
             return x
         if self.arrays[source_of(name)].shape[1 + axis] == 1:

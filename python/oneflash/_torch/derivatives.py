@@ -1,18 +1,40 @@
-"""Refuses the derivatives that oneflash lacks, which torch would silently take for zero."""
+"""The rules that give every derivative of attention, of any order and in either mode.
+
+Let F(x) be out and lse, where x is q, k, v, bias and sinks. A direction t is a change of x. Then a
+call with directions t1, ..., tn gives either or both of
+
+    "out", "lse"   the derivative of F along them all, D^n F(x)[t1, ..., tn]
+    "dq", ...      the gradient by x of that derivative's product with u, which is dout and dlse
+
+With no directions these are the two passes. Both are linear in u and in each direction, and the
+order of directions does not matter, so their own derivatives are sums of such calls.
+
+Among a call's arrays, the part of direction 1 that changes q is "q'1". The forward's out and lse
+are there too, as constants that spare some work.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from oneflash._abi import UnsupportedError
 from oneflash._arrays import Arrays
+from oneflash._axes import field_of
+from oneflash._errors import wrong
+from oneflash._fields import Options, gradients_for
+from oneflash._torch.schemas import BACKWARD
 
-Gradients = tuple[Tensor, ...]
+OUTPUTS = ("out", "lse")
+_COTANGENTS = ("dout", "dlse")
 
 
 def in_forward_mode() -> bool:
@@ -20,42 +42,180 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def has_tangent(value: object) -> bool:
-    return (
-        in_forward_mode()
-        and isinstance(value, Tensor)
-        and forward_ad.unpack_dual(value).tangent is not None
-    )
+def is_transformed() -> bool:
+    return in_forward_mode() or _are_functorch_transforms_active()
 
 
-def refuse_tangents(arrays: Arrays) -> None:
-    if in_forward_mode():
-        for name, array in arrays.items():
-            if has_tangent(array):
-                raise UnsupportedError(
-                    f"{name} has a tangent, but oneflash has no forward-mode derivative (jvp): "
-                    "use backward or torch.autograd.grad"
-                )
+# A compiled graph enters forward mode without telling Python. Once one has been traced, this holds
+# a mark, and the operators look for tangents themselves.
+compiled_forward_mode: set[bool] = set()
 
 
-class _FirstOrder(torch.autograd.Function):
+def may_have_tangents() -> bool:
+    """For an operator's autograd kernel."""
+    if in_forward_mode() and torch._guards.CompileContext.try_get() is not None:
+        compiled_forward_mode.add(True)
+    return is_transformed() or bool(compiled_forward_mode)
+
+
+def has_tangent(x: Tensor) -> bool:
+    return not x.is_nested and forward_ad.unpack_dual(x, level=0).tangent is not None
+
+
+def split_directions(arrays: Arrays) -> tuple[Arrays, list[Arrays]]:
+    groups: dict[str, Arrays] = {"": {}}
+    for key, x in arrays.items():
+        name, _, number = key.partition("'")
+        groups.setdefault(number, {})[name] = x
+    return groups.pop(""), list(groups.values())
+
+
+def flatten(options: Options, arrays: Arrays, wanted: Sequence[str]) -> list[Any]:
+    """The arguments of torch.ops.oneflash.derivative."""
+    directions = {key: x for key, x in arrays.items() if "'" in key}
+    shared = BACKWARD.flatten(options, arrays)
+    return [" ".join(wanted), " ".join(directions), list(directions.values()), *shared]
+
+
+def unflatten(values: Sequence[Any]) -> tuple[Options, Arrays, tuple[str, ...]]:
+    wanted, keys, directions, *shared = values
+    options, arrays = BACKWARD.unflatten(shared)
+    return options, {**arrays, **dict(zip(keys.split(), directions))}, tuple(wanted.split())
+
+
+def derive(
+    options: Options, arrays: Arrays, directions: Sequence[Arrays], wanted: Sequence[str]
+) -> Arrays:
+    """The `wanted` results of a call with these directions."""
+    arrays = {name: x.detach() if name in OUTPUTS else x for name, x in arrays.items()}
+    if "dlse" in arrays and "dout" not in arrays:
+        arrays["dout"] = torch.zeros_like(arrays["out"])
+    for number, direction in enumerate(directions, 1):
+        arrays.update({f"{name}'{number}": x for name, x in direction.items()})
+    return dict(zip(wanted, torch.ops.oneflash.derivative(*flatten(options, arrays, wanted))))
+
+
+def _summed(terms: Iterable[Arrays]) -> Arrays:
+    total: Arrays = {}
+    for term in terms:
+        total.update({key: total[key] + x if key in total else x for key, x in term.items()})
+    return total
+
+
+def _without_cotangents(arrays: Arrays) -> Arrays:
+    return {name: x for name, x in arrays.items() if name not in _COTANGENTS}
+
+
+def _pulled_back(
+    options: Options, arrays: Arrays, directions: list[Arrays], needed: Collection[str], count: int
+) -> Iterator[Arrays]:
+    """The gradients of the product with u, by x, by u and by the first `count` directions."""
+    for number in range(count + 1):  # where 0 stands for x and u
+        suffix = f"'{number}" if number else ""
+        names = [field_of(key) for key in needed if key == field_of(key) + suffix]
+        wanted = [name[1:] if name in _COTANGENTS else "d" + name for name in names]
+        if wanted:
+            others = [each for index, each in enumerate(directions, 1) if index != number]
+            found = derive(options, arrays, others, wanted if others else gradients_for(names))
+            yield {name + suffix: found[result] for name, result in zip(names, wanted)}
+
+
+def pull_back(options: Options, arrays: Arrays, cotangents: Arrays, needed: list[str]) -> Arrays:
+    """From the gradients of a call's results, those of its `needed` arrays."""
+    plain, directions = split_directions(arrays)
+    of_outputs = {"d" + name: x for name, x in cotangents.items() if name in OUTPUTS}
+    of_gradients = {name[1:]: x for name, x in cotangents.items() if name not in OUTPUTS}
+    terms: list[Arrays] = []
+    if of_outputs:
+        with_these = {**_without_cotangents(plain), **of_outputs}
+        rest = [key for key in needed if key not in _COTANGENTS]
+        terms += _pulled_back(options, with_these, directions, rest, len(directions))
+    if of_gradients:
+        terms += _pulled_back(options, plain, [*directions, of_gradients], needed, len(directions))
+    return _summed(terms)
+
+
+def _is_differentiable(key: str) -> bool:
+    return field_of(key) in _COTANGENTS or "d" + field_of(key) in gradients_for([field_of(key)])
+
+
+def push_forward(
+    ctx: Any, options: Options, names: Sequence[str], wanted: Sequence[str], tangents: Sequence[Any]
+) -> Arrays:
+    """The body of a node's jvp. It has saved the tensors of `names`, which `tangents` follow."""
+    changes = {name: x for name, x in zip(names, tangents) if x is not None}
+    for name in changes:
+        if not _is_differentiable(name):
+            raise wrong(
+                UnsupportedError, name, "has a tangent, but oneflash has no derivative by it"
+            )
+    # torch turns forward mode off here, which would hide this from an outer torch.func.jvp.
+    with forward_ad._set_fwd_grad_enabled(True):
+        primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
+        plain, directions = split_directions(dict(zip(names, primals)))
+        terms = []
+        if of_inputs := _without_cotangents(split_directions(changes)[0]):
+            terms.append(derive(options, plain, [*directions, of_inputs], wanted))
+        for index in range(len(directions)):
+            own = {field_of(key): x for key, x in changes.items() if key.endswith(f"'{index + 1}")}
+            if own:
+                others = [*directions[:index], *directions[index + 1 :]]
+                terms.append(derive(options, plain, [*others, own], wanted))
+        if of_cotangents := {name: x for name, x in changes.items() if name in _COTANGENTS}:
+            with_these = {**_without_cotangents(plain), **of_cotangents}
+            gradients = [name for name in wanted if name not in OUTPUTS]
+            terms.append(derive(options, with_these, directions, gradients))
+        found = _summed(terms)
+    return {
+        name: found[name] if name in found else torch.zeros_like(plain[name]) for name in wanted
+    }
+
+
+class Derived(torch.autograd.Function):
+    """A call of torch.ops.oneflash.derivative in autograd's graph."""
+
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Gradients], *sources: Tensor) -> Gradients:
-        return compute()
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        compute, ctx.options, ctx.names, ctx.wanted = call
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(compute(tensors))
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise UnsupportedError(
-            "oneflash cannot differentiate twice: detach the gradients that came through it"
-        )
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        given = {name: x for name, x in zip(ctx.wanted, cotangents) if x is not None}
+        needs = zip(ctx.names, ctx.needs_input_grad[1:])
+        needed = [name for name, need in needs if need and _is_differentiable(name)]
+        found = pull_back(ctx.options, dict(zip(ctx.names, ctx.saved_tensors)), given, needed)
+        return None, *map(found.get, ctx.names)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        return tuple(push_forward(ctx, ctx.options, ctx.names, ctx.wanted, tangents).values())
 
 
-def first_order(compute: Callable[[], Gradients], sources: Iterable[Tensor]) -> Gradients:
-    """The gradients that `compute` makes from `sources`. Differentiating them raises.
+@functools.cache
+def _for_one_transform(node: Any) -> Any:
+    methods = {name: staticmethod(getattr(node, name)) for name in ("forward", "backward", "jvp")}
+    return type(node.__name__, (_SingleLevelFunction,), methods)
 
-    torch's once_differentiable looks only at the incoming gradient, and not at saved tensors.
+
+def record(
+    node: Any, compute: Callable[[Any], Any], details: Sequence[Any], tensors: Iterable[Tensor]
+) -> Any:
+    """Applies an autograd.Function from an operator's autograd kernel.
+
+    Under torch.func that kernel runs once for each transform, as those of torch's operators do.
+    The outer ones must find the modes that the function turns off.
     """
-    if not torch.is_grad_enabled():  # as in any backward without create_graph
-        return compute()
-    gradients: Gradients = _FirstOrder.apply(compute, *sources)
-    return gradients
+    if not _are_functorch_transforms_active():
+        return node.apply((compute, *details), *tensors)
+    records, has_tangents = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+    def pass_on(tensors: Sequence[Tensor]) -> Any:
+        with torch.set_grad_enabled(records), forward_ad._set_fwd_grad_enabled(has_tangents):
+            return compute(tensors)
+
+    with enable_single_level_autograd_function():
+        return _for_one_transform(node).apply((pass_on, *details), *tensors)

@@ -7,6 +7,7 @@ direct route spares the dispatcher's host time. Both have the same derivative, `
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from threading import get_ident
@@ -22,8 +23,18 @@ from oneflash._calls import Strides
 from oneflash._errors import wrong
 from oneflash._fields import Options, describe_result, gradients_for
 from oneflash._overlap import OverlapCheck, overlap_error
+from oneflash._torch import sharding
 from oneflash._torch.arrays import TORCH, are_plain, require_strided
-from oneflash._torch.derivatives import first_order, refuse_tangents
+from oneflash._torch.derivatives import (
+    OUTPUTS,
+    compiled_forward_mode,
+    derive,
+    has_tangent,
+    is_transformed,
+    may_have_tangents,
+    push_forward,
+    record,
+)
 from oneflash._torch.direct import Pass, find_pass, is_traced
 from oneflash._torch.memo import Memo
 from oneflash._torch.schemas import BACKWARD, FORWARD
@@ -37,8 +48,6 @@ class Imitation(NamedTuple):
 
     out_strides: Strides = ()
     gradient_strides: Strides = ()
-    # Gradients in torch's own operations, for a backward that is itself differentiated.
-    differentiable: Callable[[Options, Arrays, Sequence[str]], Sequence[Any]] | None = None
 
 
 _AS_ITSELF = Imitation()
@@ -52,7 +61,7 @@ def needs_gradient(arrays: Iterable[Tensor]) -> bool:
     return False
 
 
-def _gradients(
+def gradients(
     options: Options,
     names: tuple[str, ...],
     tensors: Sequence[Tensor],
@@ -79,7 +88,7 @@ def backward(options: Options, arrays: Arrays, wanted: Arrays) -> Arrays:
     if found:
         return {**wanted, **dict(zip(missing, found.launch(tensors)))}
     require_strided({**arrays, **given})
-    results = _gradients(options, tuple(arrays), list(arrays.values()), tuple(wanted))
+    results = gradients(options, tuple(arrays), list(arrays.values()), tuple(wanted))
     return {name: given[name].copy_(x) if name in given else x for name, x in zip(wanted, results)}
 
 
@@ -111,14 +120,10 @@ class Derivative:
         if dlse is not None:
             names, tensors = (*names, "dlse"), (*tensors, dlse)
         wanted, pick = _choose_gradients(self.inputs, ctx.needs_input_grad)
-        call = self.options, names, tensors, wanted, self.imitation.gradient_strides
-        if not (torch.is_grad_enabled() or forward_ad._current_level >= 0):
-            results = _gradients(*call)
-        elif self.imitation.differentiable:
-            results = self.imitation.differentiable(self.options, dict(zip(names, tensors)), wanted)
-        else:
-            refuse_tangents(dict(zip(names, tensors)))
-            results = first_order(lambda: tuple(_gradients(*call)), tensors)
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:  # it may be differentiated
+            found = derive(self.options, dict(zip(names, tensors)), (), wanted)
+            return pick((*found.values(), None))
+        results = gradients(self.options, names, tensors, wanted, self.imitation.gradient_strides)
         return pick((*results, None))
 
 
@@ -157,6 +162,19 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
         return ctx.derivative(ctx, dout, dlse)
+
+
+class _AttentionWithTangents(Attention):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
+        results = Attention.forward(ctx, call, *tensors)
+        ctx.save_for_forward(*tensors, *results)
+        return results
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        options, names = ctx.derivative.options, ctx.derivative.names
+        return tuple(push_forward(ctx, options, names, OUTPUTS, tangents).values())
 
 
 # Attention.apply, less the Python that prepares it for torch.func.
@@ -247,8 +265,8 @@ def attend_directly(
         if not are_plain(tensors):
             return None
         forward = _forwards.keep(key, tensors, prepare(options, arrays, want_lse, imitation))
-    if forward_ad._current_level >= 0:
-        refuse_tangents(arrays)
+    if (forward_ad._current_level >= 0 or compiled_forward_mode) and any(map(has_tangent, tensors)):
+        return None
     results = forward(tensors)
     if watchers and get_ident() in watchers:
         watchers[get_ident()].append((forward, tensors, results))
@@ -257,12 +275,13 @@ def attend_directly(
 
 def attend_as_operator(options: Options, arrays: Arrays) -> Sequence[Tensor]:
     require_strided(arrays)
-    refuse_tangents(arrays)
     if "out" in arrays:
         return _fill_by_operator(options, arrays)
     _refuse_learned_slopes(arrays)
     if options.dropout and "rng_state" not in arrays:
         arrays = {**arrays, "rng_state": TORCH.draw_rng_state(arrays["q"])}
+    if any(sharding.is_dtensor(x) for x in arrays.values()):
+        return sharding.attend(options, arrays, attend)
     operators = torch.ops.oneflash
     operator = operators.append_and_forward if "k_new" in arrays else operators.forward
     results: Sequence[Tensor] = operator(*FORWARD.flatten(options, arrays))
@@ -277,10 +296,11 @@ def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[
 def record_gradient(compute: Forward, options: Options, arrays: Arrays) -> Sequence[Tensor]:
     """For an operator's autograd kernel, where `compute` passes the call on."""
     tensors = list(arrays.values())
-    if not needs_gradient(tensors):
+    node = _AttentionWithTangents if may_have_tangents() else Attention
+    if node is Attention and not needs_gradient(tensors):
         return compute(tensors)
-    call = compute, Derivative(options, arrays, ("", *arrays)), True
-    results: Sequence[Tensor] = Attention.apply(call, *tensors)
+    details = Derivative(options, arrays, ("", *arrays)), True
+    results: Sequence[Tensor] = record(node, compute, details, tensors)
     return results
 
 
@@ -316,10 +336,25 @@ def autocast(arrays: Arrays, is_cache: bool = False) -> Arrays:
     return {name: array.to(dtype) if name in names else array for name, array in arrays.items()}
 
 
+def _merge_in_torch(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """For torch to differentiate and map as it likes."""
+    empty = lses.isinf()
+    has_none = empty.all(0)
+    logits = lses.masked_fill(empty, -math.inf).masked_fill(has_none, 0)
+    # torch cannot differentiate the tangents of its softmax and logsumexp.
+    peak = logits.detach().amax(0)
+    weights = (logits - peak).exp()
+    total = weights.sum(0)
+    out = (weights[..., None] * outs.masked_fill(empty[..., None], 0)).sum(0) / total[..., None]
+    return out, (peak + total.log()).masked_fill(has_none, -math.inf)
+
+
 def merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     arrays = {"outs": outs, "lses": lses}
     require_strided(arrays)
-    refuse_tangents(arrays)
+    if is_transformed():
+        out, lse = _merge_in_torch(outs, lses)
+        return out.to(dtype), lse
     if needs_gradient(arrays.values()) or is_traced() or not are_plain(arrays.values()):
         result: tuple[Tensor, Tensor] = torch.ops.oneflash.merge(outs, lses, dtype)
         return result

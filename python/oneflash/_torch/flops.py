@@ -53,7 +53,7 @@ def _count(names: list[str], *args: Any, out_val: object = None, **kwargs: Any) 
 def count_if_attention(operator: torch._ops.OpOverloadPacket, **implied: Any) -> None:
     """Ours and flash-attn's operators give their tensors the same names."""
     names = [argument.name for argument in operator.default._schema.arguments]
-    if {"q", "k", "v"} <= set(names):
+    if {"q", "k", "v"} <= set(names) and "directions" not in names:
         formula = functools.partial(_count, names, **implied)
         # Importing the counter would import Triton. torch 2.4's register_flop_formula files a
         # formula under each overload, where the counter does not look.

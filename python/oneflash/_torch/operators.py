@@ -11,14 +11,13 @@ from torch import Tensor
 
 from oneflash import _calls
 from oneflash._arrays import Arrays
-from oneflash._fields import ATTENTION, Options, describe_result
-from oneflash._torch import dispatch, flops
+from oneflash._fields import Options, describe_result
+from oneflash._torch import batching, blockwise, derivatives, dispatch, flops
 from oneflash._torch.arrays import TORCH
 from oneflash._torch.direct import Pass, find_untraced_pass
 from oneflash._torch.schemas import BACKWARD, FORWARD
 
 _OUT_AND_LSE = ("out", "lse")
-_MOST_GRADIENTS = sum(bool(field.rule) for field in ATTENTION.fields.values()) - len(_OUT_AND_LSE)
 
 _library = torch.library.Library("oneflash", "FRAGMENT")
 
@@ -56,16 +55,21 @@ def _fake_forward(*values: Any) -> tuple[Tensor, ...]:
     return tuple(_fake_results(_OUT_AND_LSE, arrays, options.heads_first))
 
 
+def _below_autograd(operator: Any, keyset: Any, values: Sequence[Any]) -> dispatch.Forward:
+    def redispatch(_: object) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator.redispatch(keyset & torch._C._after_autograd_keyset, *values)
+
+    return redispatch
+
+
 def _define_forward(name: str, written: Sequence[str] = ()) -> None:
     schema = f"({FORWARD.parameters(written)}) -> (Tensor, Tensor)"
     define(f"oneflash::{name}", schema, _forward, _fake_forward)
     operator = getattr(torch.ops.oneflash, name).default
 
     def autograd_kernel(keyset: Any, *values: Any) -> tuple[Tensor, ...]:
-        def redispatch(_: object) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return operator.redispatch(keyset & torch._C._after_autograd_keyset, *values)
-
+        redispatch = _below_autograd(operator, keyset, values)
         options, arrays = FORWARD.unflatten(values)
         # Compiled code comes this way, and need not pass through the dispatcher twice.
         results = dispatch.attend_directly(options, arrays, True)
@@ -83,14 +87,55 @@ def _fake_backward(wanted: str, *values: Any) -> list[Tensor]:
     return _fake_results(wanted.split(), arrays, options.heads_first)
 
 
-def _backward_as_tuple(wanted: str, *values: Any) -> tuple[Tensor, ...]:
-    results = torch.ops.oneflash.backward(wanted, *values)
-    return (*results, *(results[0].new_empty(0) for _ in range(_MOST_GRADIENTS - len(results))))
+def _derivative(*values: Any) -> Sequence[Tensor]:
+    options, arrays, wanted = derivatives.unflatten(values)
+    if values[2]:
+        return blockwise.derive(options, arrays, wanted)
+    return _run("backward", options, arrays, wanted)
 
 
-def _batched_backward(wanted: str, *values: Any) -> list[Tensor]:
-    """vmap loops over an operator that has no rule, unless it returns a list."""
-    return list(torch.ops.oneflash._backward_as_tuple(wanted, *values)[: len(wanted.split())])
+def _fake_derivative(*values: Any) -> list[Tensor]:
+    options, arrays, wanted = derivatives.unflatten(values)
+    return _fake_results(wanted, arrays, options.heads_first)
+
+
+def _record_derivative(keyset: Any, *values: Any) -> list[Tensor]:
+    options, arrays, wanted = derivatives.unflatten(values)
+    names, tensors = tuple(arrays), list(arrays.values())
+    compute = _below_autograd(torch.ops.oneflash.derivative.default, keyset, values)
+    if not (values[2] or torch._C._are_functorch_transforms_active()):
+        # Modes then see the usual operator.
+        compute = functools.partial(dispatch.gradients, options, names, wanted=wanted)
+    if not (dispatch.needs_gradient(tensors) or derivatives.may_have_tangents()):
+        return list(compute(tensors))
+    return list(derivatives.record(derivatives.Derived, compute, (options, names, wanted), tensors))
+
+
+def _mapped_forward(rule: Callable[..., Any], *values: Any) -> tuple[Tensor, ...]:
+    options, arrays = FORWARD.unflatten(values)
+
+    def run(arrays: Arrays) -> Any:
+        return torch.ops.oneflash.forward(*FORWARD.flatten(options, arrays))
+
+    return tuple(rule(options, arrays, _OUT_AND_LSE, run))
+
+
+def _mapped_backward(rule: Callable[..., Any], wanted: str, *values: Any) -> list[Tensor]:
+    options, arrays = BACKWARD.unflatten(values)
+
+    def run(arrays: Arrays) -> Any:
+        return torch.ops.oneflash.backward(wanted, *BACKWARD.flatten(options, arrays))
+
+    return list(rule(options, arrays, wanted.split(), run))
+
+
+def _mapped_derivative(rule: Callable[..., Any], *values: Any) -> list[Tensor]:
+    options, arrays, wanted = derivatives.unflatten(values)
+
+    def run(arrays: Arrays) -> Any:
+        return torch.ops.oneflash.derivative(*derivatives.flatten(options, arrays, wanted))
+
+    return list(rule(options, arrays, wanted, run))
 
 
 def _merge(outs: Tensor, lses: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -118,12 +163,18 @@ _define_forward("forward")
 _define_forward("append_and_forward", written=("k", "v"))
 _BACKWARD_PARAMETERS = f"(str wanted, {BACKWARD.parameters()})"
 define("oneflash::backward", f"{_BACKWARD_PARAMETERS} -> Tensor[]", _backward, _fake_backward)
-_library.define(
-    f"_backward_as_tuple{_BACKWARD_PARAMETERS} -> ({', '.join(['Tensor'] * _MOST_GRADIENTS)})"
+_DERIVATIVE_PARAMETERS = f"(str wanted, str keys, Tensor[] directions, {BACKWARD.parameters()})"
+define(
+    "oneflash::derivative", f"{_DERIVATIVE_PARAMETERS} -> Tensor[]", _derivative, _fake_derivative
 )
-_library.impl("_backward_as_tuple", _backward_as_tuple, "CompositeImplicitAutograd")
-for _key in ("Batched", "FuncTorchBatched"):  # autograd's own vmap, and torch.func's
-    _library.impl("backward", _batched_backward, _key)
+_library.impl("derivative", _record_derivative, "Autograd", with_keyset=True)
+for _key, _rule in {
+    "FuncTorchBatched": batching.under_func_vmap,
+    "Batched": batching.under_autograd_vmap,
+}.items():
+    _library.impl("forward", functools.partial(_mapped_forward, _rule), _key)
+    _library.impl("backward", functools.partial(_mapped_backward, _rule), _key)
+    _library.impl("derivative", functools.partial(_mapped_derivative, _rule), _key)
 define(
     "oneflash::merge",
     "(Tensor outs, Tensor lses, ScalarType dtype) -> (Tensor, Tensor)",

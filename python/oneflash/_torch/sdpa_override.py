@@ -8,6 +8,7 @@ one level down, in `fused`.
 from __future__ import annotations
 
 import functools
+import warnings
 
 import torch
 from torch import Tensor
@@ -31,9 +32,12 @@ def _is_only_compiling() -> bool:
         hasattr(_compiler_config(), "cache_key_tag")
         and torch._guards.CompileContext.try_get() is not None
         and not (is_exporting is None or is_exporting())
-        and not torch._C._are_functorch_transforms_active()
         and all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
     )
+
+
+def _is_only_transforming() -> bool:
+    return torch._C._are_functorch_transforms_active() and not _get_current_dispatch_mode_stack()
 
 
 def _route(
@@ -53,10 +57,10 @@ def _route(
     try:
         if not is_traced():
             outcome = serving.serve(tensors, settings)
-        elif _is_only_compiling():
+        elif _is_only_compiling() or _is_only_transforming():
             outcome = serving.serve_traced(tensors, Settings(*settings))
         else:
-            outcome = "a mode, a tracer or a transform is at work"
+            outcome = "a mode or a tracer is at work"
     except (TypeError, ValueError, UnsupportedError) as refusal:
         outcome = str(refusal)
     if not isinstance(outcome, str):
@@ -81,6 +85,10 @@ def install() -> None:
         library = Overrides()
         for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
             library.add("scaled_dot_product_attention", _route, key)
+        with warnings.catch_warnings():
+            # torch's own kernel there would take the call apart before it reached us.
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.add("scaled_dot_product_attention", _route, "FuncTorchVmapMode")
         _libraries.append(library)
         fused.install(fused.ALL, "sdpa")
         _tag_compiled_graphs(_CACHE_TAG)

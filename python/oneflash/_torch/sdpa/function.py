@@ -12,13 +12,12 @@ from torch.fx import Proxy
 from oneflash._arrays import require_torch
 from oneflash._errors import reword
 from oneflash._options import real
-from oneflash._torch.derivatives import refuse_tangents
 from oneflash._torch.direct import is_traced
 from oneflash._torch.sdpa import serving
 from oneflash._torch.sdpa.serving import Settings
 from oneflash._torch.sdpa.shapes import NAMES
+from oneflash._torch.sharding import is_dtensor
 
-_COMPILER_SEES_TRANSFORMS = torch.__version__ >= "2.11"  # as far as is known
 _NAMES = {
     "q": "query",
     "k": "key",
@@ -74,18 +73,16 @@ def _hand_over(reason: str, tensors: Sequence[Tensor], settings: Settings) -> Te
     if any(x.is_nested for x in tensors) and not all(x.is_nested for x in tensors):
         name = next(name for name, x in zip(NAMES, tensors) if x.is_nested)
         raise BadType(f"{name} is a nested tensor, so all must be, and attn_mask must be None")
-    try:
-        return serving.hand_over(reason, tensors[0], lambda: _call_torch(tensors, settings))
-    except NotImplementedError:
-        refuse_tangents(dict(zip(("q", "k", "v", "attn_mask"), tensors)))
-        raise
+    return serving.hand_over(reason, tensors[0], lambda: _call_torch(tensors, settings))
 
 
 def _attend(tensors: Sequence[Tensor], settings: tuple[Any, ...], traced: bool) -> Tensor:
-    if torch._C._is_any_autocast_enabled():
+    if torch._C._is_any_autocast_enabled() and not serving.autocasts_inside_vmap(tensors):
         tensors = _autocast(tensors)
     try:
-        if traced:
+        if type(tensors[0]) is not Tensor and is_dtensor(tensors[0]):
+            outcome = serving.serve_sharded(tensors, Settings(*settings))
+        elif traced:
             outcome = serving.serve_traced(tensors, Settings(*settings))
         else:
             outcome = serving.serve(tensors, settings)
@@ -128,15 +125,10 @@ def call(
         top_left,
         False,
     )
-    if not is_traced():
+    if not is_traced() or (is_dtensor(query) and not torch.compiler.is_compiling()):
         return _attend(tensors, settings, False)
     if any(map(serving.is_foreign, tensors)):
         return _call_torch(tensors, Settings(*settings))
-    if torch.compiler.is_compiling():
-        if _COMPILER_SEES_TRANSFORMS and torch._C._are_functorch_transforms_active():
-            return _call_torch(tensors, Settings(*settings))
-    elif torch._C._are_functorch_transforms_active():
-        return _hand_over("a torch.func transform is at work", tensors, Settings(*settings))
     return _operator(query, key, value, mask, *settings[:5])
 
 
@@ -164,4 +156,5 @@ _library.define(
     tags=(torch.Tag.pt2_compliant_tag, torch.Tag.nondeterministic_seeded),
 )
 _library.impl("scaled_dot_product_attention", _decomposition, "CompositeImplicitAutograd")
+_library.impl("scaled_dot_product_attention", _decomposition, "FuncTorchBatched")
 _operator = torch.ops.oneflash.scaled_dot_product_attention.default

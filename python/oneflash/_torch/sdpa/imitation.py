@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
-from oneflash import _abi
 from oneflash._arrays import Arrays
-from oneflash._fields import Options
 from oneflash._torch import dispatch
 
 Order = tuple[int, ...]  # of (batch, heads, rows, dim) in memory, outermost first
@@ -48,7 +48,15 @@ def _order_like(x: Tensor) -> Order:
     return order_of(torch.empty_like(x).stride() if 0 in strides else strides)
 
 
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For asking torch a question, out of sight of modes and transforms."""
+    with temporarily_clear_interpreter_stack(), _disable_current_modes():
+        yield
+
+
 @functools.cache
+@unobserved()
 def _cpu_flash_follows_query() -> bool:
     """Older releases of torch always put rows first."""
     x = torch.zeros(1, 2, 2, 1, dtype=torch.float32, device="cpu")
@@ -79,7 +87,6 @@ def imitate(kernel: Kernel, arrays: Arrays, is_differentiated: bool) -> dispatch
     return dispatch.Imitation(
         out_strides,
         tuple(("d" + name, strides_in(gradient_order(kernel, x), x.shape)) for name, x in inputs),
-        plain_gradients if kernel == Kernel.MATH else None,
     )
 
 
@@ -101,45 +108,3 @@ def copy_to_save(x: Tensor, is_mask: bool) -> Tensor:
     if is_mask and not x.requires_grad and 0 in x.stride():  # keep it as small as it was
         x = x[tuple(slice(None if stride else 1) for stride in x.stride())]
     return x.clone(memory_format=torch.contiguous_format)
-
-
-def _probabilities(options: Options, arrays: Arrays, scores: Tensor) -> Tensor:
-    queries, keys = scores.shape[2:]
-    if "bias" in arrays:
-        scores = scores + arrays["bias"]
-    if "mask" in arrays:
-        scores = scores.masked_fill(~arrays["mask"], -math.inf)
-    if options.flags & _abi.CAUSAL:
-        diagonal = 0 if options.flags & _abi.TOP_LEFT else keys - queries
-        hidden = torch.ones(queries, keys, dtype=torch.bool, device=scores.device)
-        scores = scores.masked_fill(hidden.triu(diagonal + 1), -math.inf)
-    empty = scores.isneginf().all(-1, keepdim=True)
-    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
-
-
-def plain_gradients(options: Options, arrays: Arrays, wanted: Sequence[str]) -> list[Tensor]:
-    """The backward in operations that torch can differentiate again, as it can its math kernel."""
-    with torch.autocast(arrays["q"].device.type, enabled=False):
-        q, k, v, dout = (arrays[name].float() for name in ("q", "k", "v", "dout"))
-        groups = q.shape[1] // k.shape[1]
-        k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
-        scale = options.scale if options.flags & _abi.SCALE else q.shape[3] ** -0.5
-        p = _probabilities(options, arrays, q @ k.mT * scale)
-        kept: Any = 1
-        if options.dropout:
-            keep = dispatch.dropout_mask(arrays["rng_state"], list(p.shape), options.dropout)
-            kept = keep / (1 - options.dropout)
-        dp = dout @ v.mT * kept
-        ds = p * (dp - (p * dp).sum(-1, keepdim=True))
-
-        def over_groups(x: Tensor) -> Tensor:
-            return x.reshape(len(x), x.shape[1] // groups, groups, *x.shape[2:]).sum(2)
-
-        found = {
-            "dq": ds @ k * scale,
-            "dk": over_groups(ds.mT @ q * scale),
-            "dv": over_groups((p * kept).mT @ dout),
-        }
-        if "dbias" in wanted:
-            found["dbias"] = ds.sum_to_size(arrays["bias"].shape)
-        return [found[name].to(arrays[name[1:]].dtype) for name in wanted]

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, Union
 import torch
 from torch import Tensor
 from torch._C import (
+    _are_functorch_transforms_active,
+    _functorch,
     _get_cudnn_sdp_enabled,
     _get_deterministic_algorithms,
     _get_flash_sdp_enabled,
@@ -21,14 +23,13 @@ from torch._C import (
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import _disable_current_modes
 
 from oneflash import _plans
 from oneflash._fields import Options
 from oneflash._options import make_options
 from oneflash._torch import dispatch
 from oneflash._torch.arrays import are_plain
-from oneflash._torch.derivatives import has_tangent
+from oneflash._torch.derivatives import compiled_forward_mode, has_tangent
 from oneflash._torch.handover import device_reason, read_switch
 from oneflash._torch.memo import Memo
 from oneflash._torch.sdpa import imitation
@@ -123,6 +124,26 @@ def _objection(tensors: Sequence[Tensor], settings: Settings) -> str:
     return reason or (_for_torch_to_judge(tensors, settings) if settings.strict else "")
 
 
+def _unwrapped_like(x: Tensor) -> Tensor:
+    """All that torch's choice of kernel depends on. Under vmap it cannot be asked."""
+    shape = [1 if (extent := hint(size)) is None else extent for size in x.shape]
+    strides = [0] * len(shape[1:]) + [1 if hint(step) == 1 else 2 for step in x.stride()[-1:]]
+    like = torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
+    return like.requires_grad_(x.requires_grad)
+
+
+def autocasts_inside_vmap(tensors: Sequence[Tensor]) -> bool:
+    """There torch casts only the operators that it is made of, so the dtype depends on those."""
+    device_type = tensors[0].device.type
+    if not (_are_functorch_transforms_active() and device_type in ("cpu", "cuda")):
+        return False
+    return (
+        _functorch.peek_interpreter_stack().key() == _functorch.TransformType.Vmap
+        and torch.is_autocast_enabled(device_type)
+        and any(x.dtype != torch.get_autocast_dtype(device_type) for x in tensors[:3])
+    )
+
+
 def _torchs_kernel(tensors: Sequence[Tensor], settings: Settings) -> Kernel:
     try:
         kernel = Kernel(settings.call_torch(torch._fused_sdp_choice, tensors))
@@ -137,21 +158,26 @@ Prepared = Union[Callable[[Sequence[Tensor]], Sequence[Tensor]], str]
 _prepared: Memo[Prepared] = Memo()
 
 
-def _prepare(tensors: Sequence[Tensor], settings: Settings) -> Prepared:
+def _prepare(tensors: Sequence[Tensor], settings: Settings, transformed: bool = False) -> Prepared:
     """A function that gives the result first, for real tensors of this metadata."""
     if reason := _objection(tensors, settings):
         return reason
-    kernel = _torchs_kernel(tensors, settings)
+    if transformed:
+        with imitation.unobserved():
+            kernel = _torchs_kernel([_unwrapped_like(x) for x in tensors], settings)
+    else:
+        kernel = _torchs_kernel(tensors, settings)
     if settings.strict and kernel == Kernel.NONE:
         return "none of torch's kernels takes the call"
     options = settings.options("bhsd")
     folding = Folding.of(tensors, settings.enable_gqa, kernel > Kernel.MATH)
-    is_differentiated = dispatch.needs_gradient(tensors)
+    # A transform's tensors do not say whether an outer one differentiates them.
+    is_differentiated = torch.is_grad_enabled() if transformed else dispatch.needs_gradient(tensors)
     copied = imitation.unsaved(kernel, tensors) if is_differentiated else ()
     arrays = folding.fold(tensors)
     manner = imitation.imitate(kernel, arrays, is_differentiated)
     unchanged = all(ours is given for ours, given in zip(arrays.values(), tensors))
-    if unchanged and not (copied or options.dropout) and are_plain(tensors):
+    if unchanged and not (copied or options.dropout or transformed) and are_plain(tensors):
         return dispatch.prepare(options, arrays, False, manner)
     copies_out = is_differentiated and kernel == Kernel.MATH
 
@@ -170,8 +196,28 @@ def _prepare(tensors: Sequence[Tensor], settings: Settings) -> Prepared:
     return attend
 
 
+def _serve_transformed(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
+    """Under torch.func or in forward mode, where nothing is prepared for later calls."""
+    if any(map(is_foreign, tensors)):
+        return "a tensor is nested, or of a subclass"
+    if autocasts_inside_vmap(tensors):
+        return "autocast is at work inside vmap"
+    prepared = _prepare(tensors, settings, transformed=True)
+    return prepared if isinstance(prepared, str) else prepared(tensors)[0]
+
+
+def serve_sharded(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
+    """For DTensors."""
+    if reason := _objection(tensors, settings):
+        return reason
+    folding = Folding.of(tensors, settings.enable_gqa, True)
+    return folding.unfold(_through_operator(folding.fold(tensors), settings, HEADS_FIRST))
+
+
 def serve(tensors: Sequence[Tensor], settings: tuple[Any, ...]) -> Outcome:
     """For when nothing traces the call."""
+    if (forward_ad._current_level >= 0 or compiled_forward_mode) and any(map(has_tangent, tensors)):
+        return _serve_transformed(tensors, Settings(*settings))
     key = (
         settings,
         len(tensors),
@@ -193,8 +239,6 @@ def serve(tensors: Sequence[Tensor], settings: tuple[Any, ...]) -> Outcome:
             _prepared.keep(key, tensors, prepared)
     if isinstance(prepared, str):
         return prepared
-    if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
-        return "a tensor has a tangent"
     return prepared(tensors)[0]
 
 
@@ -234,16 +278,16 @@ def _torchs_fake_order(tensors: Sequence[Tensor], settings: Settings) -> Order |
 
 def serve_traced(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
     """For when a tracer or a mode must see the call as torch.ops.oneflash.forward."""
+    if _are_functorch_transforms_active():
+        return _serve_transformed(tensors, settings)
     if any(map(is_foreign, tensors)):
         return "a tensor is nested, or of a subclass"
     if reason := _objection(tensors, settings):
         return reason
-    if any(map(has_tangent, tensors)):
-        return "a tensor has a tangent"
     if any(isinstance(tensor, _STAND_INS) for tensor in tensors):
         order = _torchs_fake_order(tensors, settings)
     else:
-        with _disable_current_modes():
+        with imitation.unobserved():
             kernel = _torchs_kernel(tensors, settings)
             q = tensors[0][(None,) * (4 - tensors[0].ndim)]
             order = imitation.out_order(kernel, q) if kernel > Kernel.MATH else HEADS_FIRST

@@ -21,9 +21,10 @@ from oneflash._options import _window_bounds, integer
 from oneflash._repeats import repeatable
 from oneflash._torch import direct, dispatch, dropin, handover
 from oneflash._torch.arrays import require_strided
-from oneflash._torch.derivatives import refuse_tangents
+from oneflash._torch.derivatives import is_transformed
 from oneflash._torch.dropin import maybe_contiguous, round_multiple  # noqa: F401
 from oneflash._torch.earlier_releases import Applies, also_takes, with_gradients, with_inputs
+from oneflash._torch.sharding import is_dtensor
 
 _NAMES = {
     "scale": "softmax_scale",
@@ -266,7 +267,6 @@ def _as_operator(
     """Selective checkpointing knows attention by the names of upstream's operators."""
     dropout_p, scale, causal, window, softcap, deterministic = settings
     require_strided(arrays)
-    refuse_tangents(arrays)  # inside the operator they can no longer be seen
     arrays = dispatch.autocast(arrays)
     slopes = arrays.get("alibi_slopes")
     tensors = arrays["q"], arrays["k"], arrays["v"]
@@ -312,7 +312,8 @@ def _attend(
         longest = list(map(_mask_length, "qk", packing[2:4])) if want_mask else [0, 0]
     why = handover.reason(q)
     try:
-        if not why and (direct.is_traced() or type(q) not in (Tensor, torch.nn.Parameter)):
+        is_seen = not why and (direct.is_traced() or type(q) not in (Tensor, torch.nn.Parameter))
+        if is_seen and not (is_transformed() or is_dtensor(q)):  # which only our operator knows
             settings = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
             found = _as_operator(
                 _attention.gather(q, k, v, **tensors), settings, want_mask, longest
