@@ -32,8 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     suite = verbs.add_parser("suite", help="run the numerical tests under Wine and qemu")
     verbs.add_parser("publish", help="upload it to GitHub")
     pages = verbs.add_parser("site", help="write the site of several releases")
-    cells = verbs.add_parser("compat", help="test the wheel with other Pythons and torches")
-    verbs.add_parser("matrix", help="print every Python and torch that exist together, as JSON")
+    cells = verbs.add_parser("compat", help="test the wheel with other Pythons, torches and JAXes")
+    verbs.add_parser("matrix", help="print every cell that exists, as JSON")
     verbs.add_parser("table", help="print the results of compat, as Markdown")
     for verb in (gpu, whole):
         verb.add_argument("--kernels", default="", help="for a trial: only the kernels that match")
@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     pages.add_argument("releases", type=_path, nargs="*", help="folders made by build")
     pages.add_argument("--github", action="store_true", help="list the repository's releases")
     cells.add_argument(
-        "cells", nargs="*", metavar="PYTHON:TORCH", help="default: each version once"
+        "cells", nargs="*", metavar="PYTHON:[jax]VERSION", help="default: each version once"
     )
     return parser
 

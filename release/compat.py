@@ -1,4 +1,4 @@
-"""Tests one wheel against many Pythons and torches. It also runs on Windows and on Arm."""
+"""Tests one wheel against many Pythons, torches and JAXes. It also runs on Windows and on Arm."""
 
 from __future__ import annotations
 
@@ -19,34 +19,36 @@ from release.platforms import ARM, LINUX, PLATFORMS, WINDOWS, Platform
 from release.process import ROOT, ReleaseError, run, step
 
 LEAST_PYTHON_MINOR = 9
-LEAST_TORCH = Version("2.4")
+LEAST_TORCH, LEAST_JAX = Version("2.4"), Version("0.7")
 RUNNERS = {LINUX: "ubuntu-24.04", ARM: "ubuntu-24.04-arm", WINDOWS: "windows-2022"}
 # What meets Python or torch. The kernels' own tests gain nothing from another version of either.
 TESTS = (
     *(f"tests/test_{subject}.py" for subject in ("dense", "torch", "sdpa")),
     *(f"tests/dropin/test_{subject}.py" for subject in ("functions", "names")),
 )
+JAX_TESTS = ("tests/test_jax.py", "tests/test_jax_sharding.py")
 TEST_PACKAGES = ("pytest", "pytest-timeout", "pytest-xdist", "setuptools")
 
-Cell = tuple[str, str]  # a Python and a torch, each as major.minor
+Cell = tuple[str, str]  # a Python, and a torch or a JAX: ("3.12", "2.8"), ("3.12", "jax0.7")
 
 
-def _torch_series(python: str, platform: Platform) -> list[str]:
+def _series(package: str, least: Version, python: str, platform: Platform) -> list[str]:
     """Those that the package index has a wheel of."""
     tags = [platform.wheel_tag]
     if not platform.is_windows:
-        tags += [platform.wheel_tag.replace("_2_17_", name) for name in ("_2_28_", "2014_", "1_")]
+        tags += [
+            platform.wheel_tag.replace("_2_17_", name)
+            for name in ("_2_28_", "_2_27_", "2014_", "1_")
+        ]
     options = ("--only-binary=:all:", f"--python-version={python}")
-    command = (sys.executable, "-m", "pip", "index", "versions", "torch", "--json", *options)
+    command = (sys.executable, "-m", "pip", "index", "versions", package, "--json", *options)
     try:
         reply = json.loads(run(*command, *(f"--platform={tag}" for tag in tags)))
     except ReleaseError as error:
         if "No matching distribution" in str(error):
             return []
         raise
-    series = {
-        Version(text).release[:2] for text in reply["versions"] if Version(text) >= LEAST_TORCH
-    }
+    series = {Version(text).release[:2] for text in reply["versions"] if Version(text) >= least}
     return [f"{major}.{minor}" for major, minor in sorted(series)]
 
 
@@ -54,8 +56,9 @@ def all_cells(platform: Platform) -> list[Cell]:
     """Every pair that exists, up to the first Python that no torch supports."""
     cells: list[Cell] = []
     minor = LEAST_PYTHON_MINOR
-    while series := _torch_series(f"3.{minor}", platform):
-        cells += [(f"3.{minor}", torch) for torch in series]
+    while series := _series("torch", LEAST_TORCH, f"3.{minor}", platform):
+        series += [f"jax{each}" for each in _series("jaxlib", LEAST_JAX, f"3.{minor}", platform)]
+        cells += [(f"3.{minor}", each) for each in series]
         minor += 1
     if not cells:
         raise ReleaseError(f"the package index lists no torch for {platform.name}")
@@ -63,7 +66,7 @@ def all_cells(platform: Platform) -> list[Cell]:
 
 
 def covering(cells: list[Cell]) -> list[Cell]:
-    """A few cells that between them have every Python and every torch."""
+    """A few cells that between them have every Python, every torch and every JAX."""
     chosen: list[Cell] = []
     for new_versions in (2, 1):
         for cell in cells:
@@ -74,7 +77,7 @@ def covering(cells: list[Cell]) -> list[Cell]:
 
 
 def matrix() -> list[dict[str, str]]:
-    """For GitHub Actions, which allows 256 jobs: one for each torch on each platform."""
+    """For GitHub Actions, which allows 256 jobs: one for each torch or JAX on each platform."""
     jobs: dict[tuple[str, str], list[str]] = {}
     for platform in PLATFORMS:
         for python, torch in all_cells(platform):
@@ -83,9 +86,16 @@ def matrix() -> list[dict[str, str]]:
 
 
 def parse_cell(text: str) -> Cell:
-    if not (match := re.fullmatch(r"(\d+\.\d+):(\d+\.\d+)", text)):
-        raise ReleaseError(f"a cell is {text!r}, but must be Python:torch, such as 3.12:2.8")
+    if not (match := re.fullmatch(r"(\d+\.\d+):((?:jax)?\d+\.\d+)", text)):
+        raise ReleaseError(
+            f"a cell is {text!r}, but must be such as 3.12:2.8 for torch, or 3.12:jax0.7"
+        )
     return match[1], match[2]
+
+
+def _framework(text: str) -> tuple[str, Version]:
+    """Of a cell's second half."""
+    return "jax" if text.startswith("jax") else "torch", Version(text.removeprefix("jax"))
 
 
 def wheel_for_this_machine(dist: Path) -> tuple[Path, Platform]:
@@ -110,11 +120,14 @@ def _test_cell(wheel: Path, platform: Platform, cell: Cell, work: Path) -> str:
     with tempfile.TemporaryDirectory(dir=work) as folder:
         run(*uv, "venv", "--no-project", "--python", _python_for_uv(cell[0], platform), folder)
         python = Path(folder, "Scripts/python.exe" if os.name == "nt" else "bin/python")
-        run(*uv, "pip", "install", "--python", python, wheel, f"torch=={cell[1]}.*", *TEST_PACKAGES)
+        name, version = _framework(cell[1])
+        packages = (f"{name}=={version}.*", "torch", *TEST_PACKAGES)  # the reference needs torch
+        run(*uv, "pip", "install", "--python", python, wheel, *packages)
         run(python, "-m", "oneflash", "doctor", cwd=ROOT)
         # Inductor needs a C++ compiler, which a user of the wheel does not.
         options = ("-q", "--sample=0", "-m", "not large", "-k", "not inductor")
-        report = run(python, "-m", "pytest", *options, *TESTS, cwd=ROOT)
+        tests = JAX_TESTS if name == "jax" else TESTS
+        report = run(python, "-m", "pytest", *options, *tests, cwd=ROOT)
         return report.strip().splitlines()[-1]
 
 
@@ -125,7 +138,7 @@ def test(dist: Path, cells: list[Cell], results: Path) -> None:
     failed = []
     for python, torch in cells or covering(all_cells(platform)):
         passed = True
-        with step(f"Python {python}, torch {torch}"):
+        with step("Python {}, {} {}".format(python, *_framework(torch))):
             try:
                 print(f"  {_test_cell(wheel, platform, (python, torch), results.resolve())}")
             except ReleaseError as error:
@@ -149,9 +162,10 @@ def table(results: Path) -> str:
         raise ReleaseError(f"{results} holds no results")
     lines = ["# Compatibility", "", "An empty cell was not run."]
     for wheel, cells in wheels.items():
-        pythons, torches = (sorted(set(axis), key=Version) for axis in zip(*cells))
+        pythons, frameworks = (sorted(set(axis), key=_framework) for axis in zip(*cells))
         rows = [["", *(f"Python {python}" for python in pythons)], ["---"] * (len(pythons) + 1)]
-        for torch in torches:
-            rows.append([f"torch {torch}", *(cells.get((python, torch), "") for python in pythons)])
+        for each in frameworks:
+            label = "{} {}".format(*_framework(each))
+            rows.append([label, *(cells.get((python, each), "") for python in pythons)])
         lines += ["", f"## `{wheel}`", "", *(f"| {' | '.join(row)} |" for row in rows)]
     return "\n".join(lines) + "\n"

@@ -330,21 +330,24 @@ def test_dropout_follows_vmaps_randomness(target):
 @per_device
 @pytest.mark.large
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="torch.compile may not see the transform")
-@cases("route, backend", [("attention", "aot_eager"), ("sdpa", "aot_eager"), ("sdpa", "eager")])
-def test_a_compiled_tangent_and_its_gradient(target, route, backend):
+def test_torch_compile_captures_jvp_and_leaves_duals_alone(target):
     def attend(x):
-        return (ROUTES[route](x, x.cos(), x) + x,)
+        return [ROUTES["fa2"](x, x.cos(), x) + ROUTES["activated"](x, x, x.sin())]
 
     def loss(x):
-        if backend == "aot_eager":
-            return tangent_of(attend)(x)[0].square().sum()
+        return tangent_of(attend)(x)[0].square().sum()
+
+    def with_duals(x):
         with forward_ad.dual_level():
-            return forward_ad.unpack_dual(*attend(forward_ad.make_dual(x, x * 2)))[1].square().sum()
+            return forward_ad.unpack_dual(*attend(forward_ad.make_dual(x, x * 2))).tangent
 
     x = target.randn(1, 9, 2, 8, dtype=FP32).clone().requires_grad_()
     torch._dynamo.reset()
-    found, expected = torch.compile(loss, fullgraph=True, backend=backend)(x), loss(x)
-    assert_alike(*([y, *torch.autograd.grad(y, x)] for y in (found, expected)))
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    with activated():
+        assert_alike(*([y, *torch.autograd.grad(y, x)] for y in (compiled(x), loss(x))))
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
+        torch.compile(with_duals, fullgraph=True, backend="eager")(x)
 
 
 class Peak(TorchDispatchMode):

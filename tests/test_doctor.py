@@ -29,6 +29,16 @@ def test_doctor_reports_a_wrong_result(capsys, monkeypatch):
     assert "Problem: A small call failed on cpu: largest error" in capsys.readouterr().out
 
 
+def test_doctor_tries_jax(monkeypatch):
+    ours = pytest.importorskip("oneflash.jax", exc_type=ImportError)
+    assert _doctor.examine()["jax"]["checks"]["cpu"]["ok"]
+    monkeypatch.setattr(ours, "attention", lambda q, k, v, **_: v)
+    problem = "A small call through JAX failed on cpu: largest error"
+    assert any(problem in text for text in _doctor.examine()["problems"])
+    monkeypatch.setitem(sys.modules, "oneflash.jax", None)
+    assert any("oneflash.jax cannot be used" in text for text in _doctor.examine()["notes"])
+
+
 def test_doctor_advises_on_a_gpu_that_the_build_lacks():
     found = _doctor.examine()
     found["cuda"].update(architectures=[], devices=[{}])

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import sys
 
 import pytest
@@ -39,8 +40,7 @@ def test_demo_uses_the_cpu_beside_a_gpu_that_the_build_lacks():
 @pytest.mark.timeout(240)
 def test_train_gpt_follows_torch(target):
     text = run(sys.executable, EXAMPLES / "train_gpt.py", "--device", target.device, "--steps", 30)
-    losses = [float(line.split()[1]) for line in text.splitlines() if re.match(r" +\d+ ", line)]
-    assert losses[-1] < 0.7 * losses[0]
+    assert_learns(text)
 
 
 @pytest.mark.per_device
@@ -50,6 +50,40 @@ def test_generate_agrees_with_the_stored_matrix(target):
     assert re.search(
         r"^ +16384 ", run(sys.executable, EXAMPLES / "generate.py", "--device", target.device), re.M
     )
+
+
+def assert_learns(text):
+    losses = [float(line.split()[1]) for line in text.splitlines() if re.match(r" +\d+ ", line)]
+    assert losses[-1] < 0.7 * losses[0]
+
+
+@pytest.fixture
+def run_here(monkeypatch, capsys):
+    """Spares a new process's imports."""
+
+    def output_of(example, *arguments):
+        monkeypatch.setattr(sys, "argv", [example, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+        return capsys.readouterr().out
+
+    return output_of
+
+
+@pytest.mark.per_device
+@pytest.mark.large
+@pytest.mark.timeout(240)
+def test_meanflow_learns(target, run_here):
+    assert_learns(run_here("meanflow.py", "--device", target.device, "--steps", 20))
+
+
+@pytest.mark.per_device
+@pytest.mark.large
+@pytest.mark.timeout(240)
+def test_train_flax_learns(target, run_here):
+    jax = pytest.importorskip("jax_support").jax
+    pytest.importorskip("flax")
+    with jax.default_device(jax.devices(target.device)[0]):
+        assert_learns(run_here("train_flax.py", "--steps", 10, "--width", 64, "--context", 32))
 
 
 def test_llama_step():
@@ -76,5 +110,7 @@ def test_long_context_under_torchrun(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
 def test_the_docs_examples_run(page):
+    if page.name == "jax.md":
+        pytest.importorskip("jax_support")
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), flags=re.S | re.M)
     run_python("import oneflash; oneflash.activate('fa2')\n" + "\n".join(blocks))

@@ -1,11 +1,9 @@
 """torch.compile, torch.export, autograd, autocast and activation checkpointing."""
 
-import functools
-
 import pytest
 import torch
 from checks import BF16, FP32, assert_same_bits, cases
-from programs import run_python, run_ranks
+from programs import run_python
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,7 +14,6 @@ import oneflash
 from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flash_attn_interface import flash_attn_func as fa3_func
 from flash_attn_interface import flash_attn_varlen_func as fa3_varlen_func
-from oneflash import distributed
 from oneflash._options import make_options
 from oneflash._torch.schemas import FORWARD
 
@@ -268,27 +265,6 @@ def test_activated_sdpa_leaves_the_math_kernels_tangents_to_torch(target):
 class Bystander(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         return operator(*args, **(kwargs or {}))
-
-
-def penalty_gradient(function, inputs):
-    """dout is a constant, so only the inputs tie the first gradient to a graph."""
-    out = function(*inputs)
-    first = torch.autograd.grad(out, inputs, out.detach(), create_graph=True)
-    return torch.autograd.grad(first[0].square().sum() + inputs[0].sum(), inputs[0])[0]
-
-
-def penalise_each_strategy():
-    whole = [torch.randn(1, 8, 2, 16, requires_grad=True) for _ in "qkv"]
-    inputs = [distributed.shard(x.detach()).requires_grad_() for x in whole]
-    found = penalty_gradient(functools.partial(distributed.attention, strategy="heads"), inputs)
-    expected = distributed.shard(penalty_gradient(oneflash.attention, whole))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
-    with pytest.raises(oneflash.UnsupportedError, match="differentiate twice"):
-        penalty_gradient(functools.partial(distributed.attention, strategy="ring"), inputs)
-
-
-def test_a_second_derivative_across_ranks_is_right_or_refused(tmp_path):
-    run_ranks(2, penalise_each_strategy, tmp_path)
 
 
 def test_meta_tensors_give_shapes(target):

@@ -10,7 +10,7 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any
 
@@ -42,38 +42,57 @@ def _optional(module: str) -> Any:
     return importlib.import_module(module) if importlib.util.find_spec(module) else None
 
 
-def _largest_error(gpu: int | None) -> float | None:
-    """Of a small causal call against float64. None if no installed library can reach that GPU."""
+def _on_device(gpu: int | None, inputs: Any) -> Any:
+    """None if no installed library can reach that GPU."""
+
+    def attend(stacked: Any) -> Any:
+        return oneflash.attention(*stacked, causal=True, layout="bhsd")
+
+    if gpu is None:
+        return attend(inputs)
+    if (torch := _optional("torch")) and gpu < torch.cuda.device_count():
+        return attend(torch.from_numpy(inputs).cuda(gpu)).cpu().numpy()
+    if cupy := _optional("cupy"):
+        with cupy.cuda.Device(gpu):
+            return attend(cupy.asarray(inputs)).get()
+    return None
+
+
+def _try(attend: Callable[[Any, Any], Any], device: Any) -> Findings:
+    """A small causal call, against float64."""
     import numpy
 
     inputs = numpy.random.default_rng(0).standard_normal((3, 1, 2, 200, 64)).astype("float16")
     q, k, v = inputs.astype("float64")
     weights = numpy.tril(numpy.exp(q @ k.swapaxes(-1, -2) / 8))
     exact = weights @ v / weights.sum(-1, keepdims=True)
-
-    def attend(stacked: Any) -> Any:
-        return oneflash.attention(*stacked, causal=True, layout="bhsd")
-
-    if gpu is None:
-        out = attend(inputs)
-    elif (torch := _optional("torch")) and gpu < torch.cuda.device_count():
-        out = attend(torch.from_numpy(inputs).cuda(gpu)).cpu().numpy()
-    elif cupy := _optional("cupy"):
-        with cupy.cuda.Device(gpu):
-            out = attend(cupy.asarray(inputs)).get()
-    else:
-        return None
-    return float(numpy.nan_to_num(abs(out - exact), nan=1e30).max())
-
-
-def _try_device(gpu: int | None) -> Findings:
     try:
-        error = _largest_error(gpu)
+        out = attend(device, inputs)
     except Exception as failure:
         return {"ok": False, "detail": f"{type(failure).__name__}: {failure}"}
-    if error is None:
+    if out is None:
         return {"ok": None, "detail": "not run: it needs CuPy, or a torch that is built for CUDA"}
+    error = float(numpy.nan_to_num(abs(numpy.asarray(out) - exact), nan=1e30).max())
     return {"ok": error <= _TOLERANCE, "detail": f"largest error {error:.1e}"}
+
+
+def _examine_jax() -> Findings:
+    """The check on the CPU and on each NVIDIA GPU that JAX has, or why there are none."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # a job may be using the GPU
+    try:
+        if not (jax := _optional("jax")):
+            return {"checks": {}, "error": None}
+        ours = importlib.import_module("oneflash.jax")
+        gpus = [each for each in jax.local_devices() if str(each).startswith("cuda")]
+        devices = {"cpu": jax.local_devices(backend="cpu")[0], **{str(x): x for x in gpus}}
+    except Exception as failure:
+        return {"checks": {}, "error": str(failure)}
+
+    def attend(device: Any, inputs: Any) -> Any:
+        out = ours.attention(*jax.device_put(list(inputs), device), causal=True, layout="bhsd")
+        return out.block_until_ready()
+
+    return {"checks": {name: _try(attend, each) for name, each in devices.items()}, "error": None}
 
 
 def _handovers() -> list[str]:
@@ -124,6 +143,11 @@ def _advice(found: Findings) -> Iterator[tuple[bool, str]]:
             yield True, f"{device['device']}: {device['error']}"
         elif device["check"]["ok"] is False:
             yield True, f"A small call failed on {device['device']}: {device['check']['detail']}"
+    if found["jax"]["error"]:
+        yield False, f"oneflash.jax cannot be used: {found['jax']['error']}"
+    for name, check in found["jax"]["checks"].items():
+        if not check["ok"]:
+            yield True, f"A small call through JAX failed on {name}: {check['detail']}"
     if forced := found["environment"].get("ONEFLASH_BACKEND"):
         yield False, f"ONEFLASH_BACKEND={forced} makes every other back end's calls fail: unset it."
     yield from ((False, f"{_HANDED_OVER}: {why}.") for why in found["handed_to_torch"])
@@ -157,14 +181,14 @@ def examine() -> Findings:
     build = _abi.describe(True)
     cpu = build["cpu"]
     name = f"{platform.machine()}, {cpu['instruction_set']}, {cpu['threads']} threads"
-    devices = [{"device": "cpu", "name": name, "backend": "cpu", "check": _try_device(None)}]
+    devices = [{"device": "cpu", "name": name, "backend": "cpu", "check": _try(_on_device, None)}]
     for gpu in build["cuda"].get("devices") or []:
         unusable = {"ok": False, "detail": gpu["error"]}
-        check = _try_device(gpu["index"]) if gpu["backend"] else unusable
+        check = _try(_on_device, gpu["index"]) if gpu["backend"] else unusable
         name = f"{gpu['name']}, {gpu['architecture']}"
         devices.append({**gpu, "device": f"cuda:{gpu['index']}", "name": name, "check": check})
     versions = {"oneflash": build["version"], "python": platform.python_version()}
-    versions.update({name: _version_of(name) for name in ("torch", "numpy", "transformers")})
+    versions.update({name: _version_of(name) for name in ("torch", "jax", "numpy", "transformers")})
     found = {
         "versions": versions,
         "library": str(_abi.LIBRARY_PATH),
@@ -174,6 +198,7 @@ def examine() -> Findings:
         "cpu": cpu,
         "cuda": build["cuda"],
         "devices": devices,
+        "jax": _examine_jax(),
         "handed_to_torch": _handovers(),
         "aliases": _switch.state(),
         "names": {
@@ -200,6 +225,8 @@ def _lines(found: Findings) -> Iterator[str]:
             f"{device['device']:9} {device['name']}: back end {device['backend'] or 'none'}; "
             f"{verdict}{device['check']['detail']}"
         )
+    for name, check in found["jax"]["checks"].items():
+        yield f"JAX       {name}: {'ok' if check['ok'] else 'FAILED'}, {check['detail']}"
     yield ""
     for module, name in found["names"].items():
         owner = name["path"] if name["owner"] == "other" else name["owner"] or "not present"

@@ -86,12 +86,17 @@ def test_a_few_cells_cover_every_version():
 
 
 def test_the_table_tells_passed_from_failed_and_not_run(tmp_path):
-    for python, torch, passed in [("3.9", "2.4", True), ("3.10", "2.10", False)]:
+    for python, torch, passed in [
+        ("3.9", "2.4", True),
+        ("3.10", "2.10", False),
+        ("3.10", "jax0.7", True),
+    ]:
         result = {"wheel": "a.whl", "python": python, "torch": torch, "passed": passed}
-        (tmp_path / f"{python}.json").write_text(json.dumps(result))
-    assert compat.table(tmp_path).splitlines()[-4:] == [
+        (tmp_path / f"{python}-{torch}.json").write_text(json.dumps(result))
+    assert compat.table(tmp_path).splitlines()[-5:] == [
         "|  | Python 3.9 | Python 3.10 |",
         "| --- | --- | --- |",
+        "| jax 0.7 |  | passed |",
         "| torch 2.4 | passed |  |",
         "| torch 2.10 |  | **failed** |",
     ]

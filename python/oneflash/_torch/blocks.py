@@ -105,7 +105,10 @@ class Blocks:
         """The library exports only a whole mask, so this alone grows with the square."""
         longest = (max(each[side].length for each in self.sequences) for side in (0, 1))
         shape = len(self.sequences), self.heads, *longest
-        return _calls.dropout_mask(TORCH, self.arrays["rng_state"], shape, self.options.dropout)  # type: ignore[no-any-return]
+        keep: Tensor = _calls.dropout_mask(
+            TORCH, self.arrays["rng_state"], shape, self.options.dropout
+        )
+        return keep
 
     def part(self, block: Block, name: str, x: Tensor) -> Tensor:
         """A view of the block's share of a tensor, or of its gradient, with heads before rows."""
@@ -139,14 +142,14 @@ class Blocks:
         )
         tile_rows = (rows // _abi.MASK_TILE).clamp(max=tiles.shape[2] - 1)
         states = tiles[:, :, tile_rows, (columns // _abi.MASK_TILE).clamp(max=tiles.shape[3] - 1)]
-        bits = self.arrays.get("mask_bits")
+        bits: Tensor | None = self.arrays.get("mask_bits")
         if bits is None or not len(bits):
-            return states == VISIBLE  # type: ignore[no-any-return]
+            return states == VISIBLE
         patterns = states - FIRST_PARTIAL
         known = patterns.clamp(0, len(bits) - 1)
         words = bits[known, rows % _abi.MASK_TILE, columns % _abi.MASK_TILE // 32]
         shown = (words >> (columns % 32).int()) & 1 == 1
-        return (states == VISIBLE) | (shown & (known == patterns))  # type: ignore[no-any-return]
+        return (states == VISIBLE) | (shown & (known == patterns))
 
     def _with_options(self, block: Block) -> Block:
         arrays, scores = self.arrays, (block.batch, block.heads, block.rows, block.columns)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -95,8 +96,9 @@ def _along(block: Block, x: Arrays, directions: Sequence[Arrays]) -> Arrays:
 @contextlib.contextmanager
 def _own_autograd() -> Iterator[None]:
     """An operator's kernel runs below autograd, which is turned off until it returns."""
-    keys, allow = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
-    with allow(keys.AutogradFunctionality, False), allow(keys.ADInplaceOrView, False):  # type: ignore[attr-defined]
+    core: Any = torch._C
+    keys, exclude = core.DispatchKey, core._SetExcludeDispatchKeyGuard
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False):
         with torch.enable_grad():
             yield
 
@@ -116,7 +118,9 @@ def _derive(
     blocks = Blocks(options, arrays, dtype)
     described = {name: describe_result(name, arrays, options.heads_first) for name in wanted}
     totals = {name: q.new_zeros(shape, dtype=dtype) for name, (shape, _) in described.items()}
-    inputs = {name: arrays[name] for name in ("q", "k", "v", "bias", "sinks") if name in arrays}
+    inputs: Arrays = {
+        name: arrays[name] for name in ("q", "k", "v", "bias", "sinks") if name in arrays
+    }
     cotangents = {name: arrays["d" + name] for name in OUTPUTS if "d" + name in arrays}
     sources = [name[1:] for name in wanted if name not in OUTPUTS]
     moved = {*sources, *(name for direction in directions[1:] for name in direction)}

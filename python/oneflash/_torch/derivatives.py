@@ -46,20 +46,19 @@ def is_transformed() -> bool:
     return in_forward_mode() or _are_functorch_transforms_active()
 
 
-# A compiled graph enters forward mode without telling Python. Once one has been traced, this holds
-# a mark, and the operators look for tangents themselves.
-compiled_forward_mode: set[bool] = set()
-
-
-def may_have_tangents() -> bool:
-    """For an operator's autograd kernel."""
-    if in_forward_mode() and torch._guards.CompileContext.try_get() is not None:
-        compiled_forward_mode.add(True)
-    return is_transformed() or bool(compiled_forward_mode)
-
-
 def has_tangent(x: Tensor) -> bool:
-    return not x.is_nested and forward_ad.unpack_dual(x, level=0).tangent is not None
+    """In forward mode, and outside torch.func."""
+    return not (x.is_nested or x.is_inference()) and forward_ad.unpack_dual(x).tangent is not None
+
+
+def keep_duals_out_of_graphs() -> None:
+    """A compiled graph enters a dual level without telling Python, so we would miss tangents."""
+    if (
+        torch.compiler.is_compiling()
+        and in_forward_mode()
+        and not _are_functorch_transforms_active()
+    ):
+        torch._dynamo.graph_break()
 
 
 def split_directions(arrays: Arrays) -> tuple[Arrays, list[Arrays]]:

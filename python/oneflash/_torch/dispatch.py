@@ -27,11 +27,10 @@ from oneflash._torch import sharding
 from oneflash._torch.arrays import TORCH, are_plain, require_strided
 from oneflash._torch.derivatives import (
     OUTPUTS,
-    compiled_forward_mode,
     derive,
     has_tangent,
     is_transformed,
-    may_have_tangents,
+    keep_duals_out_of_graphs,
     push_forward,
     record,
 )
@@ -265,7 +264,7 @@ def attend_directly(
         if not are_plain(tensors):
             return None
         forward = _forwards.keep(key, tensors, prepare(options, arrays, want_lse, imitation))
-    if (forward_ad._current_level >= 0 or compiled_forward_mode) and any(map(has_tangent, tensors)):
+    if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
         return None
     results = forward(tensors)
     if watchers and get_ident() in watchers:
@@ -275,6 +274,7 @@ def attend_directly(
 
 def attend_as_operator(options: Options, arrays: Arrays) -> Sequence[Tensor]:
     require_strided(arrays)
+    keep_duals_out_of_graphs()
     if "out" in arrays:
         return _fill_by_operator(options, arrays)
     _refuse_learned_slopes(arrays)
@@ -296,7 +296,7 @@ def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[
 def record_gradient(compute: Forward, options: Options, arrays: Arrays) -> Sequence[Tensor]:
     """For an operator's autograd kernel, where `compute` passes the call on."""
     tensors = list(arrays.values())
-    node = _AttentionWithTangents if may_have_tangents() else Attention
+    node = _AttentionWithTangents if is_transformed() else Attention
     if node is Attention and not needs_gradient(tensors):
         return compute(tensors)
     details = Derivative(options, arrays, ("", *arrays)), True

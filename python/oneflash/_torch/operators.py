@@ -106,7 +106,7 @@ def _record_derivative(keyset: Any, *values: Any) -> list[Tensor]:
     if not (values[2] or torch._C._are_functorch_transforms_active()):
         # Modes then see the usual operator.
         compute = functools.partial(dispatch.gradients, options, names, wanted=wanted)
-    if not (dispatch.needs_gradient(tensors) or derivatives.may_have_tangents()):
+    if not (dispatch.needs_gradient(tensors) or derivatives.is_transformed()):
         return list(compute(tensors))
     return list(derivatives.record(derivatives.Derived, compute, (options, names, wanted), tensors))
 

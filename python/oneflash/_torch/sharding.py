@@ -90,7 +90,7 @@ def attend(
         for size, index, letters in zip(mesh.shape, mesh.get_coordinate(), chosen):
             shard = shard * size + index if letters else shard
         local["rng_state"] = local["rng_state"] + shard
-    results = []
+    results: list[Tensor] = []
     for name, x in zip(("out", "lse"), attend_locally(options, local)):
         shape = describe_result(name, arrays, heads_first)[0]
         strides = torch.empty(shape, device="meta").stride()

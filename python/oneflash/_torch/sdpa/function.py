@@ -12,6 +12,7 @@ from torch.fx import Proxy
 from oneflash._arrays import require_torch
 from oneflash._errors import reword
 from oneflash._options import real
+from oneflash._torch.derivatives import keep_duals_out_of_graphs
 from oneflash._torch.direct import is_traced
 from oneflash._torch.sdpa import serving
 from oneflash._torch.sdpa.serving import Settings
@@ -129,6 +130,7 @@ def call(
         return _attend(tensors, settings, False)
     if any(map(serving.is_foreign, tensors)):
         return _call_torch(tensors, Settings(*settings))
+    keep_duals_out_of_graphs()
     return _operator(query, key, value, mask, *settings[:5])
 
 

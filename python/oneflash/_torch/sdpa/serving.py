@@ -29,7 +29,7 @@ from oneflash._fields import Options
 from oneflash._options import make_options
 from oneflash._torch import dispatch
 from oneflash._torch.arrays import are_plain
-from oneflash._torch.derivatives import compiled_forward_mode, has_tangent
+from oneflash._torch.derivatives import has_tangent
 from oneflash._torch.handover import device_reason, read_switch
 from oneflash._torch.memo import Memo
 from oneflash._torch.sdpa import imitation
@@ -216,7 +216,7 @@ def serve_sharded(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
 
 def serve(tensors: Sequence[Tensor], settings: tuple[Any, ...]) -> Outcome:
     """For when nothing traces the call."""
-    if (forward_ad._current_level >= 0 or compiled_forward_mode) and any(map(has_tangent, tensors)):
+    if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
         return _serve_transformed(tensors, Settings(*settings))
     key = (
         settings,

@@ -1,4 +1,4 @@
-"""DTensors that are sharded by batch and heads, on two ranks."""
+"""DTensors, and second derivatives across ranks. One pair of processes serves both."""
 
 import functools
 
@@ -8,8 +8,7 @@ from programs import run_ranks
 
 import oneflash
 from flash_attn import flash_attn_func
-
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.5", reason="DTensor is private")
+from oneflash import distributed
 
 
 def step(function, inputs):
@@ -18,7 +17,7 @@ def step(function, inputs):
     return [out, *torch.autograd.grad(out, inputs, out.detach())]
 
 
-def on_each_rank():
+def attend_over_dtensors():
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
     from torch.distributed.tensor.debug import CommDebugMode
 
@@ -64,6 +63,29 @@ def on_each_rank():
     torch.testing.assert_close([x.full_tensor() for x in (out, *caches)], expected)
     with pytest.raises(ValueError, match=r"^k_cache has placements \(Shard\(dim=1"):
         oneflash.cache_attention(spread(q, 2), spread(k, 1), spread(v, 1), 3, **new)
+
+
+def penalty_gradient(function, inputs):
+    """dout is a constant, so only the inputs tie the first gradient to a graph."""
+    out = function(*inputs)
+    first = torch.autograd.grad(out, inputs, out.detach(), create_graph=True)
+    return torch.autograd.grad(first[0].square().sum() + inputs[0].sum(), inputs[0])[0]
+
+
+def penalise_each_strategy():
+    whole = [torch.randn(1, 8, 2, 16, requires_grad=True) for _ in "qkv"]
+    inputs = [distributed.shard(x.detach()).requires_grad_() for x in whole]
+    found = penalty_gradient(functools.partial(distributed.attention, strategy="heads"), inputs)
+    expected = distributed.shard(penalty_gradient(oneflash.attention, whole))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(oneflash.UnsupportedError, match="differentiate twice"):
+        penalty_gradient(functools.partial(distributed.attention, strategy="ring"), inputs)
+
+
+def on_each_rank():
+    penalise_each_strategy()
+    if torch.__version__ >= "2.5":  # before which DTensor is private
+        attend_over_dtensors()
 
 
 def test_sharded_calls_equal_whole_ones(tmp_path):
