@@ -23,7 +23,7 @@ LEAST_TORCH, LEAST_JAX = Version("2.4"), Version("0.7")
 RUNNERS = {LINUX: "ubuntu-24.04", ARM: "ubuntu-24.04-arm", WINDOWS: "windows-2022"}
 # What meets Python or torch. The kernels' own tests gain nothing from another version of either.
 TESTS = (
-    *(f"tests/test_{subject}.py" for subject in ("dense", "torch", "sdpa")),
+    *(f"tests/test_{subject}.py" for subject in ("dense", "torch", "sdpa", "derivatives")),
     *(f"tests/dropin/test_{subject}.py" for subject in ("functions", "names")),
 )
 JAX_TESTS = ("tests/test_jax.py", "tests/test_jax_sharding.py")

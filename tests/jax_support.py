@@ -30,8 +30,8 @@ def normal(*shape, dtype="float32"):
     return jax.device_put(numpy.random.standard_normal(shape).astype(dtype))
 
 
-def assert_close(found, expected, tolerance=2e-5):
-    """Trees of arrays, to a share of each one's largest value."""
+def assert_close(found, expected, tolerance=4e-5):
+    """Trees of arrays, to a share of each one's largest value: that of float32 gradients."""
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)

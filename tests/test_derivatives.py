@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import reference
+import targets
 import torch
 from checks import BF16, FP8, FP16, FP32, assert_gradient, cases, reference_options
 from inputs import make_option
@@ -24,7 +25,11 @@ from oneflash._options import make_options
 from oneflash._torch import blocks, blockwise
 
 pytestmark = pytest.mark.unguarded
-per_device = pytest.mark.per_device
+
+
+def per_device(test):
+    """An emulated GPU would add time, and nothing that test_each_back_end does not try."""
+    return pytest.mark.per_device(pytest.mark.skipif(targets.EMULATED, reason="emulated")(test))
 
 
 def assert_alike(found, expected, dtype=FP32):
@@ -146,6 +151,12 @@ def test_unused_rows_may_hold_nan(target):
     q, k, v = target.qkv(3, 9, 12, 2, 2, 8, dtype=FP32)
     q[0, 5:] = k[1:, 7:] = v[1:, 7:] = torch.nan
     check(q, k, v, seqused_q=target.ints([5, 9, 9]), seqused_k=target.ints([12, 7, 7]))
+
+
+@per_device
+def test_a_sequence_with_sinks_and_no_keys(target):
+    options = dict(sinks=target.randn(2, dtype=FP32), seqused_k=target.ints([0, 4]))
+    check(*target.qkv(2, 3, 4, 2, 1, 8, dtype=FP32), **options)
 
 
 def heads_first(function):
@@ -415,6 +426,12 @@ def test_a_tangent_that_we_lack_is_refused_and_not_dropped(pattern, call):
 
 
 X = torch.ones(1, 3, 2, 2)
+
+
+def test_learned_slopes_are_refused_inside_vmap():
+    attend = func.vmap(lambda slopes: oneflash.attention(X, X, X, alibi_slopes=slopes))
+    with pytest.raises(ValueError, match="alibi_slopes requires a gradient"):
+        func.grad(summed(attend))(torch.ones(3, 2))
 
 
 def test_an_error_under_vmap_gives_the_callers_shapes():

@@ -23,7 +23,8 @@ from oneflash._torch.derivatives import OUTPUTS, split_directions
 
 def _scores(queries: Tensor, keys: Tensor) -> Tensor:
     """(batch, heads, rows, n) times (batch, key heads, columns, n), by groups of heads."""
-    grouped = queries.reshape(*keys.shape[:2], -1, queries.shape[3]) @ keys.mT
+    rows = queries.shape[1] // keys.shape[1] * queries.shape[2]
+    grouped = queries.reshape(*keys.shape[:2], rows, queries.shape[3]) @ keys.mT
     return grouped.reshape(*queries.shape[:3], keys.shape[2])
 
 

@@ -296,6 +296,7 @@ def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[
 def record_gradient(compute: Forward, options: Options, arrays: Arrays) -> Sequence[Tensor]:
     """For an operator's autograd kernel, where `compute` passes the call on."""
     tensors = list(arrays.values())
+    _refuse_learned_slopes(arrays)  # vmap's tensors hide it from the caller
     node = _AttentionWithTangents if is_transformed() else Attention
     if node is Attention and not needs_gradient(tensors):
         return compute(tensors)
