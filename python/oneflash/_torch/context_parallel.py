@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from oneflash import _abi, _calls
 from oneflash._options import Options, make_options
 from oneflash._torch import dispatch
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.derivatives import Gradients, first_order
 from oneflash._torch.transport import Transport
 
 _KEYS_TAG, _GRADIENTS_TAG = 1, 2
@@ -110,7 +111,7 @@ def _circulate(
 
 def _ring_gradients(
     transport: Transport, settings: Settings, tensors: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
+) -> Gradients:
     """A block's dk and dv follow it round the ring one step behind, and so come home."""
     q, k, v, out, lse, dout = tensors
     dim = k.shape[-1]
@@ -136,20 +137,6 @@ def _ring_gradients(
     return dq.to(q.dtype), dkv[..., :dim], dkv[..., dim:]
 
 
-class _RingGradients(torch.autograd.Function):
-    """torch's once_differentiable looks only at the incoming gradient, and not at saved tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, transport: Transport, settings: Settings, *tensors: Tensor) -> Any:
-        return _ring_gradients(transport, settings, tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> NoReturn:
-        raise _abi.UnsupportedError(
-            "strategy='ring' cannot differentiate twice: use 'heads', or detach the gradients"
-        )
-
-
 class RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -173,7 +160,9 @@ class RingAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Any, ...]:
         tensors = (*ctx.saved_tensors, dout)
-        gradients = _RingGradients.apply(ctx.transport, ctx.settings, *tensors)
+        gradients = first_order(
+            lambda: _ring_gradients(ctx.transport, ctx.settings, tensors), tensors
+        )
         return (*gradients, None, None)
 
 

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ from oneflash._axes import field_of
 from oneflash._errors import wrong
 from oneflash._fields import Options, gradients_for
 from oneflash._torch.schemas import BACKWARD
+
+Gradients = tuple[Tensor, ...]
 
 OUTPUTS = ("out", "lse")
 _COTANGENTS = ("dout", "dlse")
@@ -218,3 +220,40 @@ def record(
 
     with enable_single_level_autograd_function():
         return _for_one_transform(node).apply((pass_on, *details), *tensors)
+
+
+# For the functions that lack these derivatives, which torch would silently take for zero.
+
+
+def refuse_tangents(arrays: Arrays) -> None:
+    if in_forward_mode():
+        for name, array in arrays.items():
+            if isinstance(array, Tensor) and has_tangent(array):
+                raise UnsupportedError(
+                    f"{name} has a tangent, but this function of oneflash has no forward-mode "
+                    "derivative (jvp): use backward or torch.autograd.grad"
+                )
+
+
+class _FirstOrder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Gradients], *sources: Tensor) -> Gradients:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise UnsupportedError(
+            "oneflash cannot differentiate twice through flex_attention or a ring of ranks: detach "
+            "the gradients that came through it"
+        )
+
+
+def first_order(compute: Callable[[], Gradients], sources: Iterable[Tensor]) -> Gradients:
+    """The gradients that `compute` makes from `sources`. Differentiating them raises.
+
+    torch's once_differentiable looks only at the incoming gradient, and not at saved tensors.
+    """
+    if not torch.is_grad_enabled():  # as in any backward without create_graph
+        return compute()
+    gradients: Gradients = _FirstOrder.apply(compute, *sources)
+    return gradients
