@@ -1,6 +1,7 @@
 """DTensors, and second derivatives across ranks. One pair of processes serves both."""
 
 import functools
+import os
 
 import pytest
 import torch
@@ -86,6 +87,9 @@ def on_each_rank():
     penalise_each_strategy()
     if torch.__version__ >= "2.5":  # before which DTensor is private
         attend_over_dtensors()
+    # DTensor's caches keep gloo's threads alive, and one may abort the process as Python ends.
+    torch.distributed.barrier()
+    os._exit(0)
 
 
 def test_sharded_calls_equal_whole_ones(tmp_path):
