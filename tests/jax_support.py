@@ -1,5 +1,6 @@
 """Sets JAX up for the tests, and carries arrays to it from torch."""
 
+import contextlib
 import os
 
 import numpy
@@ -8,7 +9,8 @@ import torch
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU's memory too
 jax = pytest.importorskip("jax")
-jax.config.update("jax_num_cpu_devices", 4)
+with contextlib.suppress(RuntimeError):  # too late, in a run without the tests that need them
+    jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the tests' time
 
 
