@@ -19,6 +19,8 @@ def name_of(value):
         return ",".join(f"{key}={name_of(each)}" for key, each in value.items()) or "plain"
     if isinstance(value, (tuple, list)):
         return "x".join(map(name_of, value))
+    if callable(value) and hasattr(value, "__name__"):  # its address differs between workers
+        return value.__name__
     return {BF16: "bf16", FP16: "fp16", FP32: "fp32", FP8: "fp8"}.get(value) or str(value)
 
 

@@ -30,12 +30,13 @@ TUNING = Path(__file__).resolve().parents[1] / "src" / "plan" / "tuning.h"
 SCALAR = re.compile(r"X\((k\w+), ([\d.e-]+)\)")
 KERNEL = re.compile(r'\{"(\w+)", ([\d.e-]+), ([\d.e-]+)\}')
 MOST_FLOPS = 4e11  # of a forward. Longer calls teach no more, and meet the power limit
+BETWEEN = {"the kernel between calls over a cache": 2.0}  # fitted, but no part of the model
 HOPELESS = 3.0  # times the least estimate
 
 
 @dataclasses.dataclass
 class Timing:
-    plan: Plan
+    terms: dict[str, float]  # how often each constant counts
     microseconds: float
 
 
@@ -84,7 +85,11 @@ def time_candidates(work: Workload, direction: str) -> list[Timing]:
             jobs.append(Job(graphs.replayed(calls, work.device, between, None)))
     del os.environ["ONEFLASH_CANDIDATE"]
     Timer(work.device, turns=3, turn_seconds=0.0004).race(jobs)
-    return [Timing(plan, 1e6 * job.seconds / len(calls)) for plan, job in zip(plans, jobs)]
+    further = dict.fromkeys(BETWEEN, float(work.row.serving))
+    return [
+        Timing({**plan.cost_terms, **further}, 1e6 * job.seconds / len(calls))
+        for plan, job in zip(plans, jobs)
+    ]
 
 
 def measure(rows: Iterator[Row]) -> Iterator[tuple[Row, list[Timing]]]:
@@ -100,7 +105,7 @@ def measure(rows: Iterator[Row]) -> Iterator[tuple[Row, list[Timing]]]:
 
 
 def read_constants(text: str) -> dict[str, float]:
-    constants = {name: float(value) for name, value in SCALAR.findall(text)}
+    constants = {name: float(value) for name, value in SCALAR.findall(text)} | BETWEEN
     for name, step, tile in KERNEL.findall(text):
         constants.update({f"{name}.step": float(step), f"{name}.tile": float(tile)})
     return constants
@@ -123,15 +128,8 @@ def fit(calls: Sequence[Sequence[Timing]], constants: dict[str, float]) -> dict[
     equations, targets = [], []
     for timings in calls:
         times = numpy.array([each.microseconds for each in timings])
-        shares = (
-            numpy.array(
-                [
-                    [each.plan.cost_terms.get(name, 0) * constants[name] for name in names]
-                    for each in timings
-                ]
-            )
-            / times[:, None]
-        )
+        terms = numpy.array([[each.terms.get(name, 0) for name in names] for each in timings])
+        shares = terms * list(constants.values()) / times[:, None]
         # The order of a call's fastest candidates matters more than an error that they share.
         weights = (times.min() / times) ** 2
         common = 0.7 * numpy.average(shares, axis=0, weights=weights)
@@ -153,7 +151,7 @@ def regret(timings: Sequence[Timing], constants: dict[str, float]) -> float:
     """How many times as long the plan that these constants pick takes as the fastest."""
 
     def estimate(timing: Timing) -> float:
-        return sum(count * constants[name] for name, count in timing.plan.cost_terms.items())
+        return sum(count * constants[name] for name, count in timing.terms.items())
 
     return min(timings, key=estimate).microseconds / min(each.microseconds for each in timings)
 

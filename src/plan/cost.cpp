@@ -89,7 +89,10 @@ TileShape TileShape::of(const Kernel& kernel, int32_t packed_heads) {
   const int32_t unit = GqaPacking::kUnitRows / packed_heads;
   const int32_t tokens = packed_heads == 1 ? spec.rows : spec.rows / GqaPacking::kUnitRows * unit;
   // Options index their arrays by row, so their tiles must not start below row 0.
-  return {tokens, is_hopper(kernel) && !spec.has(Feature::kBlockMask) ? unit : tokens};
+  // Tiles that fit the blocks evenly stay aligned with them, so that a window cuts the fewest.
+  const bool from_the_end = is_hopper(kernel) && !spec.has(Feature::kBlockMask) &&
+                            max_of(tokens, spec.columns) % min_of(tokens, spec.columns) != 0;
+  return {tokens, from_the_end ? unit : tokens};
 }
 
 CostModel::CostModel(const Chip& chip, const Problem& problem)
@@ -256,7 +259,8 @@ double CostModel::decode(const Choice& choice) const {
     time += constant(kHelperLaunch);
   }
   const double bytes = key_bytes() + query_bytes(problem_.head_dim + problem_.value_dim, 2);
-  return time + slower_of(compute, memory_time(bytes, kDecodeMegabyte));
+  const double reread = constant(kRereadMegabyte) * 1e-6 * key_bytes() * (row_tiles - 1);
+  return time + slower_of(compute, memory_time(bytes, kDecodeMegabyte) + reread);
 }
 
 double CostModel::forward(const Choice& choice) const {

@@ -1,5 +1,7 @@
 #include "plan/split_kv.h"
 
+#include <bit>
+
 #include "plan/shared_steps.h"
 
 namespace oneflash::plan {
@@ -95,12 +97,15 @@ Schedule forward_schedule(Builder& builder, const Problem& problem, const Choice
 
 void combine_splits(Builder& builder, const Problem& problem, const Choice& choice,
                     const Schedule& schedule) {
-  constexpr int64_t kBlocksPerMultiprocessor = 4;
+  constexpr int64_t kBlocksPerMultiprocessor = 2;  // that its registers allow
   const SplitKv& split_kv = schedule.split_kv;
   if (split_kv.partials == nullptr) return;
   const KernelSpec& spec = choice.kernel->spec;
   const int64_t tiles = split_kv.listed != nullptr ? split_kv.capacity / 2 : split_kv.tiles;
-  const int64_t blocks = tiles * ceil_div(spec.rows * spec.value_dim / 4, DefaultLayout::kThreads);
+  const uint32_t trips = ceil_div(split_kv.count, common::CombineParams::kPartsInFlight);
+  const int64_t blocks =
+      tiles * ceil_div<int64_t>(spec.rows * spec.value_dim / 4 * int64_t{std::bit_ceil(trips)},
+                                DefaultLayout::kThreads);
   // Hopper's kernels let it start only when all before them has ended.
   builder.launch(builder.helper("combine", problem.out.dtype),
                  min_of(blocks, kBlocksPerMultiprocessor * builder.chip().multiprocessors()),

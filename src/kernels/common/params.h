@@ -69,6 +69,9 @@ struct PrepareParams {
 };
 
 struct CombineParams {
+  static constexpr int32_t kPartsInFlight = 8;  // that a thread reads at once
+  static constexpr int32_t kMostWays = 8;
+
   Problem problem;
   Schedule schedule;
   int32_t tile_rows;  // of the kernel that split them
