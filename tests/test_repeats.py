@@ -3,12 +3,14 @@
 import weakref
 
 import pytest
+import reference
 import torch
-from checks import FP32, assert_same_bits
+from checks import FP32, assert_same_bits, assert_within
 
 import oneflash
 from flash_attn import flash_attn_func, flash_attn_with_kvcache
 from oneflash import _attention
+from oneflash._torch import dispatch
 
 pytestmark = pytest.mark.per_device
 
@@ -45,6 +47,29 @@ def test_values_that_the_body_reads_are_read_again(target):
             expected = by_the_body(oneflash.attention, *inputs, **options)
             assert_same_bits("out", oneflash.attention(*inputs, **options), expected)
         scale, left, window[0] = scale.mul_(2), left.add_(3), window[0] + 3
+
+
+@pytest.mark.parametrize("route", ["attention", "sdpa"])
+def test_steps_over_a_growing_cache_are_prepared_once(target, monkeypatch, route):
+    made, prepare = [], dispatch.prepare
+    monkeypatch.setattr(dispatch, "prepare", lambda *all: made.append(all) or prepare(*all))
+
+    def attend(q, k, v, mask):
+        if route == "attention":
+            return oneflash.attention(q, k, v, mask=mask)
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        return oneflash.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(
+            1, 2
+        )
+
+    for keys in (5, 6, 900, 1, 7):
+        inputs = target.qkv(2, 1, keys, 4, 2, 64, dtype=FP32)
+        mask = target.randn(2, 1, 1, keys) > -1
+        expected, _ = reference.attention(*(x.double() for x in inputs), mask=mask)
+        assert_within("out", attend(*inputs, mask), expected, 1e-3)
+    assert len(made) == 1
+    with pytest.raises(ValueError, match=r"(value|v) has shape"):
+        attend(*inputs[:2], inputs[2][:, :3], mask)
 
 
 def test_an_error_in_a_repeated_call_has_the_callers_names(target, monkeypatch):

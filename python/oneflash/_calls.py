@@ -36,9 +36,11 @@ _WORKSPACE, _WORKSPACE_BYTES = _WORD["workspace"], _WORD["workspace_bytes"]
 _FOLLOW_LAYOUT = [name for name, field in ATTENTION.fields.items() if field.follows_layout]
 _LONG = 2**28  # elements of q times those of k: a CPU call with fewer ends before anyone minds
 _pack_device = struct.Struct("=iiQ").pack_into
+_TENSOR_HEAD = "=Qii"
+_pack_extents = struct.Struct(f"={2 * MAX_RANK}q").pack_into
 # An oneflash_tensor for each rank, with the unused extents as padding.
 _PACK_TENSOR = [
-    struct.Struct("=Qii" + f"{rank}q{8 * (MAX_RANK - rank)}x" * 2).pack_into
+    struct.Struct(_TENSOR_HEAD + f"{rank}q{8 * (MAX_RANK - rank)}x" * 2).pack_into
     for rank in range(MAX_RANK + 1)
 ]
 _swap_middle = operator.itemgetter(0, 2, 1, 3)
@@ -129,6 +131,7 @@ class Call(Struct):
         super().__init__(ATTENTION, options[1:], options.heads_first)
         self.slots = self.put_all(kind, arrays)
         self.kind, self.direction = kind, direction
+        self.growing: list[tuple[int, int, Callable[[Any], Any]]] = []
         self.function = f"oneflash_{direction}"
         on_cpu = kind.device(arrays["q"])[0] == _abi.CPU
         self.is_long = on_cpu and math.prod((*arrays["q"].shape, *arrays["k"].shape)) >= _LONG
@@ -143,6 +146,12 @@ class Call(Struct):
             slot = self.put(name, 0, kind.code(name, dtype), shape, steps)
             self.results.append((slot, (shape, dtype) if steps == dense else (shape, dtype, steps)))
 
+    def let_grow(self, place: int, name: str) -> None:
+        """Each run then reads the shape and strides of that torch tensor, which has four axes."""
+        swaps = self.heads_first and self.layout.fields[name].follows_layout
+        offset = self.layout.offsets[name] + struct.calcsize(_TENSOR_HEAD)
+        self.growing.append((place, offset, _swap_middle if swaps else tuple))
+
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         """Takes arrays in the order of those that it was made from, and returns the results."""
         kind, like = self.kind, arrays[0]
@@ -151,6 +160,10 @@ class Call(Struct):
         _pack_device(words, _DEVICE, *kind.device(like))
         for slot, each in zip(self.slots, arrays):
             words[slot] = address(each)
+        for place, offset, order in self.growing:
+            _pack_extents(
+                words, offset, *order(arrays[place].shape), *order(arrays[place].stride())
+            )
         results = []
         for slot, description in self.results:
             result = kind.empty(like, *description)

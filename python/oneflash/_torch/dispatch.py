@@ -232,6 +232,19 @@ def _fill_by_operator(options: Options, arrays: Arrays) -> Sequence[Tensor]:
     return out.copy_(result), lse
 
 
+def growing_axes(options: Options, arrays: Arrays) -> dict[int, int]:
+    """The axis of keys, by each array's place, if the call looks like a step of generation.
+
+    Each step has one key more, and would otherwise be prepared anew.
+    """
+    rows, q = 2 if options.heads_first else 1, arrays["q"]
+    axes = {"k": rows, "v": rows, "mask": 3, "bias": 3}
+    if q.ndim != 4 or q.shape[rows] != 1 or "out" in arrays or needs_gradient(arrays.values()):
+        return {}
+    named = enumerate(arrays.items())
+    return {place: axes[name] for place, (name, x) in named if name in axes and x.ndim == 4}
+
+
 def prepare(
     options: Options, arrays: Arrays, want_lse: bool, imitation: Imitation = _AS_ITSELF
 ) -> Forward:
@@ -240,7 +253,10 @@ def prepare(
         return _prepare_to_fill(options, arrays, want_lse)
     if not needs_gradient(arrays.values()):
         wanted = _OUT_AND_LSE if want_lse else _OUT
-        return Pass("forward", options, arrays, wanted, imitation.out_strides).launch
+        forward = Pass("forward", options, arrays, wanted, imitation.out_strides)
+        for place in growing_axes(options, arrays):
+            forward.let_grow(place, list(arrays)[place])
+        return forward.launch
     _refuse_learned_slopes(arrays)
     compute = Pass("forward", options, arrays, _OUT_AND_LSE, imitation.out_strides).launch
     call = compute, Derivative(options, arrays, ("", *arrays), imitation), want_lse
@@ -263,7 +279,8 @@ def attend_directly(
     if forward is None:
         if not are_plain(tensors):
             return None
-        forward = _forwards.keep(key, tensors, prepare(options, arrays, want_lse, imitation))
+        forward = prepare(options, arrays, want_lse, imitation)
+        _forwards.keep(key, tensors, forward, growing_axes(options, arrays))
     if forward_ad._current_level >= 0 and any(map(has_tangent, tensors)):
         return None
     results = forward(tensors)

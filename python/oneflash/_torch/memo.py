@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -28,6 +28,14 @@ def forget() -> None:
         memo.entries.clear()
 
 
+def _guard(x: Tensor, free_axis: int | None) -> Any:
+    if free_axis is None:
+        return _Guard(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    sizes = [None if axis == free_axis else size for axis, size in enumerate(x.shape)]
+    strides = [None] * (x.ndim - 1) + [x.stride(-1)]
+    return _Guard(x, dynamic_dims_sizes=[sizes], dynamic_dims_strides=[strides])
+
+
 class Memo(Generic[Value]):
     """Threads may share one: at worst an entry is made twice."""
 
@@ -47,11 +55,16 @@ class Memo(Generic[Value]):
                 return value
         return None
 
-    def keep(self, key: Hashable, tensors: Iterable[Tensor], value: Value) -> Value:
+    def keep(
+        self,
+        key: Hashable,
+        tensors: Iterable[Tensor],
+        value: Value,
+        free_axes: Mapping[int, int] | None = None,
+    ) -> Value:
+        """`free_axes` gives, by a tensor's place, an axis whose extent the value does not need."""
         try:  # one for each, since a guard over several refuses the same tensor twice
-            guards = [
-                _Guard(x, dynamic_dims_sizes=None, dynamic_dims_strides=None) for x in tensors
-            ]
+            guards = [_guard(x, (free_axes or {}).get(place)) for place, x in enumerate(tensors)]
         except TypeError:  # the class is private: without it calls are only slower
             return value
         if len(self.entries) >= _MOST_KEYS:

@@ -158,17 +158,19 @@ Prepared = Union[Callable[[Sequence[Tensor]], Sequence[Tensor]], str]
 _prepared: Memo[Prepared] = Memo()
 
 
-def _prepare(tensors: Sequence[Tensor], settings: Settings, transformed: bool = False) -> Prepared:
-    """A function that gives the result first, for real tensors of this metadata."""
+def _prepare(
+    tensors: Sequence[Tensor], settings: Settings, transformed: bool = False
+) -> tuple[Prepared, dict[int, int]]:
+    """A function that gives the result first, for real tensors of this metadata but these axes."""
     if reason := _objection(tensors, settings):
-        return reason
+        return reason, {}
     if transformed:
         with imitation.unobserved():
             kernel = _torchs_kernel([_unwrapped_like(x) for x in tensors], settings)
     else:
         kernel = _torchs_kernel(tensors, settings)
     if settings.strict and kernel == Kernel.NONE:
-        return "none of torch's kernels takes the call"
+        return "none of torch's kernels takes the call", {}
     options = settings.options("bhsd")
     folding = Folding.of(tensors, settings.enable_gqa, kernel > Kernel.MATH)
     # A transform's tensors do not say whether an outer one differentiates them.
@@ -178,7 +180,10 @@ def _prepare(tensors: Sequence[Tensor], settings: Settings, transformed: bool = 
     manner = imitation.imitate(kernel, arrays, is_differentiated)
     unchanged = all(ours is given for ours, given in zip(arrays.values(), tensors))
     if unchanged and not (copied or options.dropout or transformed) and are_plain(tensors):
-        return dispatch.prepare(options, arrays, False, manner)
+        # With more keys torch may choose another kernel, which must not show.
+        may_grow = _get_math_sdp_enabled() and arrays["q"].is_contiguous()
+        growing = dispatch.growing_axes(options, arrays) if may_grow else {}
+        return dispatch.prepare(options, arrays, False, manner), growing
     copies_out = is_differentiated and kernel == Kernel.MATH
 
     def attend(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -193,7 +198,7 @@ def _prepare(tensors: Sequence[Tensor], settings: Settings, transformed: bool = 
             out = results[0]
         return (folding.unfold(out.clone() if copies_out else out),)
 
-    return attend
+    return attend, {}
 
 
 def _serve_transformed(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
@@ -202,7 +207,7 @@ def _serve_transformed(tensors: Sequence[Tensor], settings: Settings) -> Outcome
         return "a tensor is nested, or of a subclass"
     if autocasts_inside_vmap(tensors):
         return "autocast is at work inside vmap"
-    prepared = _prepare(tensors, settings, transformed=True)
+    prepared, _ = _prepare(tensors, settings, transformed=True)
     return prepared if isinstance(prepared, str) else prepared(tensors)[0]
 
 
@@ -234,9 +239,9 @@ def serve(tensors: Sequence[Tensor], settings: tuple[Any, ...]) -> Outcome:
     if prepared is None:
         if any(map(is_foreign, tensors)):
             return "a tensor is nested, or of a subclass"
-        prepared = _prepare(tensors, Settings(*settings))
+        prepared, growing = _prepare(tensors, Settings(*settings))
         if are_plain(tensors):
-            _prepared.keep(key, tensors, prepared)
+            _prepared.keep(key, tensors, prepared, growing)
     if isinstance(prepared, str):
         return prepared
     return prepared(tensors)[0]
