@@ -122,7 +122,7 @@ def test_rows_appended_to_an_fp8_cache_are_divided_by_its_descale(target):
 
 
 @cases("page", [None, 64])
-@cases("heads", [16, 128])
+@cases("heads", [16, pytest.param(128, marks=pytest.mark.large)])
 def test_latent_attention_with_shared_storage(target, heads, page):
     (latent, _, lengths), options = make_cache(target, [300, 65], 320, page, kv_heads=1, dim=576)
     q = target.randn(2, 1, heads, 576)

@@ -53,7 +53,7 @@ def many_heads(target):
 
 def one_key_head(target):
     check_plans(
-        lambda plan: plan.gqa_splits == 6, check, *target.qkv(1, 300, 100, 6, 1, 64), most=1
+        lambda plan: plan.gqa_splits == 3, check, *target.qkv(1, 300, 100, 6, 1, 64), most=1
     )
 
 

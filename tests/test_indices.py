@@ -23,10 +23,11 @@ CACHE_FAULTS = [
 def refused_or_run(target, monkeypatch, message, call):
     """A checked call must raise. Where checks are off by default, returns the unchecked result."""
     monkeypatch.setenv("ONEFLASH_CHECK", "1")
-    with pytest.raises(RuntimeError, match=message) as caught:
+    with pytest.raises(RuntimeError) as caught:
         call()
     if isinstance(caught.value, oneflash.UnsupportedError):
         raise caught.value
+    caught.match(message)
     monkeypatch.delenv("ONEFLASH_CHECK")
     if not target.refuses_bad_indices:
         return call()

@@ -374,6 +374,8 @@ def assert_fails_alike(name, call, expected, overridden, ours):
 @pytest.mark.parametrize("name", WAYS)
 def test_like_torch(target, name):
     way, count = WAYS[name]
+    if name == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     if target.device == "cuda":
         count = min(count, 40)  # cuDNN takes long over each new shape
     count *= MORE

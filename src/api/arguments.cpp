@@ -79,8 +79,9 @@ void check_memory(const char* name, const oneflash_tensor& argument, Access acce
   if (access == Access::kWrite && (repeats || elements > span)) {
     refuse(layout(), "; it is written to, so its elements must not overlap");
   }
-  if (argument.data == nullptr)
+  if (argument.data == nullptr) {
     refuse(Argument{name}, " has elements, but its data pointer is null");
+  }
   const auto bytes = static_cast<uintptr_t>(bytes_of(static_cast<DType>(argument.dtype)));
   const uintptr_t excess = reinterpret_cast<uintptr_t>(argument.data) & (bytes - 1);
   if (excess != 0) {
@@ -93,8 +94,9 @@ void check_memory(const char* name, const oneflash_tensor& argument, Access acce
 
 Tensor take(const char* name, const oneflash_tensor& argument, DTypes dtypes,
             std::initializer_list<Axis> axes, Access access) {
-  if (!given(argument))
+  if (!given(argument)) {
     refuse(Argument{name}, " is missing; it must be a tensor of ", axis_names(name, axes));
+  }
   if (!dtypes.contains(argument.dtype)) refuse_dtype(name, argument.dtype, dtypes);
   check_shape(name, argument, axes);
 

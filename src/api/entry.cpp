@@ -87,8 +87,9 @@ Plan plan_call(const oneflash_attention& call, const Problem& problem) {
   if (call.device.type == ONEFLASH_CUDA) {
     planned = plan::make_plan(cuda::usable_device(call.device).chip(), problem, backend);
   }
-  if (call.report_plan != nullptr)
+  if (call.report_plan != nullptr) {
     call.report_plan(call.user, plan::describe(planned, problem).c_str());
+  }
   return planned;
 }
 

@@ -256,8 +256,9 @@ class BackwardWorker {
       gradient_ = gradient_.sized(keys.size(), tile.width);
       find_probabilities(tile, Factors::rows_from(packed_.keys, skipped));
       for (int32_t key = 0; tile.renormalises && key < keys.size(); ++key) {
-        for (int32_t lane = 0; lane < tile.width; ++lane)
+        for (int32_t lane = 0; lane < tile.width; ++lane) {
           weights_.row(key)[lane] *= tile.factors[lane];
+        }
       }
       factors_.multiply(Factors::rows_from(packed_.values, skipped), tile.dout.transposed, 1,
                         nullptr, gradient_);

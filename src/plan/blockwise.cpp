@@ -63,7 +63,7 @@ void launch_scheduled(Builder& builder, const Kernel& kernel, blockwise::Params 
   if (schedule.most_split_items() == 0) return;
   params.slices = slices_of(kernel.spec, params);
   params.heads = Divisor(schedule.heads);
-  params.tiles = Divisor(max_of<int32_t>(schedule.slots / params.problem.batch, 1));
+  params.tiles = Divisor(max_of(static_cast<int32_t>(schedule.slots / params.problem.batch), 1));
   launch_items(builder, kernel, params.schedule.most_split_items(), params);
 }
 

@@ -31,8 +31,13 @@ bool is_hopper(const Kernel& kernel) { return kernel.family.starts_with("sm90");
 
 // Two limits that overlap, but not perfectly: the norm of that order, a power of two.
 double slower_of(double first, double second, int order = 4) {
-  if (order == 1) return first + second;
-  return std::sqrt(slower_of(first * first, second * second, order / 2));
+  for (int power = 1; power < order; power *= 2) {
+    first *= first;
+    second *= second;
+  }
+  double sum = first + second;
+  for (int power = 1; power < order; power *= 2) sum = std::sqrt(sum);
+  return sum;
 }
 
 // The mean of `measure(n)` for n below `count`, from a few samples.
@@ -271,8 +276,9 @@ double CostModel::forward(const Choice& choice) const {
   if (choice.splits > 1) {
     const double partials = 1.0 * choice.split_tiles * choice.splits;
     const double whole = tiles.count - choice.split_tiles;
-    if (whole >= 1)
+    if (whole >= 1) {
       compute = makespan(kernel, {whole, tiles.mean_steps, tiles.most_steps, tiles.even});
+    }
     tiles = {partials, tiles.mean_steps / choice.splits,
              std::ceil(tiles.most_steps / choice.splits), tiles.even};
     time += constant(kPartialMegabyte) * 1e-6 * partials * partial_bytes(choice);

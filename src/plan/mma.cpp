@@ -41,8 +41,9 @@ void offer_short(const CostModel& model, Contest& contest) {
       Request::of(backward ? "mma_short_backward" : "mma_short_forward", problem.q.dtype, problem);
   for_each_candidate(model.chip(), request, [&](const Kernel& kernel) {
     const bool one_launch = model.tiles_of(kernel).count <= INT32_MAX;
-    if (one_launch && (!backward || problem.keys.longest <= kernel.spec.rows))
+    if (one_launch && (!backward || problem.keys.longest <= kernel.spec.rows)) {
       contest.offer({Path::kMma, &kernel});
+    }
   });
 }
 
@@ -53,8 +54,9 @@ std::optional<Refusal> offer_forwards(const CostModel& model, Contest& contest) 
   offer_forward(model, contest, Path::kMma, *usual);
   request.split_kv = true;
   const Kernel* splitting = select(model.chip(), request);
-  if (splitting != nullptr && splitting != usual)
+  if (splitting != nullptr && splitting != usual) {
     offer_forward(model, contest, Path::kMma, *splitting);
+  }
   return std::nullopt;
 }
 

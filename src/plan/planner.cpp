@@ -15,8 +15,9 @@ const std::array kBackends{&kDecodeBackend, &kSm90Backend, &kMmaBackend, &kSimtB
 void gather_offers(const CostModel& model, Contest& contest, oneflash_backend forced) {
   std::array<std::optional<Refusal>, kBackends.size()> refusals;
   for (size_t i = 0; i < kBackends.size(); ++i) {
-    if (forced == ONEFLASH_BACKEND_AUTO || forced == kBackends[i]->id)
+    if (forced == ONEFLASH_BACKEND_AUTO || forced == kBackends[i]->id) {
       refusals[i] = kBackends[i]->offer(model, contest);
+    }
   }
   if (contest.count() != 0) return;
   std::string reasons;

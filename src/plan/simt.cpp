@@ -20,8 +20,9 @@ const Kernel* choose_kernel(const Chip& chip, const Problem& problem, Job job, i
   const Kernel* best = nullptr;
   for_each_candidate(chip, request_for(problem, job), [&](const Kernel& kernel) {
     if (best == nullptr ||
-        ceil_div(columns, kernel.spec.slice) < ceil_div(columns, best->spec.slice))
+        ceil_div(columns, kernel.spec.slice) < ceil_div(columns, best->spec.slice)) {
       best = &kernel;
+    }
   });
   return best;
 }

@@ -155,7 +155,7 @@ def test_a_real_fa4_wins_but_not_the_cute_of_fa2(tmp_path):
 
 
 GPT_OSS = """
-    import copy, sys, torch, oneflash
+    import copy, importlib.metadata, sys, torch, oneflash
     oneflash.activate("fa4")
     device = sys.argv[1]
     import transformers
@@ -170,7 +170,7 @@ GPT_OSS = """
     torch.nn.init.normal_(eager.model.layers[0].self_attn.sinks, 2)
     model = copy.deepcopy(eager)
     if device == "cpu":  # transformers allows flash attention only on a GPU
-        owners = transformers.utils.import_utils.PACKAGE_DISTRIBUTION_MAPPING
+        owners = importlib.metadata.packages_distributions()
         assert "flash_attn_4" in owners["flash_attn"]
         model.config._attn_implementation = "flash_attention_4"
     else:

@@ -83,8 +83,9 @@ void declare_layer(const IndexArray& indices, int64_t count) {
 void declare_layer(const RotaryProblem& p) {
   declare_layer(p.out, p.rows, p.dim, Access::kWrite, p.entries, p.heads);
   declare_layer(p.x, p.rows, p.dim, Access::kRead, p.entries, p.heads);
-  for (const Tensor& table : {p.cos, p.sin})
+  for (const Tensor& table : {p.cos, p.sin}) {
     declare_layer(table, p.positions, p.pairs, Access::kRead);
+  }
   declare_layer(p.cu_seqlens, p.sequences + 1);
   declare_layer(p.offsets, p.sequences);
 }
@@ -102,11 +103,13 @@ void declare_layer(const NormProblem& p) {
   const Access inputs = p.dweight.present() ? Access::kWrite : Access::kRead;
   const Access results = p.dweight.present() ? Access::kRead : Access::kWrite;
   for (const Tensor& each : {p.x, p.residual}) declare_layer(each, p.rows, p.columns, inputs);
-  for (const Tensor& each : {p.total, p.out, p.keep, p.dtotal})
+  for (const Tensor& each : {p.total, p.out, p.keep, p.dtotal}) {
     declare_layer(each, p.rows, p.columns, results);
+  }
   for (const Tensor& each : {p.weight, p.bias}) declare_layer(each, 1, p.columns, Access::kRead);
-  for (const Tensor& each : {p.dweight, p.dbias})
+  for (const Tensor& each : {p.dweight, p.dbias}) {
     declare_layer(each, p.partials, p.columns, Access::kWrite);
+  }
   declare_layer(p.rowscale, p.rows, 1, Access::kRead);
   declare_layer(p.stats, p.rows, 2, results);
   declare_layer(p.rng_state, 2);
@@ -208,8 +211,9 @@ extern "C" ONEFLASH_API oneflash_status oneflash_private_layer(oneflash::Layer l
   using oneflash::Layer;
   const std::lock_guard lock(emulator::machine_lock());
   if (layer == Layer::kRotary) emulator::declare_layer<oneflash::RotaryProblem>(problem);
-  if (layer == Layer::kCrossEntropy)
+  if (layer == Layer::kCrossEntropy) {
     emulator::declare_layer<oneflash::CrossEntropyProblem>(problem);
+  }
   if (layer == Layer::kNorm) emulator::declare_layer<oneflash::NormProblem>(problem);
   const oneflash_status status = emulator::call_host(__func__, layer, problem, bytes, device);
   emulator::forget_regions();

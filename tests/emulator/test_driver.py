@@ -159,7 +159,7 @@ def test_kernels_are_loaded_again_after_a_reset(monkeypatch):
     ("chip", "forced_ptx", "expected"), [(90, 0, 1), (120, 0, 1), (120, 1, 0), (80, 0, 0)]
 )
 def test_only_code_that_can_wait_starts_early(chip, forced_ptx, expected, monkeypatch, request):
-    inputs = activate("", chip, monkeypatch).qkv(1, 1, 20, 1, 1, 64)
+    inputs = activate("", chip, monkeypatch).qkv(1, 1, 300, 4, 1, 64)  # for the decode kernel
     monkeypatch.setenv("CUDA_FORCE_PTX_JIT", str(forced_ptx))
     unload_all_kernels()
     request.addfinalizer(unload_all_kernels)

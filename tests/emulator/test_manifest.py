@@ -64,7 +64,7 @@ def calls_for(name, target):
         )
 
 
-@pytest.mark.parametrize("name", filter(ATTENTION.match, kernels()))
+@pytest.mark.parametrize("name", list(filter(ATTENTION.match, kernels())))
 def test_row(name, monkeypatch):
     backend = name.split("_")[0].replace("decode", "mma")
     chips = {"simt": (61,), "sm90": (90,), "mma": (86, 80, 90, 75)}[backend]

@@ -21,7 +21,7 @@ WRONG = "are wrong"
 FAULTS = {
     "wrong barrier parity": (
         "sm90", "tile/pipeline.h", r"return lap \^ 1;", "return lap;",
-        r"deadlock:(\n  warp \d+ waits for .*)+",
+        r"deadlock:(\s+warp \d+ waits for .*)+",
     ),
     "missing wgmma wait": (
         "sm90", "sm90/consumer.cuh", r"ptx::wgmma_wait<kPending>\(\);",
@@ -35,7 +35,7 @@ FAULTS = {
         "sm90", "tile/swizzle.h", r"8 \* kPanelWidth / 16", "4 * kPanelWidth / 16", WRONG,
     ),
     "store one row too far": (
-        "mma", "blockwise/task.cuh", r"token < item.rows", "token <= item.rows",
+        "mma", "blockwise/results.cuh", r"own.exists \? columns", "own.token <= span.length ? columns",
         r"out-of-bounds write of \d+ bytes at offset \d+ of out",
     ),
     "missing copy wait": ("mma", "blockwise/engine.cuh", r"ptx::copy_wait<0>\(\);", "", WRONG),

@@ -19,6 +19,7 @@ from oneflash import _abi
 from oneflash._bench import contestants, programs, report, rows, sweep, timing, upstream
 from oneflash._bench.contestants import PEERS, Contestant
 from oneflash._bench.graphs import one_stream
+from oneflash._bench.programs.program import Program
 from oneflash._bench.race import race_row
 from oneflash._bench.report import Run
 from oneflash._bench.rows import Row
@@ -100,7 +101,7 @@ def _select_rows(
     return selected
 
 
-def _select_programs(arguments: argparse.Namespace, device: torch.device) -> list[programs.Program]:
+def _select_programs(arguments: argparse.Namespace, device: torch.device) -> list[Program]:
     if "programs" not in arguments.groups:
         return []
     if arguments.groups == ["programs"] and not arguments.shape:

@@ -161,8 +161,9 @@ OF_DEVICE void compute_ds(const float (&p)[kSize], float (&dp)[kSize], const Sta
                           Done done) {
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) {
-    if constexpr (kWantsDs)
+    if constexpr (kWantsDs) {
       dp[i] = p[i] * (subtracts_delta_first(kFeatures) ? dp[i] : dp[i] - stats.delta(i));
+    }
     if (i % 2 == 1) done(i - 1);
   }
 }

@@ -76,8 +76,9 @@ class Backward {
         if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
           kept.fill_others(scores[0], 0.0F);
         }
-        if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias))
+        if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias)) {
           use_ds(dp[0], work.place);
+        }
         set_probs(p[0], scores[0]);
         set_probs(ds[0], dp[0]);
       }

@@ -68,8 +68,9 @@ struct Attend {
     if (!SplitKv<kSpec>::for_each_segment(params, span, visit)) return false;
     guess.await();  // where there was no segment
     if (!guess.was_right()) return false;
-    if (leads && !noted && params.split_kv && !params.combines_by_sequence)
+    if (leads && !noted && params.split_kv && !params.combines_by_sequence) {
       params.combines[split] = {};
+    }
     return true;
   }
 

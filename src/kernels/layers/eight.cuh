@@ -103,8 +103,9 @@ class Eight {
   OF_DEVICE static tile::Words4 pack_pairs(const Values& values) {
     tile::Words4 pairs{};
     OF_UNROLL
-    for (int i = 0; i < 8; i += 2)
+    for (int i = 0; i < 8; i += 2) {
       pairs.word[i / 2] = tile::pack_pair<kType>(values[i], values[i + 1]);
+    }
     return pairs;
   }
 

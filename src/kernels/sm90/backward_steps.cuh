@@ -135,12 +135,14 @@ struct BackwardSteps {
       if constexpr (kSpec.dv) {
         tile::pack_into_operand<kSpec.dtype>(operands.p, i, scores[i], scores[i + 1]);
       }
-      if constexpr (kWantsDs)
+      if constexpr (kWantsDs) {
         tile::pack_into_operand<kSpec.dtype>(operands.ds, i, dp[i], dp[i + 1]);
+      }
     });
     if constexpr (!kWantsDs) consumer.qk.release(outlook.qk_stage);
-    if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias))
+    if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias)) {
       use_ds(params, dp, work.place, sums);
+    }
     if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
       attention::drop_probs(operands.p, outlook.kept);
     }

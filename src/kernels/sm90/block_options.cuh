@@ -74,8 +74,9 @@ struct StagedKeyBias {
 
   template <int kSize, typename Place, typename Visit>
   OF_DEVICE void for_each(const Problem& problem, const Place& place, Visit visit) const {
-    if (!problem.bias_is_per_key())
+    if (!problem.bias_is_per_key()) {
       return attention::for_each_bias<kSize>(problem.bias, place, visit);
+    }
     const float* values =
         ptx::shared_memory<typename Layout<kSpec>::Shared>().key_bias.values[stage];
     OF_UNROLL

@@ -163,6 +163,36 @@ class Loader {
     bias_stage_ = bias_stage_ + 1 == L::kKeyBiasStages ? 0 : bias_stage_ + 1;
   }
 
+  OF_DEVICE void read_stats(const SequenceSpan& span, const Block& block, int32_t length,
+                            int32_t head, float (&lse)[kStatsPerLane],
+                            float (&delta)[kStatsPerLane]) const {
+    const Problem& problem = params_.problem;
+    const int32_t query = block.column + tile::lane();
+    const float* lses = problem.lse.at<const float>(span.entry, span.start + query, head);
+    const float* deltas = problem.grad.delta.at<const float>(span.entry, span.start + query, head);
+    OF_UNROLL
+    for (int n = 0; n < kStatsPerLane; ++n) {
+      const bool exists = query + 32 * n < length;
+      lse[n] = exists ? lses[32 * n * problem.lse.row_stride] : kInfinity;
+      delta[n] = exists && kSpec.dk ? deltas[32 * n * problem.grad.delta.row_stride] : 0.0F;
+    }
+  }
+
+  OF_DEVICE void stage_stats(const float (&lse)[kStatsPerLane], const float (&delta)[kStatsPerLane],
+                             Block& block) {
+    bool huge = false;
+    OF_UNROLL
+    for (int n = 0; n < kStatsPerLane; ++n) {
+      if (tile::lane() + 32 * n >= kSpec.columns) continue;
+      const int slot = attention::ColumnStats::slot(tile::lane()) + 32 * n;
+      const float lse_log2 = attention::lse_log2_of(lse[n]);
+      huge = huge || attention::is_huge(lse_log2);
+      shared_.stats[qk_.stage].lses[slot] = lse_log2;
+      shared_.stats[qk_.stage].deltas[slot] = delta[n];
+    }
+    if (ptx::any(huge)) block.flags |= Block::kHuge;
+  }
+
   OF_DEVICE void load_block(const Tile& tile, Block block, int32_t length, int32_t head) {
     const Problem& problem = params_.problem;
     const SequenceSpan& span = tile.item.rows(!kByKeys);
@@ -180,18 +210,7 @@ class Loader {
     // Read before the wait, which then hides the latency.
     float lse[kStatsPerLane];
     float delta[kStatsPerLane];
-    if constexpr (kByKeys) {
-      const int32_t query = block.column + tile::lane();
-      const float* lses = problem.lse.at<const float>(span.entry, span.start + query, head);
-      const float* deltas =
-          problem.grad.delta.at<const float>(span.entry, span.start + query, head);
-      OF_UNROLL
-      for (int n = 0; n < kStatsPerLane; ++n) {
-        const bool exists = query + 32 * n < length;
-        lse[n] = exists ? lses[32 * n * problem.lse.row_stride] : kInfinity;
-        delta[n] = exists && kSpec.dk ? deltas[32 * n * problem.grad.delta.row_stride] : 0.0F;
-      }
-    }
+    if constexpr (kByKeys) read_stats(span, block, length, head, lse, delta);
     const bool stages_bias = L::kStagesKeyBias && problem.bias_is_per_key();
     uint32_t bias[kStatsPerLane];
     if (stages_bias) read_key_bias(tile.item.batch, block, length, bias);
@@ -200,19 +219,7 @@ class Loader {
     if constexpr (L::kStagesKeyBias) {
       if (stages_bias) stage_key_bias(bias, block);
     }
-    if constexpr (kByKeys) {
-      bool huge = false;
-      OF_UNROLL
-      for (int n = 0; n < kStatsPerLane; ++n) {
-        if (tile::lane() + 32 * n >= kSpec.columns) continue;
-        const int slot = attention::ColumnStats::slot(tile::lane()) + 32 * n;
-        const float lse_log2 = attention::lse_log2_of(lse[n]);
-        huge = huge || attention::is_huge(lse_log2);
-        shared_.stats[qk_.stage].lses[slot] = lse_log2;
-        shared_.stats[qk_.stage].deltas[slot] = delta[n];
-      }
-      if (ptx::any(huge)) block.flags |= Block::kHuge;
-    }
+    if constexpr (kByKeys) stage_stats(lse, delta, block);
     if (elected) shared_.blocks[qk_.stage] = block;
     uint64_t& full = shared_.qk_pipeline.full[qk_.stage];
     fill<L::kElementBytes>(shared_.qk[qk_.stage], full, params_.mapped(kStreamedMap), box, head,

@@ -16,10 +16,43 @@ OF_DEVICE void clear_idle_rows(const GqaPacking& packing, typename Layout<kSpec>
   auto* pieces = reinterpret_cast<tile::Words4*>(shared.resident);
   for (uint32_t piece = ptx::thread_index(); piece < sizeof shared.resident / 16;
        piece += Layout<kSpec>::kThreads) {
-    if (static_cast<int32_t>(piece / kRowPieces % kWarpgroupRows) >= packing.rows_in_use())
+    if (static_cast<int32_t>(piece / kRowPieces % kWarpgroupRows) >= packing.rows_in_use()) {
       pieces[piece] = {};
+    }
   }
   ptx::fence_async_shared();  // wgmma will read them
+}
+
+// What the last producer warp does differs from kernel to kernel.
+template <KernelSpec kSpec>
+OF_DEVICE void run_spare_warp(const Params& params, typename Layout<kSpec>::Shared& shared) {
+  if constexpr (kSpec.adds_dq) {
+    Sweeper<kSpec>::run(params, shared);
+  } else if constexpr (Layout<kSpec>::kGathers) {
+    gather_tiles<kSpec, kVdo>(params, shared);
+  } else if constexpr (kSpec.has(Feature::kPaged)) {
+    if (params.problem.cache.paged()) Loader<kSpec>::run_for_paged_values(params, shared);
+  } else {
+    if (params.runs_beside) ptx::pdl_wait();  // so that this kernel's end implies theirs
+  }
+}
+
+template <KernelSpec kSpec>
+OF_DEVICE void run_producer(const Params& params, typename Layout<kSpec>::Shared& shared,
+                            int warp) {
+  if (warp == 0) {
+    if constexpr (Layout<kSpec>::kGathers) {
+      gather_tiles<kSpec, kQk>(params, shared);
+    } else {
+      Loader<kSpec>::run(params, shared);
+    }
+  } else if (warp == 1) {
+    Planner<kSpec>::run(params, shared);
+  } else if (warp == 2) {
+    if (ptx::elect_one()) Mover<kSpec>::run(params, shared);
+  } else {
+    run_spare_warp<kSpec>(params, shared);
+  }
 }
 
 // Sets up the barriers and gives each warp its role. `mainloop(consumer)` is the kernel proper.
@@ -58,25 +91,7 @@ OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
   const int warp = ptx::shuffle(ptx::thread_index() / 32, 0);
   if (warp < 4) {
     ptx::shrink_registers<L::kProducerRegisters>();
-    if (warp == 0) {
-      if constexpr (L::kGathers) {
-        gather_tiles<kSpec, kQk>(params, shared);
-      } else {
-        Loader<kSpec>::run(params, shared);
-      }
-    } else if (warp == 1) {
-      Planner<kSpec>::run(params, shared);
-    } else if (warp == 2) {
-      if (ptx::elect_one()) Mover<kSpec>::run(params, shared);
-    } else if constexpr (kSpec.adds_dq) {
-      Sweeper<kSpec>::run(params, shared);
-    } else if constexpr (L::kGathers) {
-      gather_tiles<kSpec, kVdo>(params, shared);
-    } else if constexpr (kSpec.has(Feature::kPaged)) {
-      if (params.problem.cache.paged()) Loader<kSpec>::run_for_paged_values(params, shared);
-    } else if (params.runs_beside) {
-      ptx::pdl_wait();  // so that this kernel's end implies theirs
-    }
+    run_producer<kSpec>(params, shared, warp);
   } else {
     ptx::grow_registers<L::kConsumerRegisters>();
     Consumer<kSpec> consumer(params, shared, warp / 4 - 1);

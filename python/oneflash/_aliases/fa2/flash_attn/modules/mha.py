@@ -155,6 +155,7 @@ class _MultiHead(nn.Module):
         if self.rotary_emb_dim:
             q, kv = self.rotary_emb(q, kv)
         mixed: Tensor
+        mixed: Tensor
         if self.checkpointing:
             mixed = checkpoint(self.inner_cross_attn, q, kv, use_reentrant=False, **options)
         else:
