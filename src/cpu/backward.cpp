@@ -379,7 +379,6 @@ void clear_unused_rows(const Problem& problem, const Kernels& kernels) {
 
 void run_backward(const Problem& problem, int32_t most_threads, Interrupt& interrupt) {
   constexpr double kWorkBesideForward = 2.5;
-  require_score_mods(problem);
   const Kernels& kernels = choose_kernels();
   int32_t threads = threads_for(estimate_work(problem) * kWorkBesideForward, most_threads);
   BiasGradient bias_gradient(problem, kernels);

@@ -367,7 +367,6 @@ class ForwardWorker {
 }  // namespace
 
 void forward(const Problem& problem, int32_t most_threads, Interrupt& interrupt) {
-  require_score_mods(problem);
   const Kernels& kernels = choose_kernels();
   const int32_t threads = threads_for(estimate_work(problem), most_threads);
   if (problem.append.present()) append_to_cache(problem, kernels, most_threads);

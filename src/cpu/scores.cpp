@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "core/feature_names.h"
+#include "core/features.h"
 
 namespace oneflash::cpu {
 namespace {
@@ -28,12 +28,6 @@ int32_t count_shown(const Rows& mask) {
 }
 
 }  // namespace
-
-void require_score_mods(const Problem& problem) {
-  constexpr Features kApplied{Feature::kSoftcap, Feature::kAlibi, Feature::kBias};  // see `apply`
-  const Features lacked = score_mods_of(problem) - kApplied;
-  if (!lacked.empty()) fail(ONEFLASH_UNSUPPORTED, "the CPU back end lacks ", list_names(lacked));
-}
 
 void describe_lanes(const Problem& problem, const Unit& unit, int64_t first, int32_t count,
                     Lanes& lanes) {

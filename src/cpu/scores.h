@@ -9,9 +9,6 @@
 
 namespace oneflash::cpu {
 
-// Refuses those that ScoreOptions does not apply.
-void require_score_mods(const Problem& problem);
-
 // `count` lanes of a unit, from its lane `first`.
 void describe_lanes(const Problem& problem, const Unit& unit, int64_t first, int32_t count,
                     Lanes& lanes);

@@ -35,7 +35,7 @@ FAULTS = {
         "sm90", "tile/swizzle.h", r"8 \* kPanelWidth / 16", "4 * kPanelWidth / 16", WRONG,
     ),
     "store one row too far": (
-        "mma", "blockwise/results.cuh", r"own.exists \? columns", "own.token <= span.length ? columns",
+        "mma", "blockwise/results.cuh", r"own.exists \?", "own.token <= span.length ?",
         r"out-of-bounds write of \d+ bytes at offset \d+ of out",
     ),
     "missing copy wait": ("mma", "blockwise/engine.cuh", r"ptx::copy_wait<0>\(\);", "", WRONG),

@@ -154,13 +154,11 @@ class _MultiHead(nn.Module):
             return self._attend_to_cache(q, kv, state).flatten(-2)
         if self.rotary_emb_dim:
             q, kv = self.rotary_emb(q, kv)
-        mixed: Tensor
-        mixed: Tensor
         if self.checkpointing:
             mixed = checkpoint(self.inner_cross_attn, q, kv, use_reentrant=False, **options)
         else:
             mixed = self.inner_cross_attn(q, kv, **options)
-        return mixed.flatten(-2)
+        return torch.flatten(mixed, -2)
 
 
 # Runs of parameters that earlier releases share.
