@@ -34,6 +34,16 @@ def test_views_give_the_result_of_dense_copies(target, form, dim, packed):
 
 
 @cases("form", FORMS)
+def test_a_view_of_a_cache_gives_the_result_of_a_dense_one(target, form):
+    q, *dense = target.qkv(2, 1, 500, 4, 2, 64)
+    _, k, v = target.qkv(2, 1, 1, 4, 2, 64)
+    views, lengths = [view_of(target, form, x) for x in dense], target.ints([499, 20])
+    results = [oneflash.cache_attention(q, *x, lengths, k=k, v=v) for x in (views, dense)]
+    for name, pair in zip(("out", "k_cache", "v_cache"), (results, *zip(views, dense))):
+        assert_same_bits(name, *pair)
+
+
+@cases("form", FORMS)
 def test_results_may_be_written_into_views(target, form):
     q, k, v = target.qkv(2, 150, 200, 4, 2, 64)
     dout = torch.randn_like(q)

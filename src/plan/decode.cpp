@@ -2,7 +2,7 @@
 // competes on Hopper too.
 #include "kernels/decode/layout.h"
 #include "plan/backends.h"
-#include "plan/shared_steps.h"
+#include "plan/staging.h"
 #include "plan/tuning.h"
 
 namespace oneflash::plan {
@@ -66,6 +66,10 @@ bool needs_any_layout(const Problem& problem) {
              INT32_MAX / 2;
 }
 
+bool has_aligned_cache(const Problem& problem) {
+  return is_aligned(problem.k, problem.head_dim) && is_aligned(problem.v, problem.value_dim);
+}
+
 std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
   const Problem& original = model.problem();
   const RowLayout& queries = original.queries;
@@ -79,7 +83,9 @@ std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
   }
   if (original.q.dtype == DType::kF32) return Refusal{"it takes no float32 queries"};
   const Problem problem = with_shared_values_apart(original);
-  if (!is_aligned(problem.k, problem.head_dim) || !is_aligned(problem.v, problem.value_dim)) {
+  const bool can_stage =
+      !wide && (problem.head_dim | problem.value_dim) % head_size_multiple(problem) == 0;
+  if (!has_aligned_cache(problem) && !can_stage) {
     return Refusal{"it needs keys and values in aligned pieces of 16 bytes"};
   }
   const Request request = request_for(problem, needs_any_layout(problem));
@@ -123,10 +129,8 @@ int64_t plan_combine(Builder& builder, decode::Params& params, bool ragged) {
   return ceil_div<int64_t>(rows * strips(lanes_log2), decode::kWarps);
 }
 
-void forward(Builder& builder, const Problem& original, const Choice& choice) {
-  const bool appends = appends_itself(original);
-  decode::Params params{
-      with_shared_values_apart(appends ? original : append_to_cache(builder, original))};
+void launch(Builder& builder, const Problem& ready, const Choice& choice, bool appends) {
+  decode::Params params{with_shared_values_apart(ready)};
   const Problem& problem = params.problem;
   const RowLayout& queries = problem.queries;
   const bool ragged = queries.packed() || queries.used.present();
@@ -156,6 +160,17 @@ void forward(Builder& builder, const Problem& original, const Choice& choice) {
   builder.launch(plain ? builder.helper("decode_plain_combine", kernel.spec.dtype)
                        : builder.helper("decode_combine"),
                  combine_blocks, params, Dependency::kPdl);
+}
+
+// A misaligned cache is copied, so that a view gets the kernel, and so the bits, of a dense one.
+void forward(Builder& builder, const Problem& original, const Choice& choice) {
+  const bool aligned = has_aligned_cache(with_shared_values_apart(original));
+  if (aligned && appends_itself(original)) return launch(builder, original, choice, true);
+  const Problem appended = append_to_cache(builder, original);
+  if (aligned) return launch(builder, appended, choice, false);
+  Staging staging(builder, appended);
+  launch(builder, staging.problem(), choice, false);
+  staging.finish();
 }
 
 }  // namespace
