@@ -363,6 +363,8 @@ def assert_fails_alike(name, call, expected, overridden, ours):
         # A kernel may fail on a valid call for which torch chose it. Then ours must be right.
         assert "No available kernel" not in str(expected)
         by_math = dataclasses.replace(call, backends=[SDPBackend.MATH])
+        if name == "vmap" and all(x.dtype in (call.autocast, torch.bool) for x in call.tensors):
+            by_math.autocast = None  # it has no input to cast, and may break math inside vmap
         assert_same_values(overridden, outcome(WAYS[name][0], torchs, by_math))
     else:
         assert type(overridden) is type(expected)
