@@ -21,7 +21,7 @@ import torch
 
 import oneflash
 from oneflash._bench import contestants, graphs, race, sweep
-from oneflash._bench.rows import FORWARD, Row
+from oneflash._bench.rows import FORWARD, Row, groups
 from oneflash._bench.timing import Job, Timer
 from oneflash._bench.workload import Workload
 from oneflash._plans import Plan
@@ -29,7 +29,9 @@ from oneflash._plans import Plan
 TUNING = Path(__file__).resolve().parents[1] / "src" / "plan" / "tuning.h"
 SCALAR = re.compile(r"X\((k\w+), ([\d.e-]+)\)")
 KERNEL = re.compile(r'\{"(\w+)", ([\d.e-]+), ([\d.e-]+)\}')
-MOST_FLOPS = 4e11  # of a forward. Longer calls teach no more, and meet the power limit
+MOST_FLOPS = 2e12  # of a forward. Longer calls teach no more, and meet the power limit
+FIXED_GROUPS = "grid", "model", "uneven", "decode"
+FIXED_WEIGHT = 6  # draws seldom reach these large, common shapes, so each counts as so many
 BETWEEN = {"the kernel between calls over a cache": 2.0}  # fitted, but no part of the model
 HOPELESS = 3.0  # times the least estimate
 
@@ -162,8 +164,13 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=400)
     arguments = parser.parse_args()
     # The model does not see lengths that differ within a batch.
-    rows = (row for row in draw_rows(arguments.seed, arguments.draws) if not row.lengths)
-    calls = [timings for _, timings in measure(rows)]
+    fixed = [row for group in FIXED_GROUPS for row in groups(1)[group]]
+    rows = (row for row in [*fixed, *draw_rows(arguments.seed, arguments.draws)] if not row.lengths)
+    calls = [
+        timings
+        for row, timings in measure(rows)
+        for _ in range(FIXED_WEIGHT if row in fixed else 1)
+    ]
     text = TUNING.read_text()
     before = read_constants(text)
     after = fit(calls, before)

@@ -5,6 +5,8 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -96,7 +98,8 @@ int pdl_launches = 0;
 
 thread_local Context current = nullptr;
 thread_local int capture_mode = 0;
-thread_local std::string explanation;  // of the last failure
+// Of the last failure. A string would be destroyed before an exit handler could call.
+thread_local std::array<char, 4096> explanation{};
 
 uint64_t setting(const char* name, uint64_t otherwise) {
   const char* text = std::getenv(name);
@@ -127,7 +130,7 @@ struct Refusal {
 template <typename... Parts>
 void require(bool condition, Result result, const Parts&... reason) {
   if (condition) return;
-  explanation = concat(reason...);
+  std::snprintf(explanation.data(), explanation.size(), "%s", concat(reason...).c_str());
   throw Refusal{result};
 }
 
@@ -239,7 +242,7 @@ Result cuGetErrorName(Result error, const char** name) {
 }
 
 Result cuGetErrorString(Result /*error*/, const char** text) {
-  *text = explanation.c_str();
+  *text = explanation.data();
   return kSuccess;
 }
 
