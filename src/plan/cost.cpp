@@ -123,6 +123,10 @@ double CostModel::step_time(const Kernel& kernel) const {
   if (problem_.dropout.active() || !score_mods_of(problem_).empty()) {
     time += constant(kOptionsMegascore) * 1e-6 * scores;
   }
+  if (is_hopper(kernel) && problem_.head_dim % 16 != 0) {
+    const double bytes = 2.0 * spec.columns * (problem_.head_dim + problem_.value_dim);
+    time = slower_of(time, constant(kOddHeadMegabyte) * 1e-6 * bytes, 16);
+  }
   return time;
 }
 
@@ -300,9 +304,14 @@ double CostModel::ratio_to_preliminary(const Kernel& reader, double bytes) const
 double CostModel::hopper_backward(const Choice& choice) const {
   const Kernel& first = *choice.kernel;
   if (first.spec.adds_dq) {
-    return makespan(first, tiles_of(first, choice.gqa_splits)) + constant(kFusedTail) +
-           constant(kMissedMegabyte) * 1e-6 * missed_bytes(first, choice.gqa_splits) +
-           constant(kDqSumsMegabyte) * 1e-6 * query_bytes(max_of(first.spec.head_dim, 64), 4);
+    const Tiles tiles = tiles_of(first, choice.gqa_splits);
+    // No tile runs beside the clearing of the first heads' sums, or the rounding of the last ones'.
+    const double exposed = min_of(
+        1.0, max_of(chip_.multiprocessors() / tiles.count, tiles.even ? 0 : tiles.last_section));
+    return makespan(first, tiles) + constant(kFusedTail) +
+           (constant(kDqSumsMegabyte) + exposed * constant(kExposedMegabyte)) * 1e-6 *
+               query_bytes(max_of(first.spec.head_dim, 64), 4) +
+           constant(kMissedMegabyte) * 1e-6 * missed_bytes(first, choice.gqa_splits);
   }
   const Tiles dq = tiles_of(first);
   const Kernel& last = choice.dv != nullptr ? *choice.dv : *choice.dk;
