@@ -29,6 +29,11 @@ constexpr double kRaise = 1e-4;
 
 bool is_hopper(const Kernel& kernel) { return kernel.family.starts_with("sm90"); }
 
+// A packed batch that is not a whole number of tokens for each sequence has mostly one.
+bool is_mixed(const Problem& problem) {
+  return problem.queries.packed() && problem.queries.rows % max_of(problem.batch, 1) != 0;
+}
+
 // Two limits that overlap, but not perfectly: the norm of that order, a power of two.
 double slower_of(double first, double second, int order = 4) {
   for (int power = 1; power < order; power *= 2) {
@@ -82,11 +87,8 @@ int64_t decode_rows(const Problem& problem) {
 }
 
 int32_t decode_row_tiles(const Problem& problem) {
-  // A packed batch that is not a whole number of tokens for each sequence has mostly one.
-  const bool mixed =
-      problem.queries.packed() && problem.queries.rows % max_of(problem.batch, 1) != 0;
   return static_cast<int32_t>(
-      ceil_div<int64_t>(mixed ? problem.group : decode_rows(problem), decode::kRows));
+      ceil_div<int64_t>(is_mixed(problem) ? problem.group : decode_rows(problem), decode::kRows));
 }
 
 TileShape TileShape::of(const Kernel& kernel, int32_t packed_heads) {
@@ -254,9 +256,9 @@ double CostModel::decode(const Choice& choice) const {
   const double steps = max_of(1, ceil_div(keys, decode::block_keys(kernel.spec)));
   const double row_tiles = decode_row_tiles(problem_);
   // A mixed batch's prefills go 16 rows at a time, and tend to have more keys than the rest.
-  const double prefill = max_of(
-      0.0, 1.0 * problem_.queries.entries * problem_.queries.rows * problem_.group / decode::kRows -
-               problem_.batch * row_tiles);
+  const double further = problem_.queries.rows - problem_.batch;  // tokens, past one a sequence
+  const double prefill =
+      is_mixed(problem_) ? max_of(0.0, further * problem_.group / decode::kRows) : 0;
   const double segments = (problem_.batch * row_tiles + 4 * prefill) * problem_.kv_heads;
   const double slots = slots_of(kernel);
   double time = constant(kDecodeLaunch);
