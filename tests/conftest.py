@@ -41,6 +41,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if not targets.has_gpu_code():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the examples and the docs would choose a GPU
+    os.environ["ONEFLASH_OWN_KERNELS"] = "1"  # on a chip where torch's are faster too
     config.targets = targets.present()
     unknown = set(config.getoption("target")) - {"host", *(each.name for each in config.targets)}
     if unknown:

@@ -22,6 +22,7 @@ Findings = dict[str, Any]
 
 _TOLERANCE = 5e-3  # float16 results of size 1 to 3
 _HANDED_OVER = "flash-attn's functions are handed to torch's attention"
+_PLAIN_HANDED_OVER = "flash-attn's functions and activate('sdpa') hand plain calls to torch"
 _DISTRIBUTIONS = {
     "flash_attn": "flash-attn",
     "flash_attn_2_cuda": "flash-attn",
@@ -95,19 +96,23 @@ def _examine_jax() -> Findings:
     return {"checks": {name: _try(attend, each) for name, each in devices.items()}, "error": None}
 
 
-def _handovers() -> list[str]:
-    """For each of torch's devices on which flash-attn's names use torch's attention, the reason."""
+def _handovers() -> Findings:
+    """For each of torch's devices on which all calls or the plain ones go to torch, the reason."""
     try:
         import torch
 
-        from oneflash._torch import handover
+        from oneflash._torch.handover import device_reason, faster
     except Exception:  # no torch, or one that other findings speak of
-        return []
+        return {"handed_to_torch": [], "faster_in_torch": []}
     devices = [torch.device("cpu")]
     for kind in ("cuda", "xpu", "mps"):
         module = getattr(torch, kind)
         devices += [torch.device(kind, index) for index in range(module.device_count())]
-    return list(filter(None, map(handover.device_reason, devices)))
+    served = [device for device in devices if not device_reason(device)]
+    return {
+        "handed_to_torch": list(filter(None, map(device_reason, devices))),
+        "faster_in_torch": list(filter(None, map(faster.explain, served))),
+    }
 
 
 def _owner(module: str) -> Findings:
@@ -151,6 +156,7 @@ def _advice(found: Findings) -> Iterator[tuple[bool, str]]:
     if forced := found["environment"].get("ONEFLASH_BACKEND"):
         yield False, f"ONEFLASH_BACKEND={forced} makes every other back end's calls fail: unset it."
     yield from ((False, f"{_HANDED_OVER}: {why}.") for why in found["handed_to_torch"])
+    yield from ((False, f"{_PLAIN_HANDED_OVER}: {why}.") for why in found["faster_in_torch"])
     torch_version = found["versions"]["torch"]
     if torch_version and [int(part) for part in torch_version.split(".")[:2]] < [2, 4]:
         yield True, f"torch is {torch_version}, but oneflash needs 2.4 or later: upgrade it."
@@ -199,7 +205,7 @@ def examine() -> Findings:
         "cuda": build["cuda"],
         "devices": devices,
         "jax": _examine_jax(),
-        "handed_to_torch": _handovers(),
+        **_handovers(),
         "aliases": _switch.state(),
         "names": {
             **{module: _owner(module) for module in _DISTRIBUTIONS},

@@ -242,6 +242,6 @@ def test_which_devices_are_handed_over(monkeypatch):
     assert reason("cpu") is reason("meta") is reason("cuda:0") is None
     assert "cuda:1, GTX 980: it is sm_52" in reason("cuda:1")
     assert all(name in reason(name) for name in ("xpu:0", "mps:0"))
-    assert _doctor._handovers() == [reason("cuda:1")]
+    assert _doctor._handovers()["handed_to_torch"] == [reason("cuda:1")]
     monkeypatch.setattr(torch.version, "hip", "7.0")
     assert "ROCm" in reason("cuda:0")

@@ -17,6 +17,7 @@ from oneflash._merge import merge_rows
 from oneflash._options import Options, integer, make_options, real
 from oneflash._torch import dispatch, handover, operators
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.handover import faster
 
 Call = tuple[Options, Arrays]
 
@@ -160,6 +161,8 @@ def attend(call: Call, want_lse: bool, why: str | None, is_cache: bool = False) 
     try:
         arrays = dispatch.autocast(arrays, is_cache)
         found: Sequence[Tensor]
+        if why is None and not (want_lse or is_cache):
+            why = faster.reason_for_call(options, arrays)
         if why is None:
             found = dispatch.attend(options, arrays, want_lse)
         else:

@@ -1,4 +1,7 @@
-"""Serves flash-attn's functions with torch's own kernels, on a device that oneflash does not."""
+"""Serves flash-attn's functions with torch's own kernels, on a device that oneflash does not serve.
+
+`faster` has the calls that come here although it does.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +60,7 @@ device_reason._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def reason(q: Any, is_module: bool = False) -> str | None:
-    """Why a call of flash-attn's public functions or modules goes to torch. This alone decides."""
+    """Why all such calls of flash-attn's public functions or modules go to torch."""
     if not isinstance(q, Tensor):
         return None
     if is_module and q.dtype == torch.float64:  # upstream's modules have a path in plain torch

@@ -21,7 +21,7 @@ from oneflash._errors import ARGUMENT_ERRORS
 from oneflash._fields import Options
 from oneflash._options import make_options
 from oneflash._torch.direct import find_untraced_pass
-from oneflash._torch.handover import device_reason
+from oneflash._torch.handover import device_reason, faster
 from oneflash._torch.overrides import Overrides
 from oneflash._torch.sdpa.imitation import Kernel, gradient_order, out_order, strides_in
 from oneflash._torch.sdpa.shapes import MAX_HEAD_DIM
@@ -195,13 +195,16 @@ def _backward(family: Family, named: dict[str, Any]) -> Any:
     return results and (*results, *[None] * (family.kernel == Kernel.EFFICIENT))
 
 
-def _kernel(operator: Any, direction: str, serve: Callable[[dict[str, Any]], Any]) -> Any:
+def _kernel(operator: Any, family: Family, direction: str) -> Any:
+    serve = _forward if direction == "forward" else _backward
     names = [argument.name for argument in operator._schema.arguments]
 
     def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
-        reason = f"oneflash does not take this call of {operator}"
+        named = {**dict(zip(names, args)), **kwargs}
+        why = faster.reason_for_backend(family.kernel, named["query"])
+        reason = why or f"oneflash does not take this call of {operator}"
         try:
-            if (results := serve({**dict(zip(names, args)), **kwargs})) is not None:
+            if not why and (results := serve(family, named)) is not None:
                 return results
         except ARGUMENT_ERRORS as refusal:
             reason = str(refusal)
@@ -221,12 +224,12 @@ def install(families: Iterable[Family], owner: str) -> None:
     for family in families:
         if family not in _overrides:
             library = Overrides()
-            for direction, serve in (("forward", _forward), ("backward", _backward)):
+            for direction in ("forward", "backward"):
                 name = getattr(family, direction)
                 if not (name and hasattr(torch.ops.aten, name)):
                     continue
                 operator = getattr(torch.ops.aten, name).default
-                kernel = _kernel(operator, direction, functools.partial(serve, family))
+                kernel = _kernel(operator, family, direction)
                 library.add(name, kernel, _KEY.name, with_keyset=True)
             _overrides[family] = library, set()
         _overrides[family][1].add(owner)

@@ -30,7 +30,7 @@ from oneflash._options import make_options
 from oneflash._torch import dispatch
 from oneflash._torch.arrays import are_plain
 from oneflash._torch.derivatives import has_tangent
-from oneflash._torch.handover import device_reason, read_switch
+from oneflash._torch.handover import device_reason, faster, read_switch
 from oneflash._torch.memo import Memo
 from oneflash._torch.sdpa import imitation
 from oneflash._torch.sdpa.imitation import HEADS_FIRST, ROWS_FIRST, Kernel, Order
@@ -171,6 +171,12 @@ def _prepare(
         kernel = _torchs_kernel(tensors, settings)
     if settings.strict and kernel == Kernel.NONE:
         return "none of torch's kernels takes the call", {}
+    if (
+        settings.strict
+        and not transformed
+        and (why := faster.reason_for_backend(kernel, tensors[0]))
+    ):
+        return why, {}
     options = settings.options("bhsd")
     folding = Folding.of(tensors, settings.enable_gqa, kernel > Kernel.MATH)
     # A transform's tensors do not say whether an outer one differentiates them.
@@ -289,6 +295,8 @@ def serve_traced(tensors: Sequence[Tensor], settings: Settings) -> Outcome:
         return "a tensor is nested, or of a subclass"
     if reason := _objection(tensors, settings):
         return reason
+    if settings.strict and (why := faster.explain(tensors[0].device, tensors[0].dtype)):
+        return why  # `fused` takes back what it should, once it has torch's choice and real sizes
     if any(isinstance(tensor, _STAND_INS) for tensor in tensors):
         order = _torchs_fake_order(tensors, settings)
     else:

@@ -24,6 +24,7 @@ from oneflash._torch.arrays import require_strided
 from oneflash._torch.derivatives import is_transformed
 from oneflash._torch.dropin import maybe_contiguous, round_multiple  # noqa: F401
 from oneflash._torch.earlier_releases import Applies, also_takes, with_gradients, with_inputs
+from oneflash._torch.handover import faster
 from oneflash._torch.sharding import is_dtensor
 
 _NAMES = {
@@ -313,6 +314,8 @@ def _attend(
     why = handover.reason(q)
     try:
         is_seen = not why and (direct.is_traced() or type(q) not in (Tensor, torch.nn.Parameter))
+        if is_seen and not packing and isinstance(q, Tensor):  # upstream's operator is always ours
+            is_seen = not faster.explain(q.device, q.dtype)
         if is_seen and not (is_transformed() or is_dtensor(q)):  # which only our operator knows
             settings = dropout_p, softmax_scale, causal, window_size, softcap, deterministic
             found = _as_operator(
