@@ -54,6 +54,32 @@ def test_bench_writes_a_table_json_and_a_chart(bench, tmp_path, capsys):
     assert label in ElementTree.parse(chart).getroot().itertext()
 
 
+def test_a_report_has_results_ratios_and_plans_but_nothing_personal(bench, tmp_path, monkeypatch):
+    right = oneflash.attention
+
+    def attention(q, *arguments, **options):
+        if q.shape[1] == 30:
+            raise OSError(r"cannot open C:\Users\Some One\lib.dll")
+        return right(q, *arguments, **options)
+
+    monkeypatch.setattr(oneflash, "attention", attention)
+    monkeypatch.chdir(tmp_path)
+    words = "--shape", TINY, "--shape", "keys=30,heads=1", "--passes=forward", "--report"
+    assert bench(*words) == 1
+    text = (tmp_path / "oneflash-report.json").read_text()
+    sound, failed = json.loads(text)["rows"]
+    assert sound["result"] == "ok"
+    assert sound["ratios"]["torch"] > 0
+    assert sound["plans"][0].startswith("forward on cpu")
+    assert (failed["result"], failed["reason"]) == ("failed", "cannot open (a path)")
+    assert "/" not in text
+    assert len(text) < 2000
+    assert bench(*words) == 2
+    with pytest.raises(SystemExit, match="2"):
+        bench("--report", "grid")
+    assert (tmp_path / "oneflash-report.json").read_text() == text
+
+
 def test_programs_race_beside_torch(bench, tmp_path):
     pytest.importorskip("transformers")
     only = ["time, forward", "batch 8, padded, over", "training", "BERT", "50257", "residual"]
@@ -84,6 +110,8 @@ def test_bench_times_no_wrong_result_and_carries_on(bench, monkeypatch, capsys, 
     "words,message",
     [
         (["grids"], "a group is 'grids', but must be among: grid"),
+        (["--report", "--variant=x"], "takes neither --variant"),
+        (["--report=x.json", "--json=x.json"], "--json and --report are both"),
         (["--shape", "keys=-4"], "--shape has 'keys=-4'"),
         (["--shape", "heads=6,kv_heads=4"], "kv_heads=4, but that must divide 6"),
         (["--shape", "keys=1000000000,heads=60000"], "whose inputs take 4.61e+07 GB"),
@@ -111,6 +139,15 @@ def test_a_peer_that_cannot_run_a_row_is_not_called_wrong(bench, tmp_path, peer,
     stored = tmp_path / "run.json"
     assert bench("--shape", f"{TINY},{shape}", "--peers", peer, "--json", stored) == 0
     assert json.loads(stored.read_text())["results"][0]["entries"][peer]["status"] == "n/a"
+
+
+def test_the_efficient_kernel_gets_a_groups_heads_as_rows():
+    work = Workload(
+        rows.parse_shape("batch=2,keys=50,heads=6,kv_heads=2,decode", ()), torch.device("cpu")
+    )
+    inputs = [x.transpose(1, 2) for x in (work.q, work.k, work.v)]
+    found = contestants.PEERS["efficient"].prepare(work).attend(*inputs, None)
+    torch.testing.assert_close(found, oneflash.attention(*inputs, layout="bhsd"), atol=0.02, rtol=0)
 
 
 def shrunk(row):

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from oneflash._bench import rows, sweep
 
+REPORT = "oneflash-report.json"
+
 
 def _names(text: str) -> list[str]:
     return list(dict.fromkeys(text.split(",")))
@@ -35,6 +37,12 @@ def _output(text: str) -> Path:
 def _image(text: str) -> Path:
     if Path(text).suffix.lower() not in (".svg", ".png", ".pdf"):
         raise argparse.ArgumentTypeError(f"is {text!r}, but must end in .svg, .png or .pdf")
+    return _output(text)
+
+
+def _report(text: str) -> Path:
+    if Path(text).suffix.lower() != ".json":
+        raise argparse.ArgumentTypeError(f"is {text!r}, but must end in .json")
     return _output(text)
 
 
@@ -86,3 +94,11 @@ def add_to(bench: argparse.ArgumentParser) -> None:
     add("--sustained", action="store_true", help="do not pause between turns")
     add("--json", type=_output, metavar="FILE", help="write the results")
     add("--chart", type=_image, metavar="FILE", help="draw the results (needs matplotlib)")
+    add(
+        "--report",
+        type=_report,
+        nargs="?",
+        const=REPORT,
+        metavar="FILE",
+        help=f"write a small file to attach to a report of a chip (default: {REPORT})",
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -16,7 +17,17 @@ import torch
 
 import oneflash
 from oneflash import _abi
-from oneflash._bench import contestants, programs, report, rows, sweep, timing, upstream
+from oneflash._bench import (
+    chip_report,
+    contestants,
+    programs,
+    report,
+    rows,
+    sweep,
+    timing,
+    upstream,
+)
+from oneflash._bench.arguments import REPORT
 from oneflash._bench.contestants import PEERS, Contestant
 from oneflash._bench.graphs import one_stream
 from oneflash._bench.programs.program import Program
@@ -73,7 +84,8 @@ def _select_rows(
     known = rows.groups(torch.get_num_threads())
     known.update(sweep=_draw_sweep(arguments), programs=[])
     _require_known("a group", arguments.groups, known)
-    default = ["grid", "model", "decode"] if on_gpu else ["small"]
+    for_gpu = ["chip"] if arguments.report else ["grid", "model", "decode"]
+    default = for_gpu if on_gpu else ["small"]
     chosen = {
         name: known[name] for name in arguments.groups or ([] if arguments.shape else default)
     }
@@ -138,8 +150,21 @@ def _start_run(timer: timing.Timer, ours: Sequence[Contestant]) -> Run:
     }
 
 
-def _save(run: Run, path: Path | None, finished: bool = False) -> None:
-    if path is not None:
+def _require_sound_outputs(arguments: argparse.Namespace) -> None:
+    paths = [(f"--{name}", getattr(arguments, name)) for name in ("json", "chart", "report")]
+    for (one, path), (other, same) in itertools.combinations(paths, 2):
+        if path and same and path.resolve() == same.resolve():
+            raise ValueError(f"{one} and {other} are both {str(path)!r}, but must differ")
+    if arguments.report and (arguments.variant or "programs" in arguments.groups):
+        raise ValueError("--report is given, but takes neither --variant nor the group programs")
+    if arguments.report == Path(REPORT) and arguments.report.exists():
+        raise ValueError(f"--report is {REPORT!r}, but that exists: move it, or name another file")
+
+
+def _save(run: Run, arguments: argparse.Namespace, finished: bool = False) -> None:
+    if arguments.report:
+        chip_report.write(run, arguments.report)
+    if path := arguments.json:
         # Summarising and indenting after each row would slow a sweep.
         whole = {**run, "summary": report.summarise(run)} if finished else run
         path.write_text(json.dumps(whole, indent=1 if finished else None) + "\n", encoding="utf-8")
@@ -179,7 +204,7 @@ def _race_group(
         except (RuntimeError, MemoryError, ValueError) as error:
             run["failed_rows"] = [*run.get("failed_rows", []), row.name]
             print(f"{row.name}: failed: {str(error).strip().splitlines()[0]}", flush=True)
-        _save(run, arguments.json)  # a run that is cut short keeps what it has
+        _save(run, arguments)  # a run that is cut short keeps what it has
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -188,13 +213,12 @@ def main(arguments: argparse.Namespace) -> int:
         raise ValueError("--device is 'cuda', but torch finds no GPU; `oneflash doctor` says why")
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
+    _require_sound_outputs(arguments)
     jobs = _select_programs(arguments, device)
     selected = _select_rows(arguments, device.type == "cuda", bool(jobs))
     ours = [contestants.variant(text) for text in arguments.variant or ["oneflash"]]
     if len({contestant.name for contestant in ours}) < len(ours):
         raise ValueError(f"--variant is {arguments.variant}, but the names must differ")
-    if arguments.json and arguments.chart and arguments.json.resolve() == arguments.chart.resolve():
-        raise ValueError(f"--json and --chart are both {str(arguments.json)!r}, but must differ")
     if arguments.chart:
         from oneflash._bench import chart
 
@@ -217,7 +241,9 @@ def main(arguments: argparse.Namespace) -> int:
     for result in programs.race(jobs, _timer(device, arguments, "programs")):
         run.setdefault("programs", []).append(result)
         print(programs.line(result), flush=True)
-    _save(run, arguments.json, finished=True)
+    _save(run, arguments, finished=True)
+    if arguments.report:
+        print(f"Wrote {arguments.report}.")
     if arguments.chart:
         chart.draw(run, arguments.chart)
     statuses = {

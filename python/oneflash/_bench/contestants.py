@@ -118,6 +118,20 @@ def _sdpa(work: Workload, function: Any = scaled_dot_product_attention) -> Heads
     )
 
 
+def _efficient(work: Workload) -> HeadsFirst:
+    """It takes no grouped heads. One token's can be its rows, which also shares their keys."""
+    row = work.row
+    if row.heads == row.kv_heads or row.queries > 1 or row.feature:
+        return _sdpa(work)
+    _sdpa(work)  # for its refusals
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+        rows = q.view(len(q), row.kv_heads, -1, row.dim)
+        return scaled_dot_product_attention(rows, k, v).reshape(*q.shape[:3], row.value_dim)
+
+    return HeadsFirst(attend)
+
+
 def _our_sdpa(work: Workload) -> HeadsFirst:
     _require_option(work)
     return _sdpa(work, oneflash.scaled_dot_product_attention)
@@ -253,7 +267,7 @@ PEERS = {
     for peer in (
         Contestant("cudnn", _sdpa, _only(SDPBackend.CUDNN_ATTENTION)),
         Contestant("flash", _flash, _only(SDPBackend.FLASH_ATTENTION)),
-        Contestant("efficient", _sdpa, _only(SDPBackend.EFFICIENT_ATTENTION)),
+        Contestant("efficient", _efficient, _only(SDPBackend.EFFICIENT_ATTENTION)),
         Contestant("torch", _sdpa),
         Contestant("fa3", _fa3),
         Contestant("fa4", _fa4),

@@ -163,6 +163,22 @@ def _serving() -> Iterator[Row]:
     yield Row("latent", 64, 8192, 16, 576, kv_heads=1, value_dim=512, decode=True, latent=True)
 
 
+def _chip() -> Iterator[Row]:
+    """Small enough for 4 GB, and in a type that the peers take on any chip."""
+    usual: dict[str, Any] = {"dtype": "fp16", "peers": FUSED_PEERS}
+    for dim, causal in itertools.product((64, 128, 256), (False, True)):
+        yield Row(f"d{dim} {_mask(causal)} 2048", 2, 2048, 1024 // dim, dim, causal=causal, **usual)
+    for dtype in ("bf16", "fp32"):
+        yield Row(f"{dtype} causal", 2, 2048, 8, dtype=dtype, causal=True, peers=FUSED_PEERS)
+    yield Row("encoder 197", 32, 197, 12, 64, **usual)
+    llm: dict[str, Any] = {**usual, "heads": 32, "kv_heads": 8}
+    yield Row("packed", lengths=(2000, 900, 512, 300, 150, 37), causal=True, **llm)
+    yield Row("128 queries on 8k keys", 1, 8192, queries=128, causal=True, passes=FORWARD, **llm)
+    for batch, keys in ((1, 4096), (1, 32768), (8, 4096)):
+        yield Row(f"decode {batch} x {keys}", batch, keys, decode=True, **llm)
+    yield Row("decode 8 x 4096, pages of 256", 8, 4096, decode=True, page=256, **llm)
+
+
 def _hard_serving() -> Iterator[Row]:
     llm: dict[str, Any] = {"heads": 32, "kv_heads": 8, "causal": True, "passes": FORWARD}
     yield Row("17 queries on 32k keys", 1, 32768, **llm, queries=17)
@@ -239,6 +255,7 @@ def groups(threads: int) -> dict[str, list[Row]]:
         "decode": _decode(),
         "serving": _serving(),
         "hard": _hard(),
+        "chip": _chip(),
         "host": _host(),
         "small": _cpu(threads, (1024,), (64, 128)),
         "cpu": _cpu(threads, (512, 2048, 8192), (32, 64, 128)),
