@@ -51,7 +51,7 @@ PLATFORMS = (LINUX, ARM, WINDOWS)
 
 # Kept apart from cmake/architectures.cmake, which it checks.
 ARCHITECTURES = {
-    "61": "Pascal: GTX 10 series, P4, P40",
+    "60": "Pascal: GTX 10 series, P4, P40, P100",
     "70": "Volta: V100",
     "75": "Turing: T4, RTX 20 series",
     "80": "Ampere and Ada: A100, L4, RTX 30 and 40 series",

@@ -62,6 +62,7 @@ CUDA = Tool(
         f"cuda-nvcc-dev_linux-64={NVCC_VERSION}",
         "cuda-cudart-dev_linux-64=12.9.79",
         "cuda-cuobjdump=12.9.82",
+        "cuda-nvdisasm=12.9.88",
     ),
 )
 ZIG = Tool("zig", "bin/zig", (f"zig={ZIG_VERSION}",))

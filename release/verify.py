@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from release import artifacts, inventory, tools
+from release import artifacts, gpu_code, inventory, tools
 from release.binaries import Linkage, read_linkage
 from release.fatbins import Fatbins
 from release.platforms import ARCHITECTURES, PLATFORMS, Platform
@@ -46,13 +46,6 @@ def linkage_faults(found: Linkage, platform: Platform, api: set[str]) -> Iterato
             yield f"needs {version}"
 
 
-def _listed_architectures(fatbin: Path) -> set[str]:
-    cuobjdump = tools.CUDA.prefix() / "bin/cuobjdump"
-    listing = run(cuobjdump, "--list-elf", "--list-ptx", fatbin)
-    found = re.findall(r"\.sm_(\d+)a?\.(cubin|ptx)$", listing, re.MULTILINE)
-    return {number + "-ptx" * (kind == "ptx") for number, kind in found}
-
-
 def fatbin_faults(fatbins: Fatbins) -> Iterator[str]:
     if not tools.NVCC_VERSION.startswith(f"{fatbins.nvcc}."):
         yield f"the GPU code is from nvcc {fatbins.nvcc}, but must be from {tools.NVCC_VERSION}"
@@ -62,7 +55,7 @@ def fatbin_faults(fatbins: Fatbins) -> Iterator[str]:
     for kernel, planned in fatbins.kernels.items():
         # A kernel that uses nothing of Hopper's own has plain sm_90 code.
         wanted = {architecture.removesuffix("a") for architecture in planned}
-        for architecture in sorted(wanted - _listed_architectures(fatbins.path(kernel))):
+        for architecture in sorted(wanted - gpu_code.architectures(fatbins.path(kernel))):
             yield f"{kernel}.fatbin lacks architecture {architecture}"
 
 
@@ -129,7 +122,11 @@ def _refuse(faults: list[str]) -> None:
 
 
 def verify_fatbins(fatbins: Fatbins) -> None:
-    _refuse(list(fatbin_faults(fatbins)))
+    faults = list(fatbin_faults(fatbins))
+    for path in map(fatbins.path, fatbins.kernels):
+        found = *gpu_code.compression_faults(path), *gpu_code.cache_hint_faults(path)
+        faults += [f"{path.name} {fault}" for fault in found]
+    _refuse(faults)
 
 
 def verify_files(dist: Path, tree: Path, fatbins: Fatbins) -> None:

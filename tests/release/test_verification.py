@@ -2,11 +2,12 @@
 
 import dataclasses
 import platform
+import shutil
 import zipfile
 
 import pytest
 
-from release import verify
+from release import gpu_code, verify
 from release.binaries import Linkage, read_linkage
 from release.fatbins import Fatbins
 from release.platforms import ARCHITECTURES, ARM, LINUX, WINDOWS
@@ -54,7 +55,7 @@ def test_only_the_systems_own_libraries_may_be_linked(library):
 
 def test_missing_gpu_code(tmp_path, monkeypatch):
     inside = {architecture.removesuffix("a") for architecture in ARCHITECTURES}
-    monkeypatch.setattr(verify, "_listed_architectures", lambda fatbin: inside)
+    monkeypatch.setattr(gpu_code, "architectures", lambda fatbin: inside)
     fatbins = Fatbins(tmp_path, "12.9", [*ARCHITECTURES], "", {"copy": [*ARCHITECTURES]})
     assert not list(verify.fatbin_faults(fatbins))
     inside.remove("80-ptx")
@@ -63,12 +64,39 @@ def test_missing_gpu_code(tmp_path, monkeypatch):
     )
     assert list(verify.fatbin_faults(without_pascal)) == [
         "the GPU code is from nvcc 13.0, but must be from 12.9.86",
-        "no kernel is compiled for architecture 61",
+        "no kernel is compiled for architecture 60",
         "copy.fatbin lacks architecture 80-ptx",
     ]
     fatbins.path("copy").write_bytes(b"code")
     assert not list(verify.embedding_faults(b"some code here", fatbins))
     assert list(verify.embedding_faults(b"some cod", fatbins)) == ["lacks the kernel copy"]
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize(("mode", "count"), [("speed", 0), ("size", 2), ("none", 2)])
+def test_only_lz4_may_compress(tmp_path, mode, count):
+    if "--compress-mode" not in run("nvcc", "--help"):
+        pytest.skip("this nvcc has only LZ4")
+    (tmp_path / "code.cu").write_text("__global__ void fill(int* x) { *x = 1; }")
+    flags = "-gencode=arch=compute_80,code=[sm_80,compute_80]", f"--compress-mode={mode}"
+    forced = ("-Xfatbin", "-compress-all") * (mode != "none")
+    run("nvcc", "-fatbin", *flags, *forced, "code.cu", cwd=tmp_path)
+    assert (
+        list(gpu_code.compression_faults(tmp_path / "code.fatbin"))
+        == ["has code for sm_80 that is not compressed with LZ4"] * count
+    )
+
+
+def test_a_miscompiled_cache_hint(tmp_path, monkeypatch):
+    dumps = {"--dump-ptx": "", "--dump-sass": "LDGSTS.E.128 [R5], desc[UR16][R4.64] ;\n"}
+    monkeypatch.setattr(gpu_code, "_cuobjdump", lambda option, fatbin: dumps[option])
+    assert not list(gpu_code.cache_hint_faults(tmp_path / "decode.fatbin"))
+    dumps["--dump-ptx"] += "createpolicy.fractional.L2::evict_first.b64 %rd1, 1.0;"
+    dumps["--dump-sass"] += "LDGSTS.E.128 [R5], desc[UR1][R4.64] ;\n"
+    assert list(gpu_code.cache_hint_faults(tmp_path / "decode.fatbin")) == [
+        "has a cache policy in its PTX, which a driver may miscompile",
+        "has a miscompiled copy: LDGSTS.E.128 [R5], desc[UR1][R4.64]",
+    ]
 
 
 def test_faults_in_a_wheel(tmp_path):

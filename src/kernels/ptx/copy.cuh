@@ -21,9 +21,11 @@ OF_DEVICE void copy_async(uint32_t destination, const void* source, bool present
 
 // The same for bytes that will not be read again, and so should be the first to leave L2.
 // With `kWholeLine`, L2 fetches all the 128 bytes round them.
+// ptxas has miscompiled this hint. A release checks its machine code for that, but cannot check
+// what a driver makes of the PTX, so sm_80, whose PTX that is, goes without.
 template <bool kWholeLine>
 OF_DEVICE void copy_async_once(uint32_t destination, const void* source, bool present) {
-  if constexpr (kArchitecture >= 80) {
+  if constexpr (kArchitecture > 80) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     if constexpr (kWholeLine) {
