@@ -18,7 +18,7 @@ elseif(ONEFLASH_NVCC AND NOT ONEFLASH_CUDA_ARCHITECTURES STREQUAL "none")
 
   if(ONEFLASH_CUDA_ARCHITECTURES MATCHES "^(all|release)$")
     # Machine code also runs on later chips of its major version, and PTX on all later chips.
-    set(wanted 61 70 75 80 90a 100 120 80-ptx)
+    set(wanted 60 70 75 80 90a 100 120 80-ptx)
     # Jetson Orin. A release has one set of fatbins for every platform.
     if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64"
        OR ONEFLASH_CUDA_ARCHITECTURES STREQUAL "release")

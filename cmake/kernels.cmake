@@ -155,7 +155,7 @@ endfunction()
 # For tests that stand in for the driver: writes table.cpp with every kernel, for the architectures of
 # a release. A kernel's image is the text of `image`, with its name in place of <name>.
 function(oneflash_write_stand_in_table image)
-  set(ONEFLASH_ARCHITECTURES 61 70 75 80 90a 100 120 80-ptx)
+  set(ONEFLASH_ARCHITECTURES 60 70 75 80 90a 100 120 80-ptx)
   set(ONEFLASH_NVCC_VERSION emulated)
   oneflash_architecture_initialiser("${ONEFLASH_ARCHITECTURES}" ALL_TARGETS)
   get_property(DECLARATIONS GLOBAL PROPERTY ONEFLASH_DECLARATIONS)

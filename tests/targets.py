@@ -42,8 +42,13 @@ class Target:
     def may_refuse(self):
         return self.backend not in ("", "cpu")
 
+    @property
+    def architecture(self):
+        """80 for sm_80, and 0 for the CPU."""
+        return 0 if self.backend == "cpu" else int((self.chip or _devices()[0]["architecture"])[3:])
+
     def has_ampere_instructions(self):
-        return (self.chip or _devices()[0]["architecture"]) != "sm_75"
+        return self.architecture >= 80
 
     def activate(self, monkeypatch):
         if self.backend:
@@ -145,8 +150,8 @@ def has_gpu_code():
 def _gpu_backends():
     if not torch.cuda.is_available() or not has_gpu_code():
         return []
-    capability = torch.cuda.get_device_capability()
-    return ["simt"] + ["mma"] * (capability >= (7, 5)) + ["sm90"] * (capability == (9, 0))
+    architecture = int(_devices()[0]["architecture"][3:])  # which follows ONEFLASH_POSE_AS
+    return ["simt"] + ["mma"] * (architecture >= 75) + ["sm90"] * (architecture == 90)
 
 
 def emulated(backend, chip):

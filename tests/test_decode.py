@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from checks import BF16, CAUSAL, FP16, assert_same_bits, cases, check_cache
+from checks import BF16, CAUSAL, FP16, FP32, assert_same_bits, cases, check_cache
 from inputs import FORMS, make_cache, new_keys, view_of
 from plans import candidate, check_plans, launches, plans_of
 
@@ -19,7 +19,8 @@ def check_decode(target, *arguments, **options):
 
 
 def has_decode(target):
-    return target.backend in ("", "mma") and target.has_ampere_instructions()
+    """Without tensor cores it is built only for the chips before Ampere."""
+    return target.backend in ("", "mma") or (target.backend == "simt" and target.architecture < 80)
 
 
 @cases("kv_heads,dim", [(1, 128), (2, 64), (3, 72), (8, 64)])
@@ -40,6 +41,17 @@ def test_ragged_batches(target, seed):
     options.update(new_keys(target, batch, queries, 1, 64, dtype=dtype))
     q = target.randn(batch, queries, group, 64, dtype=dtype)
     check_decode(target, q, *cache, causal=True, window=draw.choice([None, (300, 0)]), **options)
+
+
+@cases("dtype", [FP16, BF16, FP32])
+@cases("dim,value_dim", [(64, 64), (128, 72), (200, 256)])
+@cases("rows", [1, 4, 5, 11, 16, 19])
+def test_any_count_of_rows(target, rows, dim, value_dim, dtype):
+    if dtype == FP32 and target.architecture >= 80:
+        pytest.skip("tensor cores leave float32 to the tiled kernels")
+    q, k, v = target.qkv(2, 1, 420, rows, 1, dim, value_dim, dtype)
+    k[:, 300:] *= 4  # so that the running max is raised
+    check_decode(target, q, k, v, target.ints([420, 77]))
 
 
 @cases("dim", [64, 128])
@@ -67,7 +79,7 @@ def test_masks_and_biases(target, name, shape, causal):
 def test_keys_that_a_mask_hides_are_not_read(target):
     if not has_decode(target):
         pytest.skip("other kernels read whole blocks")
-    q, k, v = target.qkv(2, 1, 900, 4, 2, 128)
+    q, k, v = target.qkv(2, 1, 900, 4, 2, 128, dtype=FP16)
     mask = torch.zeros(2, 1, 1, 900, dtype=torch.bool, device=target.device)
     mask[0, ..., :77] = mask[1, ..., 500:] = True
     hidden = ~mask.view(2, 900, 1, 1)

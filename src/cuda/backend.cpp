@@ -63,7 +63,7 @@ Device& usable_device(const oneflash_device& device) {
   fail(ONEFLASH_UNSUPPORTED, gpu.chip().name(), " is sm_", gpu.chip().architecture(),
        " (driver for CUDA ", version / 1000, ".", version % 1000 / 10,
        "), but this build of oneflash has code for ", joined_targets(""),
-       " only. oneflash needs sm_61 or later and driver 525 or later; for such "
+       " only. oneflash needs sm_60 or later and driver 525 or later; for such "
        "a GPU, install a release wheel or rebuild with ONEFLASH_CUDA_ARCHITECTURES=native");
 }
 

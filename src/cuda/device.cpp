@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "core/error.h"
+#include "plan/pose.h"
 
 namespace oneflash::cuda {
 namespace {
@@ -19,26 +20,6 @@ std::deque<Device>& all_devices() {
     return found.release();
   }();
   return devices;
-}
-
-struct Pose {
-  int architecture;
-  int shared_bytes;
-};
-
-// For testing, ONEFLASH_POSE_AS makes a GPU choose kernels as an older one would.
-Pose posed(const Pose& real) {
-  const char* wanted = std::getenv("ONEFLASH_POSE_AS");
-  if (wanted == nullptr || *wanted == '\0') return real;
-  constexpr Pose kPoses[] = {
-      {61, 48 << 10}, {70, 96 << 10}, {75, 64 << 10}, {80, 163 << 10}, {86, 99 << 10}};
-  for (const Pose& pose : kPoses) {
-    if (std::to_string(pose.architecture) != wanted) continue;
-    return {min_of(pose.architecture, real.architecture),
-            min_of(pose.shared_bytes, real.shared_bytes)};
-  }
-  fail(ONEFLASH_INVALID_ARGUMENT, "ONEFLASH_POSE_AS is '", wanted,
-       "', but must be 61, 70, 75, 80 or 86");
 }
 
 constexpr const char* kReadingProperties = "reading a device's properties";
@@ -57,13 +38,17 @@ plan::Chip read_chip(int handle) {
   };
   char name[256] = {};
   check(driver().cuDeviceGetName(name, sizeof name - 1, handle), kReadingProperties);
-  const Pose real{10 * attribute(kAttributeMajor) + attribute(kAttributeMinor),
-                  attribute(kAttributeSharedBytesOptIn)};
-  const Pose pose = posed(real);
-  return {{name, pose.architecture, attribute(kAttributeMultiprocessors), pose.shared_bytes,
-           attribute(kAttributeL2Bytes)},
-          plan::manifest().kernels,
-          real.architecture};
+  const plan::ChipProperties real{
+      name,
+      10 * attribute(kAttributeMajor) + attribute(kAttributeMinor),
+      attribute(kAttributeMultiprocessors),
+      attribute(kAttributeSharedBytesOptIn),
+      attribute(kAttributeL2Bytes),
+      {attribute(kAttributeMultiprocessorSharedBytes), attribute(kAttributeReservedSharedBytes),
+       attribute(kAttributeMultiprocessorThreads), attribute(kAttributeMultiprocessorBlocks)}};
+  const char* pose = std::getenv("ONEFLASH_POSE_AS");
+  if (pose == nullptr || *pose == '\0') return {real, plan::manifest().kernels};
+  return {plan::posed_as(pose, real), plan::manifest().kernels, real};
 }
 
 }  // namespace
@@ -87,13 +72,13 @@ LoadedKernel ContextKernels::load(const plan::Kernel& kernel) const {
   Function function = nullptr;
   check(api.cuModuleLoadData(&module, kernel.image), what.c_str());
   check(api.cuModuleGetFunction(&function, module, kernel.name), what.c_str());
-  check(api.cuFuncSetAttribute(function, kFunctionMaxDynamicShared, kernel.shared_bytes),
-        what.c_str());
+  const int shared_bytes = chip_.shared_bytes_to_launch(kernel);
+  check(api.cuFuncSetAttribute(function, kFunctionMaxDynamicShared, shared_bytes), what.c_str());
   // Only the driver knows which of the image's codes it took: even a new chip may get the PTX of
   // sm_80, which has no wait.
   int architecture = 0;
   check(api.cuFuncGetAttribute(&architecture, kFunctionPtxArchitecture, function), what.c_str());
-  return {function, architecture >= 90 && api.version >= kLeastDriverForPdl};
+  return {function, shared_bytes, architecture >= 90 && api.version >= kLeastDriverForPdl};
 }
 
 LoadedKernel ContextKernels::loaded(const plan::Kernel& kernel) {

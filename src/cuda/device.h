@@ -13,6 +13,7 @@ namespace oneflash::cuda {
 
 struct LoadedKernel {
   Function function;
+  int shared_bytes;
   bool supports_pdl;  // its code here can wait for earlier kernels itself, in a graph too
 };
 

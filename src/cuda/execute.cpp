@@ -31,7 +31,7 @@ void launch_kernel(const plan::Launch& launch, const LoadedKernel& loaded, void*
   LaunchAttribute attributes[2];
   LaunchConfig config{{static_cast<unsigned>(launch.blocks), 1, 1},
                       {static_cast<unsigned>(kernel.threads), 1, 1},
-                      static_cast<unsigned>(kernel.shared_bytes),
+                      static_cast<unsigned>(loaded.shared_bytes),
                       stream,
                       attributes};
   if (launch.dependency != plan::Dependency::kSerial && loaded.supports_pdl) {

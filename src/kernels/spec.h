@@ -31,6 +31,9 @@ struct KernelSpec {
   bool owns_dq = false;  // a fused backward whose tile holds all the keys, and so stores dq
   int slice = 0;         // the columns of a result that a thread block holds; 0 for all
 
+  // decode
+  bool fma = false;  // its GEMMs need no tensor cores
+
   // sm90
   int vdo_stages = 0;         // for V or dO, where not `stages`
   int resident_stages = 1;    // buffers for the operands that stay

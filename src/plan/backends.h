@@ -22,7 +22,7 @@ struct Backend {
   const char* name;
   const char* family;  // a kernel family that is present wherever the back end can run
   std::optional<Refusal> (*offer)(const CostModel& model, Contest& contest);
-  // New keys are in the cache already, and queries rotated, except for kDecodeBackend.
+  // New keys are in the cache already, and queries rotated, except for decode.
   void (*forward)(Builder& builder, const Problem& problem, const Choice& choice);
   // Writes every gradient but dsinks. Returns delta, which is 0 in rows of no sequence.
   Tensor (*backward)(Builder& builder, const Problem& problem, const Choice& choice);
@@ -33,7 +33,10 @@ inline std::optional<Refusal> unless_served(const Chip& chip, const Request& req
   return Refusal{nullptr, request};
 }
 
-extern const Backend kDecodeBackend;  // it has no backward, and appends by itself
+// These two have no backward, and append by themselves.
+extern const Backend kDecodeBackend;
+extern const Backend kSimtDecodeBackend;
+
 extern const Backend kSm90Backend;
 extern const Backend kMmaBackend;
 extern const Backend kSimtBackend;

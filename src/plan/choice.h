@@ -5,7 +5,7 @@
 
 namespace oneflash::plan {
 
-enum class Path { kDecode, kSm90, kMma, kSimt };
+enum class Path { kDecode, kSm90, kMma, kSimtDecode, kSimt };
 
 struct Choice {
   Path path;
@@ -22,6 +22,8 @@ struct Choice {
   // The backward.
   int32_t gqa_splits = 1;    // see plan/gqa_split.h
   bool makes_delta = false;  // in the kernel of dq
+
+  bool is_decode() const { return path == Path::kDecode || path == Path::kSimtDecode; }
 };
 
 }  // namespace oneflash::plan

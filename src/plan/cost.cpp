@@ -29,6 +29,11 @@ constexpr double kRaise = 1e-4;
 
 bool is_hopper(const Kernel& kernel) { return kernel.family.starts_with("sm90"); }
 
+Time time_of_gigaflop(const Kernel& kernel) {
+  if (is_hopper(kernel)) return kHopperGigaflop;
+  return kernel.family.starts_with("simt") ? kFmaGigaflop : kBlockwiseGigaflop;
+}
+
 // A packed batch that is not a whole number of tokens for each sequence has mostly one.
 bool is_mixed(const Problem& problem) {
   return problem.queries.packed() && problem.queries.rows % max_of(problem.batch, 1) != 0;
@@ -116,12 +121,15 @@ double CostModel::constant(int index) const {
 double CostModel::step_time(const Kernel& kernel) const {
   const KernelSpec& spec = kernel.spec;
   const bool is_decode = spec.rows == 0;
-  const double scores =
-      is_decode ? 1.0 * decode::kRows * decode::block_keys(spec) : 1.0 * spec.rows * spec.columns;
+  const int64_t rows =
+      spec.fma ? round_up<int64_t>(decode_rows(problem_), decode::kBandRows) : decode::kRows;
+  const double scores = is_decode ? min_of<double>(static_cast<double>(rows), decode::kRows) *
+                                        decode::block_keys(spec)
+                                  : 1.0 * spec.rows * spec.columns;
   const int row = chip_.times_row(kernel);
-  double time = row >= 0 ? constant(kFirstKernelTime + 2 * row)
-                         : constant(is_hopper(kernel) ? kHopperGigaflop : kBlockwiseGigaflop) *
-                               2e-9 * scores * gemm_columns(spec, problem_);
+  double time =
+      row >= 0 ? constant(kFirstKernelTime + 2 * row)
+               : constant(time_of_gigaflop(kernel)) * 2e-9 * scores * gemm_columns(spec, problem_);
   if (problem_.dropout.active() || !score_mods_of(problem_).empty()) {
     time += constant(kOptionsMegascore) * 1e-6 * scores;
   }
@@ -135,6 +143,7 @@ double CostModel::step_time(const Kernel& kernel) const {
 double CostModel::tile_time(const Kernel& kernel) const {
   const int row = chip_.times_row(kernel);
   if (row >= 0) return constant(kFirstKernelTime + 2 * row + 1);
+  if (kernel.spec.fma) return 2 * constant(kTile);  // as decode's other kernels with options
   return constant(kTile) * max_of(kernel.spec.rows, 32) / 128;
 }
 
@@ -142,7 +151,7 @@ int32_t CostModel::slots_of(const Kernel& kernel) const {
   constexpr int kRegisters = 65536;
   const int blocks =
       is_hopper(kernel) ? 1 : max_of(kernel.spec.blocks, kRegisters / 256 / kernel.threads);
-  return chip_.multiprocessors() * clamp_to(chip_.shared_bytes() / kernel.shared_bytes, 1, blocks);
+  return chip_.multiprocessors() * min_of(chip_.resident_blocks(kernel), blocks);
 }
 
 Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
@@ -364,7 +373,7 @@ double CostModel::backward(const Choice& choice) const {
 }
 
 double CostModel::microseconds(const Choice& choice) const {
-  if (choice.path == Path::kDecode) return decode(choice);
+  if (choice.is_decode()) return decode(choice);
   return problem_.is_backward() ? backward(choice) : forward(choice);
 }
 

@@ -1,5 +1,5 @@
-// The host side of the kernel for few queries. It counts as part of the mma back end, but
-// competes on Hopper too.
+// The host side of the kernel for few queries. On tensor cores it counts as part of the mma back
+// end, but competes on Hopper too. Without them it is part of simt.
 #include "kernels/decode/layout.h"
 #include "plan/backends.h"
 #include "plan/staging.h"
@@ -32,9 +32,10 @@ Problem with_shared_values_apart(const Problem& problem) {
   return apart;
 }
 
-Request request_for(const Problem& problem, bool any_layout) {
-  Request request =
-      Request::of(problem.qv.present() ? "decode_mla" : "decode", problem.k.dtype, problem);
+Request request_for(const Problem& problem, Path path, bool any_layout) {
+  const char* on_tensor_cores = problem.qv.present() ? "decode_mla" : "decode";
+  Request request = Request::of(path == Path::kSimtDecode ? "simt_decode" : on_tensor_cores,
+                                problem.k.dtype, problem);
   if (any_layout) request.features = request.features | Features{Feature::kAnyLayout};
   return request;
 }
@@ -70,7 +71,7 @@ bool has_aligned_cache(const Problem& problem) {
   return is_aligned(problem.k, problem.head_dim) && is_aligned(problem.v, problem.value_dim);
 }
 
-std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
+std::optional<Refusal> offer(const CostModel& model, Contest& contest, Path path) {
   const Problem& original = model.problem();
   const RowLayout& queries = original.queries;
   const bool unsplit = original.num_splits == 1;
@@ -81,14 +82,16 @@ std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
       (queries.packed() && unsplit) || int64_t{queries.longest} * original.group > INT32_MAX / 2) {
     return Refusal{"it is for a forward pass with few queries"};
   }
-  if (original.q.dtype == DType::kF32) return Refusal{"it takes no float32 queries"};
+  if (path == Path::kDecode && original.q.dtype == DType::kF32) {
+    return Refusal{"it takes no float32 queries"};
+  }
   const Problem problem = with_shared_values_apart(original);
   const bool can_stage =
       !wide && (problem.head_dim | problem.value_dim) % head_size_multiple(problem) == 0;
   if (!has_aligned_cache(problem) && !can_stage) {
     return Refusal{"it needs keys and values in aligned pieces of 16 bytes"};
   }
-  const Request request = request_for(problem, needs_any_layout(problem));
+  const Request request = request_for(problem, path, needs_any_layout(problem));
   const Kernel* kernel = select(model.chip(), request);
   if (kernel == nullptr) return Refusal{nullptr, request};
 
@@ -96,8 +99,19 @@ std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
   const int32_t splits = model.slots_of(*kernel) / (problem.kv_heads * decode_row_tiles(problem));
   const bool split_kv = !unsplit && splits > 1 && problem.batch <= kMostSequencesToSplit &&
                         (problem.keys.longest >= tuning::kLeastKeysToSplit || queries.packed());
-  contest.offer({.path = Path::kDecode, .kernel = kernel, .splits = split_kv ? splits : 1});
+  contest.offer({.path = path, .kernel = kernel, .splits = split_kv ? splits : 1});
   return std::nullopt;
+}
+
+std::optional<Refusal> offer_on_tensor_cores(const CostModel& model, Contest& contest) {
+  return offer(model, contest, Path::kDecode);
+}
+
+std::optional<Refusal> offer_by_fma(const CostModel& model, Contest& contest) {
+  if (contest.has_offer(Path::kDecode) || model.chip().kernels("simt_decode").empty()) {
+    return std::nullopt;
+  }
+  return offer(model, contest, Path::kSimtDecode);
 }
 
 // Sets out the second launch, and returns its blocks.
@@ -176,6 +190,8 @@ void forward(Builder& builder, const Problem& original, const Choice& choice) {
 }  // namespace
 
 const Backend kDecodeBackend{
-    ONEFLASH_BACKEND_MMA, "mma's decode kernel", "decode", offer, forward, nullptr};
+    ONEFLASH_BACKEND_MMA, "mma's decode kernel", "decode", offer_on_tensor_cores, forward, nullptr};
+const Backend kSimtDecodeBackend{
+    ONEFLASH_BACKEND_SIMT, "simt's decode kernel", "simt_decode", offer_by_fma, forward, nullptr};
 
 }  // namespace oneflash::plan

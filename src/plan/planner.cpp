@@ -10,12 +10,18 @@ namespace oneflash::plan {
 namespace {
 
 // In the order of Path.
-const std::array kBackends{&kDecodeBackend, &kSm90Backend, &kMmaBackend, &kSimtBackend};
+const std::array kBackends{&kDecodeBackend, &kSm90Backend, &kMmaBackend, &kSimtDecodeBackend,
+                           &kSimtBackend};
+
+bool suits(const Backend& backend, const Chip& chip) {
+  return backend.id == ONEFLASH_BACKEND_SIMT || !chip.lacks_tensor_cores();
+}
 
 void gather_offers(const CostModel& model, Contest& contest, oneflash_backend forced) {
   std::array<std::optional<Refusal>, kBackends.size()> refusals;
   for (size_t i = 0; i < kBackends.size(); ++i) {
-    if (forced == ONEFLASH_BACKEND_AUTO || forced == kBackends[i]->id) {
+    if (forced == ONEFLASH_BACKEND_AUTO ? suits(*kBackends[i], model.chip())
+                                        : forced == kBackends[i]->id) {
       refusals[i] = kBackends[i]->offer(model, contest);
     }
   }
@@ -56,8 +62,8 @@ Plan make_plan(const Chip& chip, const Problem& problem, oneflash_backend forced
   if (contest.is_forced()) plan.cost_terms = model.describe_terms(choice);
   Builder builder(chip, plan);
   if (!problem.is_backward()) {
-    backend.forward(
-        builder, &backend == &kDecodeBackend ? problem : append_to_cache(builder, problem), choice);
+    backend.forward(builder, choice.is_decode() ? problem : append_to_cache(builder, problem),
+                    choice);
     return plan;
   }
   const Tensor delta = backend.backward(builder, problem, choice);
@@ -80,7 +86,10 @@ Plan make_plan(const Chip& chip, const DropoutMaskProblem& problem) {
 
 oneflash_backend best_backend(const Chip& chip) {
   for (const Backend* backend : kBackends) {
-    if (!chip.kernels(backend->family).empty() && backend != &kDecodeBackend) return backend->id;
+    if (backend->backward != nullptr && suits(*backend, chip) &&
+        !chip.kernels(backend->family).empty()) {
+      return backend->id;
+    }
   }
   return ONEFLASH_BACKEND_AUTO;
 }

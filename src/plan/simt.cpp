@@ -29,7 +29,7 @@ const Kernel* choose_kernel(const Chip& chip, const Problem& problem, Job job, i
 
 // It never beats tensor cores.
 std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
-  if (contest.count() != 0) return std::nullopt;
+  if (contest.count() > (contest.has_offer(Path::kSimtDecode) ? 1 : 0)) return std::nullopt;
   const Problem& problem = model.problem();
   const bool backward = problem.is_backward();
   const Job job = backward ? Job::kDq : Job::kAny;

@@ -29,8 +29,9 @@ namespace oneflash::plan::tuning {
   X(kMissedMegabyte, 0.0545)  /* that this kernel streams from memory, and not from L2 */   \
   X(kFusedTail, 4.02)         /* rounding the last of it, after the last tile */            \
   X(kOwnDeltaTile, 0.949)     /* what computing delta adds to a tile of dq */               \
-  X(kHopperGigaflop, 155)     /* these four stand in for a kernel without a row below */    \
+  X(kHopperGigaflop, 155)     /* these five stand in for a kernel without a row below */    \
   X(kBlockwiseGigaflop, 450)                                                                \
+  X(kFmaGigaflop, 6000) /* from the 22 TFLOP/s of simt's forward */                         \
   X(kTile, 1.91)                                                                            \
   X(kOptionsMegascore, 6.89) /* what dropout or a score mod adds, on one multiprocessor */
 

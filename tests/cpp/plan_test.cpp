@@ -24,7 +24,7 @@ class Planning : public ::testing::Test {
                           .warps = 4,
                           .slice = 64};
     kernels_ = {{"simt_forward", "only", spec, 128, 1, 1024, nullptr, {{60, plan::Target::kPtx}}}};
-    return {{"Toy", 61, 4, 49152, 1 << 20}, kernels_};
+    return {{"Toy", 61, 4, 49152, 1 << 20, {98304, 0, 2048, 32}}, kernels_};
   }
 
   plan::Plan plan_with(Features features) {

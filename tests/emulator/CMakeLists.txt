@@ -51,7 +51,7 @@ add_library(oneflash_host SHARED $<TARGET_OBJECTS:oneflash> ${CMAKE_CURRENT_BINA
 target_link_libraries(oneflash_host PRIVATE ${libraries})
 
 # The probes: one module for the emulator, and where there is nvcc a fatbin for each code path.
-oneflash_emulated_module(probes probes/probes.cu 61 999)
+oneflash_emulated_module(probes probes/probes.cu 60 999)
 target_compile_definitions(module_probes PRIVATE OF_PROBED_ARCHITECTURE=90)
 if(ONEFLASH_NVCC)
   set(gencode_75 arch=compute_75,code=compute_75)

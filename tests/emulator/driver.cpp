@@ -255,17 +255,28 @@ Result cuDeviceGet(int* device, int ordinal) {
 }
 
 Result cuDeviceGetName(char* name, int length, int device) {
-  return serve(__func__,
-               [&] { std::snprintf(name, length, "Emulated sm_%d", chip(device).architecture); });
+  return serve(__func__, [&] {
+    const char* model = std::getenv("ONEFLASH_EMULATOR_MODEL");
+    std::snprintf(name, length, "%s sm_%d", model != nullptr ? model : "Emulated",
+                  chip(device).architecture);
+  });
 }
 
 Result cuDeviceGetAttribute(int* value, int attribute, int device) {
   return serve(__func__, [&] {
-    const std::map<int, int> values = {{kAttributeMultiprocessors, chip(device).multiprocessors},
-                                       {kAttributeL2Bytes, 512 * kKiB},
-                                       {kAttributeMajor, chip(device).architecture / 10},
-                                       {kAttributeMinor, chip(device).architecture % 10},
-                                       {kAttributeSharedBytesOptIn, chip(device).shared_bytes}};
+    const int architecture = chip(device).architecture;
+    const int reserved = architecture >= 80 ? kKiB : 0;
+    const std::map<int, int> values = {
+        {kAttributeMultiprocessors, chip(device).multiprocessors},
+        {kAttributeL2Bytes, 512 * kKiB},
+        {kAttributeMajor, architecture / 10},
+        {kAttributeMinor, architecture % 10},
+        {kAttributeSharedBytesOptIn, chip(device).shared_bytes},
+        {kAttributeMultiprocessorSharedBytes,
+         architecture == 61 ? 96 * kKiB : chip(device).shared_bytes + reserved},
+        {kAttributeReservedSharedBytes, reserved},
+        {kAttributeMultiprocessorThreads, 2048},
+        {kAttributeMultiprocessorBlocks, 32}};
     require(values.contains(attribute), kInvalidValue, "attribute ", attribute, " is not emulated");
     *value = values.at(attribute);
   });

@@ -192,7 +192,7 @@ def test_a_call_from_an_exit_handler():
 
 def test_too_old_a_gpu_is_named(monkeypatch):
     inputs = activate("", 52, monkeypatch).qkv(1, 4, 4, 1, 1, 8)
-    with pytest.raises(oneflash.UnsupportedError, match=r"sm_52 \(driver for CUDA 12.9\).*sm_61"):
+    with pytest.raises(oneflash.UnsupportedError, match=r"sm_52 \(driver for CUDA 12.9\).*sm_60"):
         oneflash.attention(*inputs)
 
 
@@ -218,6 +218,38 @@ def first_device(**settings):
         "print(found['error'] or found['devices'][0])"
     )
     return run_python(script, env={**os.environ, **settings})
+
+
+@pytest.mark.parametrize("chip", [61, 70, 75])
+@pytest.mark.parametrize("dtype", [FP16, torch.bfloat16, torch.float32])
+def test_older_chips_split_a_tokens_keys_and_tile_an_encoder(chip, dtype, monkeypatch):
+    target = activate("", chip, monkeypatch)
+    backend = "mma" if (chip, dtype) == (75, FP16) else "simt"
+    token = target.qkv(1, 1, 4096, 4, 1, 128, dtype=dtype)
+    encoder = target.qkv(8, 128, 128, 3, 3, 64, dtype=dtype)
+    with planning_only():
+        decode, tiled = plans_of(lambda: [oneflash.attention(*x) for x in (token, encoder)])
+    assert decode.backend == backend
+    assert launches(decode, "decode_combine")
+    assert launches(tiled, f"{backend}_forward")
+
+
+@pytest.mark.parametrize(
+    ("model", "backend"), [("NVIDIA GeForce GTX 1660 Ti", "simt"), ("Tesla T4", "mma")]
+)
+def test_turing_without_tensor_cores_takes_simt(model, backend):
+    script = """
+        import torch, oneflash
+        from oneflash import _abi
+        from oneflash._torch.arrays import TORCH
+        TORCH.device = lambda array: (_abi.CUDA, 3, 0)
+        x = torch.ones(1, 70, 1, 64, dtype=torch.half)
+        with oneflash.record_plans() as plans:
+            oneflash.attention(x, x, x), oneflash.attention(x[:, :1], x, x)
+        print(_abi.describe(True)["cuda"]["devices"][3]["backend"], *(x.backend for x in plans))
+    """
+    found = run_python(script, env={**os.environ, "ONEFLASH_EMULATOR_MODEL": model})
+    assert found.split() == [backend] * 3
 
 
 def test_too_old_a_driver_is_named():

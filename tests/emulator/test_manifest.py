@@ -14,7 +14,7 @@ import oneflash
 
 pytestmark = needs_emulator
 
-ATTENTION = re.compile(r"(?!.*combine)(decode|\w+_(forward|backward|fused|gather))")
+ATTENTION = re.compile(r"(?!.*combine)(decode|\w+_(decode|forward|backward|fused|gather))")
 
 
 def test_the_small_kernels_run(monkeypatch):
@@ -30,7 +30,7 @@ def test_the_small_kernels_run(monkeypatch):
 def calls_for(name, target):
     """Checks that may take the kernel, from the fields that its name spells."""
     field = {key: int(value) for key, value in re.findall(r"_([a-z]+)(\d+)", name)}
-    dim = field["s"] if name.startswith("simt") else field.get("hd", 264)
+    dim = field.get("hd", field["s"] if name.startswith("simt") else 264)
     value_dim = field.get("vd", dim)
     dtype = BF16 if "_bf16" in name else FP16 if "_f16" in name else FP8 if "e4m3" in name else FP32
     queries, keys = (260 if "sm90_fused" in name else 70), 133
@@ -45,7 +45,7 @@ def calls_for(name, target):
         options.update(bias=target.randn(queries, keys), learned=())
     elif "short" in name and "dense" not in name:
         options["seqused_k"] = target.ints([keys - 1])
-    if name.startswith("decode") or "gather" in name:
+    if "decode" in name or "gather" in name:
         cache, where = make_cache(target, [keys], keys, 1, 1, dim, dtype)
         q = target.randn(1, 2, 2, dim, dtype=BF16 if dtype == FP8 else dtype)
         if "mla" in name:

@@ -18,6 +18,10 @@ int attribute(int which, const Chip& chip) {
   if (which == kAttributeMajor) return chip.architecture / 10;
   if (which == kAttributeMinor) return chip.architecture % 10;
   if (which == kAttributeSharedBytesOptIn) return chip.shared_kilobytes << 10;
+  if (which == kAttributeMultiprocessorSharedBytes) return (chip.shared_kilobytes + 1) << 10;
+  if (which == kAttributeReservedSharedBytes) return 1024;
+  if (which == kAttributeMultiprocessorThreads) return 2048;
+  if (which == kAttributeMultiprocessorBlocks) return 32;
   return which == kAttributeL2Bytes ? 50 << 20 : 132;
 }
 

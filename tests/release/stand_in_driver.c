@@ -30,7 +30,8 @@ EXPORT cuDeviceGetName(char* name, int length, int device) {
 }
 
 EXPORT cuDeviceGetAttribute(int* value, int attribute, int device) {
-  static const int kValues[256] = {[16] = 132, [38] = 50 << 20, [75] = 9, [97] = 227 << 10};
+  static const int kValues[256] = {[16] = 132,       [38] = 50 << 20,  [39] = 2048, [75] = 9,
+                                   [81] = 228 << 10, [97] = 227 << 10, [106] = 32,  [111] = 1024};
   return ANSWER(value, kValues[attribute]);
 }
 

@@ -1,6 +1,6 @@
 function(_oneflash_common_kernel family kernel layout source)
   oneflash_kernels(${family} KERNEL common::${kernel} SOURCE common/${source}.cuh
-                   LAYOUT common::${layout} LAYOUT_SOURCE common/params.h SM 61 999 ${ARGN})
+                   LAYOUT common::${layout} LAYOUT_SOURCE common/params.h SM 60 999 ${ARGN})
 endfunction()
 
 _oneflash_common_kernel(prepare       Prepare       PrepareLayout  prepare SPECS - split_kv=1)

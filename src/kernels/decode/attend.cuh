@@ -2,7 +2,9 @@
 #pragma once
 
 #include "kernels/common/append.cuh"
+#include "kernels/decode/fma_products.cuh"
 #include "kernels/decode/guess.cuh"
+#include "kernels/decode/mma_products.cuh"
 #include "kernels/decode/queries.cuh"
 
 namespace oneflash::decode {
@@ -19,7 +21,9 @@ struct Attend {
  private:
   using L = Layout;
   using Stream = KeyStream<kSpec>;
-  using Scores = typename Stream::Scores;
+  using Products = std::conditional_t<kSpec.fma, FmaProducts<kSpec>, MmaProducts<kSpec>>;
+  using Queries = QueryTile<kSpec, Products>;
+  using Scores = typename Products::Scores;
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
@@ -54,7 +58,7 @@ struct Attend {
       Stream stream(params.problem, segment, rows);
       stream.start([&] {
         guess.await();
-        QueryTile<kSpec>::start_copy(params, rows);  // first, so as not to queue behind the keys
+        Queries::start_copy(params, rows);  // first, so as not to queue behind the keys
       });
       if (!guess.was_right()) return false;
       if (leads) noted |= segment.note_combine(params, split);
@@ -135,7 +139,7 @@ struct Attend {
                     {{band.keys_of(rows.token(first)), band.keys_of(rows.token(second))}},
                     problem.scale * tile::descale_of(problem.q_descale, rows.batch, rows.kv_head) *
                         tile::descale_of(problem.k_descale, rows.batch, rows.kv_head)};
-      if constexpr (Stream::kFp8) {
+      if constexpr (L::kScalesQueries) {
         lane.query_scales[0] = shared().query_scales[first];
         lane.query_scales[1] = shared().query_scales[second];
       }
@@ -144,7 +148,7 @@ struct Attend {
 
     // Applies the score mods and masks to the keys from place.column, and returns the scale due.
     OF_DEVICE float adjust(Scores& scores, const Problem& problem) const {
-      if constexpr (Stream::kFp8) tile::scale_rows(scores, query_scales);
+      if constexpr (L::kScalesQueries) tile::scale_rows(scores, query_scales);
       const float due = attention::apply_score_mods<kSpec.features>(scores, problem, scale, place);
       if (reach.cuts(place.column, kSpec.columns)) {
         reach.bits<kSpec.columns / 2>(place.column).fill_others(scores, -kInfinity);
@@ -162,33 +166,29 @@ struct Attend {
   OF_DEVICE static void attend(const Params& params, const Segment& segment,
                                const PackGqaRows& rows, Stream& stream) {
     const Problem& problem = params.problem;
-    if (Stream::kFp8 || !params.copies_inputs) QueryTile<kSpec>::convert(params, segment, rows);
-    if constexpr (Stream::kFp8) ptx::sync_block();  // for the queries' scales
+    if (!Queries::copies(params)) Queries::convert(params, segment, rows);
+    if constexpr (L::kScalesQueries) ptx::sync_block();
     LaneRows lane = LaneRows::of(problem, segment, rows);
     ptx::copy_wait<kSpec.stages>();
     ptx::sync_block();
-    typename Stream::Queries queries;
-    QueryTile<kSpec>::load(queries, rows.count());
 
-    typename Stream::Sums sums = {};
-    attention::Softmax<Stream::kProductType, kSpec.features> softmax{};
+    Products products(rows.count());
+    attention::Softmax<L::kProductType, kSpec.features> softmax{};
     softmax.reset();
     int stage = 0;
     for (int32_t block = segment.blocks.begin; block < segment.blocks.end; ++block) {
       ptx::copy_wait<kSpec.stages - 1>();
       ptx::sync_warp();
       Scores scores;
-      Stream::gemm_qk(scores, queries, stage);
+      products.gemm_qk(scores, stage);
       if constexpr (L::kSlices > 1) add_slices(scores, block);
       lane.place.column = Stream::first_key(block);
       const float scale = lane.adjust(scores, problem);
-      typename Stream::Probs probs;
+      typename Products::Probs probs;
       softmax.step(
-          scores, scale, [&](const float(&factor)[2]) { tile::scale_rows(sums, factor); },
-          [&](int i, float first, float second) {
-            tile::pack_into_operand<Stream::kProductType>(probs, i, first, second);
-          });
-      Stream::gemm_pv(sums, probs, stage);
+          scores, scale, [&](const float(&factor)[2]) { products.scale_rows(factor); },
+          [&](int i, float first, float second) { Products::set_pair(probs, i, first, second); });
+      products.gemm_pv(probs, stage);
       ptx::sync_warp();
       stream.fetch(block + kSpec.stages, stage);
       stage = stage + 1 == kSpec.stages ? 0 : stage + 1;
@@ -201,16 +201,12 @@ struct Attend {
     for (int half = 0; half < 2; ++half) {
       const int row = tile::lane_row() + 8 * half;
       const float row_sum = softmax.row_sum(half);
-      if (row >= rows.count()) continue;
+      if (Products::first_row_held(half) >= rows.count()) continue;
       if (tile::lane_column() == 0 && Stream::slice() == 0) {
         result.running_maxes[row] = softmax.running_max(half);
         result.row_sums[row] = row_sum;
       }
-      OF_UNROLL
-      for (int n = 0; n < L::kValueColumns / 4; ++n) {
-        const int i = n / 2 * 4 + 2 * half + n % 2;
-        result.sums[row][Stream::slice() * L::kValueColumns + Stream::sum_column(i)] = sums[i];
-      }
+      products.store_sums(result, half);
     }
     ptx::sync_block();
   }

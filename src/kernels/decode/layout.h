@@ -1,8 +1,7 @@
 // What the host and the decode kernels agree on.
 //
 // With few queries, attention is a matter of reading the KV cache once at full speed.
-//  - GQA packing: the query heads of a key head, for all new tokens, are the 16 rows of one mma
-//  tile.
+//  - GQA packing: the query heads of a key head, for all new tokens, are the 16 rows of one tile.
 //  - Split-KV: the keys of the whole batch are cut into equal "splits". Each split has one thread
 //    block for each key head, so that neighbouring bytes are read at about the same time.
 //  - A combine kernel merges the partial results of the sequences that span several splits.
@@ -16,7 +15,8 @@
 
 namespace oneflash::decode {
 
-inline constexpr int kRows = 16;  // row = token * group + head in the group
+inline constexpr int kRows = 16;     // row = token * group + head in the group
+inline constexpr int kBandRows = 4;  // that go together without tensor cores
 inline constexpr int kWarps = 4;
 inline constexpr int kCharge = 2;         // for starting on a sequence, in blocks of keys
 inline constexpr int kPartsInFlight = 5;  // for each lane that combines
@@ -137,8 +137,8 @@ template <KernelSpec kSpec>
 struct Layout : DefaultLayout {
   static constexpr int kThreads = 32 * kWarps;
   // No more than two blocks may fit a multiprocessor. With room for a third, blocks that start
-  // early would be spread unevenly.
-  static constexpr int kLeastSharedBytes = 76 * 1024;
+  // early would be spread unevenly. Chips that take one stage start none early.
+  static constexpr int kLeastSharedBytes = kSpec.stages > 1 ? 76 * 1024 : 0;
 
   static constexpr int kSlices = kSpec.slice != 0 ? kSpec.value_dim / kSpec.slice : 1;
   static constexpr int kStreams = kWarps / kSlices;  // of keys
@@ -148,6 +148,13 @@ struct Layout : DefaultLayout {
   static constexpr int kQueryColumns =
       kSpec.head_dim + (kSpec.has(Feature::kQv) ? kSpec.value_dim : 0);
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
+
+  // For tensor cores an 8-bit cache is widened to float16, and the queries are scaled into that.
+  static constexpr bool kScalesQueries = !kSpec.fma && kSpec.dtype == DType::kE4M3;
+  static constexpr DType kProductType = kSpec.fma        ? DType::kF32
+                                        : kScalesQueries ? DType::kF16
+                                                         : kSpec.dtype;
+  using Query = std::conditional_t<kSpec.fma, float, uint16_t>;
 
   using Position = std::conditional_t<!is_plain(kSpec), int64_t, int32_t>;  // see split_kv.cuh
 
@@ -171,9 +178,9 @@ struct Layout : DefaultLayout {
     union {
       Stage stages[kWarps][kSpec.stages];
       Result results[kStreams];
-      unsigned char padding[kLeastSharedBytes - 2 * kRows * kQueryColumns];
+      unsigned char padding[max_of(kLeastSharedBytes - 2 * kRows * kQueryColumns, 1)];
     };
-    alignas(16) uint16_t queries[kRows][kQueryColumns + 8];
+    alignas(16) Query queries[kRows][kQueryColumns + 8];
     alignas(16) float exchange[kExchangeFloats];
     float query_scales[kRows];
     alignas(16) Position warp_costs[kWarps];

@@ -1,4 +1,4 @@
-// A thread block's queries, on their way through shared memory into registers.
+// A thread block's queries, on their way into shared memory.
 #pragma once
 
 #include "kernels/common/append.cuh"
@@ -7,28 +7,33 @@
 
 namespace oneflash::decode {
 
-template <KernelSpec kSpec>
+template <KernelSpec kSpec, typename Products>
 class QueryTile {
  public:
   using L = Layout<kSpec>;
   using Stream = KeyStream<kSpec>;
 
-  // Starts to load the queries, if they are operands as they stand.
+  // Whether the queries are operands as they stand.
+  OF_DEVICE static bool copies(const Params& params) {
+    return L::kProductType == kSpec.dtype && params.copies_inputs;
+  }
+
+  // If so, this starts to load them.
   OF_DEVICE static void start_copy(const Params& params, const PackGqaRows& rows) {
     const Problem& problem = params.problem;
-    constexpr int kPieces = L::kQueryColumns / 8;
-    const int count = !Stream::kFp8 && params.copies_inputs ? rows.count() * kPieces : 0;
+    constexpr int kPieces = L::kQueryColumns / kPieceColumns;
+    const int count = copies(params) ? rows.count() * kPieces : 0;
     OF_NO_UNROLL
     for (int index = ptx::thread_index(); index < count; index += L::kThreads) {
       const int row = index / kPieces;
-      const int column = index % kPieces * 8;
+      const int column = index % kPieces * kPieceColumns;
       const bool is_qv = kSpec.has(Feature::kQv) && column >= kSpec.head_dim;
       const Tensor& tensor = is_qv ? problem.qv : problem.q;
       const int own_column = is_qv ? column - kSpec.head_dim : column;
-      ptx::copy_async(
-          ptx::shared_address(&shared().queries[row][column]),
-          static_cast<const uint16_t*>(tensor.data) + rows.offset(tensor, row) + own_column,
-          own_column < (is_qv ? problem.value_dim : problem.head_dim));
+      ptx::copy_async(ptx::shared_address(&shared().queries[row][column]),
+                      static_cast<const typename L::Query*>(tensor.data) +
+                          rows.offset(tensor, row) + own_column,
+                      own_column < (is_qv ? problem.value_dim : problem.head_dim));
     }
     ptx::copy_commit();
   }
@@ -59,32 +64,19 @@ class QueryTile {
                                               rows.offset(problem.q, row), column, position);
         }
       }
-      const float shrink = Stream::kFp8 ? power_that_fits_f16(values) : 1.0F;
-      if (Stream::kFp8 && tile::lane() == 0) shared().query_scales[row] = shrink;
+      const float shrink = L::kScalesQueries ? power_that_fits_f16(values) : 1.0F;
+      if (L::kScalesQueries && tile::lane() == 0) shared().query_scales[row] = shrink;
       OF_UNROLL
       for (int n = 0; n < kPerLane; ++n) {
-        shared().queries[row][Stream::query_slot(32 * n + tile::lane())] = static_cast<uint16_t>(
-            tile::pack_pair<Stream::kProductType>(values[n] * ptx::reciprocal(shrink), 0.0F));
+        shared().queries[row][Products::query_slot(32 * n + tile::lane())] =
+            Products::query_operand(values[n] * ptx::reciprocal(shrink));
       }
     }
   }
 
-  // Rows that do not exist repeat the last.
-  OF_DEVICE static void load(typename Stream::Queries& queries, int rows) {
-    const int row = min_of(tile::lane() % 16, rows - 1);
-    OF_UNROLL
-    for (int step = 0; step < Stream::kQuerySteps; ++step) {
-      const int column = step < Stream::kKeySteps
-                             ? Stream::slice() * L::kKeyColumns + 16 * step
-                             : kSpec.head_dim + Stream::slice() * L::kValueColumns +
-                                   16 * (step - Stream::kKeySteps);
-      ptx::load_matrices(
-          queries[step],
-          ptx::shared_address(&shared().queries[row][column + tile::lane() / 16 * 8]));
-    }
-  }
-
  private:
+  static constexpr int kPieceColumns = 16 / bytes_of(L::kProductType);
+
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
   template <int kColumns>
@@ -102,7 +94,7 @@ class QueryTile {
         values[n] = column < columns ? value : 0.0F;
       }
     };
-    if (!Stream::kFp8 || tensor.dtype == kSpec.dtype) {
+    if (kSpec.dtype != DType::kE4M3 || tensor.dtype == kSpec.dtype) {
       read_as(kSpec.dtype);
     } else if (tensor.dtype == DType::kF16) {
       read_as(DType::kF16);

@@ -1,6 +1,6 @@
 function(_oneflash_layer_kernel family kernel layout source)
   oneflash_kernels(${family} KERNEL layers::${kernel} SOURCE layers/${source}.cuh
-                   LAYOUT layers::${layout} LAYOUT_SOURCE layers/layout.h SM 61 999 AMPERE ${ARGN})
+                   LAYOUT layers::${layout} LAYOUT_SOURCE layers/layout.h SM 60 999 AMPERE ${ARGN})
 endfunction()
 
 _oneflash_layer_kernel(rotary                 Rotary               RotaryLayout       rotary)

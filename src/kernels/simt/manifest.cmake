@@ -3,7 +3,7 @@ function(_oneflash_simt_kernels family kernel source features)
   list(TRANSFORM ARGN PREPEND "columns=64 " OUTPUT_VARIABLE specs)
   oneflash_kernels(${family} KERNEL simt::${kernel} SOURCE simt/${source}.cuh
                    LAYOUT blockwise::PanelLayout LAYOUT_SOURCE blockwise/layout.h
-                   SM 61 999 AMPERE DTYPES f32 SPECS ${specs}
+                   SM 60 999 AMPERE DTYPES f32 SPECS ${specs}
                    FEATURES ${sequences} score_mods ${masks} any_layout ${features})
 endfunction()
 
@@ -24,6 +24,6 @@ _oneflash_simt_kernels(simt_bias_gradient BiasGradient bias_gradient
   "dq=1 rows=64 warps=4")
 
 oneflash_kernels(simt_renormalise KERNEL simt::Renormalise SOURCE simt/renormalise.cuh
-                 LAYOUT blockwise::PanelLayout LAYOUT_SOURCE blockwise/layout.h SM 61 999 DTYPES f32
+                 LAYOUT blockwise::PanelLayout LAYOUT_SOURCE blockwise/layout.h SM 60 999 DTYPES f32
                  FEATURES ${sequences} score_mods ${masks} any_layout
                  SPECS "columns=64 rows=64 warps=4")
