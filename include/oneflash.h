@@ -73,7 +73,10 @@ typedef enum oneflash_flags {
   ONEFLASH_EMPTY_LSE_POSITIVE = 1 << 6, /* a row that sees no key gets lse +inf, not -inf */
   ONEFLASH_ROTARY_INTERLEAVED = 1 << 7, /* rotate pairs (2m, 2m + 1), not (m, m + rotary_dim / 2) */
   /* A hint for speed alone: the mask shows the average row of tiles fewer than 12 of them. */
-  ONEFLASH_SPARSE_MASK = 1 << 8
+  ONEFLASH_SPARSE_MASK = 1 << 8,
+  /* The forward does nothing but fill `lse` with each row's largest score: -inf if it sees no key.
+   * Sinks do not count. It takes no `out`, and any k_new must have been appended already. */
+  ONEFLASH_MAX_SCORES = 1 << 9
 } oneflash_flags;
 
 /* A view of memory on the call's device. Strides count elements, and may be zero or negative in

@@ -124,6 +124,18 @@ def reference_options(options, batch, heads, queries, keys):
     return translated
 
 
+def assert_max_scores(largest, entry, inputs, options):
+    """They have the bounds of lse, for either rounding of any rotated queries."""
+    stated = reference_options({**options, "dropout": 0.0}, 0, 0, 0, 0)
+    inputs = [x.detach().clone() if torch.is_tensor(x) else x for x in inputs]
+    roundings = [dict(round_rotated_queries=x) for x in (False, True)] * ("rotary_cos" in options)
+    model = getattr(reference, entry)
+    either = [model(*inputs, largest=True, **stated, **x)[1].detach() for x in roundings or [{}]]
+    exact = min(either, key=lambda each: (each - largest).nan_to_num().abs().sum())
+    assert largest.dtype == FP32
+    assert_lse(largest, exact, BF16 if inputs[0].dtype == FP8 else inputs[0].dtype)
+
+
 def _run(function, inputs, offsets, options, cotangents=None, dtype=None):
     """Returns (out, lse), and a function that gives the gradients of `inputs`."""
     leaves = {name: x.detach().to(dtype or x.dtype) for name, x in inputs.items()}

@@ -1,7 +1,8 @@
 """Attention as its documentation states it, in float64. It shares no code with oneflash.
 
 The functions mirror oneflash's signatures and return (out, lse). `plain=dtype` instead rounds every
-intermediate tensor to that type, as ordinary low-precision code does.
+intermediate tensor to that type, as ordinary low-precision code does. `largest` puts each row's
+largest score in the place of lse.
 """
 
 import math
@@ -49,6 +50,7 @@ def _whole_sequences(
     k_descale=None,
     v_descale=None,
     plain=None,
+    largest=False,
     **positional,
 ):
     batch, queries, heads, dim = q.shape
@@ -89,6 +91,8 @@ def _whole_sequences(
     empty = (scores == -math.inf).all(-1, keepdim=True) & (last == -math.inf)
     logits = torch.cat([scores, last.masked_fill(empty, 0)], -1)
     lse = logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+    if largest:
+        lse = torch.cat([scores, torch.full_like(last, -math.inf)], -1).amax(-1)
     weights = step(logits.softmax(-1))[..., :keys]
     if plain is not None and is_fp8:
         weights = weights.to(torch.float8_e4m3fn).float()

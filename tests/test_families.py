@@ -9,6 +9,7 @@ import torch
 from checks import BF16, FP8, FP16, FP32, assert_within, cases, check, check_cache
 from inputs import make_cache
 from plans import check_plans, launches
+from test_max_scores import check_max
 
 import oneflash
 from oneflash._torch.arrays import TORCH
@@ -98,6 +99,15 @@ def decoding(target):
     check_cache(q, k, v, None, qv=target.randn(1, 1, 2, 512))
 
 
+def one_token(target):
+    check_cache(*target.qkv(1, 1, 600, 4, 1, 64), None)
+
+
+def max_scores(target):
+    for dtype in (BF16, FP16, FP32):
+        check_max("attention", *target.qkv(1, 70, 90, 2, 1, 64, dtype=dtype), causal=True)
+
+
 def merging(target):
     outs, lses = target.randn(2, 1, 5, 3, 8, dtype=FP32), target.randn(2, 1, 3, 5, dtype=FP32)
     expected = (lses.softmax(0).mT[..., None] * outs).sum(0)
@@ -122,8 +132,11 @@ CALLS = {
     "mma options": ("mma", 86, with_options),
     "mma wide": ("mma", 75, lambda target: small(target, 264)),
     "simt": ("simt", 70, capped_bias),
+    "simt decode": ("simt", 70, one_token),
     "decode": ("", 90, decoding),
     "append": ("", 90, lambda target: appending(target, "append", 40)),
+    "mma max scores": ("mma", 80, max_scores),
+    "simt max scores": ("simt", 61, max_scores),
     "merge": ("", 90, merging),
     "layers": ("", 90, test_layer_kernels.check_each_kernel),
 }

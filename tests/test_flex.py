@@ -216,7 +216,15 @@ def test_memory_is_linear(monkeypatch, small_pieces, score):
 
 @pytest.mark.per_device
 @pytest.mark.filterwarnings("ignore:oneflash")
-@cases("score_mod", [None, lambda s, b, h, i, j: s.relu() - h])
+@cases(
+    "score_mod",
+    [
+        None,
+        lambda s, b, h, i, j: s.relu() - h,
+        lambda s, b, h, i, j: -3 * (s / 2).tanh() - (i - j).abs() / 9,
+        lambda s, b, h, i, j: s + (i * j + h) % 3,
+    ],
+)
 def test_max_scores(target, score_mod):
     q, k, v = (x.requires_grad_() for x in inputs(target))
     mask = block_mask(target, lambda b, h, i, j: j < i)

@@ -95,6 +95,29 @@ def test_packed(device):
 
 
 @per_device
+def test_max_scores_have_no_gradient_and_see_new_keys(device):
+    def loss(q):
+        out, largest = ours.attention(q, q, q, causal=True, return_max_scores=True)
+        return out.sum() + largest.sum(), largest
+
+    q = device.randn(2, 40, 2, 32, dtype=FP32)
+    gradient, largest = jax.jit(jax.grad(loss, has_aux=True))(to_jax(q))
+    assert_close(
+        largest, to_jax(oneflash.attention(q, q, q, causal=True, return_max_scores=True)[1])
+    )
+    assert_close(
+        gradient, jax.grad(lambda q: ours.attention(q, q, q, causal=True).sum())(to_jax(q))
+    )
+
+    new, cache = to_jax(q[:, 30:]), to_jax(q).at[:, 30:].set(0)
+    _, found, k_cache, _ = ours.cache_attention(
+        new, cache, cache, 30, k=new, v=new, causal=True, return_max_scores=True
+    )
+    assert_close(found, largest[..., 30:])
+    assert_close(k_cache, to_jax(q))
+
+
+@per_device
 def test_a_block_mask_may_be_an_argument_of_jit(device):
     q, dense = normal(1, 200, 2, 32), numpy.random.rand(200, 200) < 0.3
     attend = jax.jit(lambda q, mask: ours.attention(q, q, q, mask=mask))

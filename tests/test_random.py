@@ -18,6 +18,7 @@ from checks import (
     FP16,
     FP32,
     assert_lse,
+    assert_max_scores,
     assert_output,
     assert_within,
     reference_options,
@@ -101,6 +102,12 @@ def assert_results(out, lse, exact, v):
         assert_lse(lse, exact[1], out.dtype)
 
 
+def sometimes_check_max(target, entry, inputs, options):
+    if torch.initial_seed() % 3 == 0 and target.backend != "sm90":  # which leaves them to mma
+        _, largest = getattr(oneflash, entry)(*inputs, return_max_scores=True, **options)
+        assert_max_scores(largest, entry, inputs, options)
+
+
 def both_passes(
     target,
     dtype,
@@ -146,6 +153,10 @@ def both_passes(
     out, lse = call(oneflash, leaves, return_lse=True, **options)
     exact = call(reference, wide, **reference_options(options, batch, heads, queries, keys))
     assert_results(out, lse, exact, v)
+    entry = "varlen_attention" if offsets else "attention"
+    sometimes_check_max(
+        target, entry, (*inputs[:3], *offsets), {**dict(zip(learned, inputs[3:])), **options}
+    )
 
     dlse = torch.randn_like(lse).masked_fill(lse.isinf(), 0) * through_lse
     found = torch.autograd.grad(
@@ -233,6 +244,9 @@ def cached(
     exact = min(either, key=lambda results: (results[1] - lse).nan_to_num().abs().sum())
     assert_results(out, lse, exact, copies[1])
     torch.testing.assert_close(caches, copies, rtol=EPS[dtype], atol=1e-6, equal_nan=True)
+    sometimes_check_max(
+        target, "cache_attention", (q, *caches, cache_seqlens), {**where, **options}
+    )
 
 
 def test_caches(target, guards, shard):

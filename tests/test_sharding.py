@@ -54,6 +54,12 @@ def attend_over_dtensors():
     packed = functools.partial(oneflash.varlen_attention, cu_seqlens_q=torch.tensor([0, 2, 6]))
     check(packed, (q[0], k[0], v[0]), (1, 1, 1))
 
+    _, largest = oneflash.attention(*(spread(x, 2) for x in (q, k, v)), return_max_scores=True)
+    assert largest.placements == (Shard(1),)
+    assert torch.equal(
+        largest.full_tensor(), oneflash.attention(q, k, v, return_max_scores=True)[1]
+    )
+
     alike = spread(q[:1].repeat(2, 1, 1, 1), 0)
     assert not torch.equal(*oneflash.attention(alike, alike, alike, dropout=0.5).full_tensor())
 

@@ -36,6 +36,7 @@ CENTER_KEYS = 1 << 5
 EMPTY_LSE_POSITIVE = 1 << 6
 ROTARY_INTERLEAVED = 1 << 7
 SPARSE_MASK = 1 << 8
+MAX_SCORES = 1 << 9
 
 # Keyed by the name that torch, NumPy and ml_dtypes share.
 DTYPES = {

@@ -65,19 +65,35 @@ def _check_mask_lengths(mask: BlockMask, q: Array, k: Array | None, heads_first:
         )
 
 
-def attend(options: Options, arrays: Arrays, return_lse: bool, is_cache: bool = False) -> Any:
-    q = arrays["q"]
+def max_scores_call(options: Options, arrays: Arrays) -> tuple[Options, Arrays]:
+    """The pass that follows a forward one, and gives each row's largest score as its lse."""
+    kept = {name: x for name, x in arrays.items() if name not in ("out", "rng_state", "sinks")}
+    return options._replace(flags=options.flags | _abi.MAX_SCORES, dropout=0.0), kept
+
+
+def attend(
+    options: Options,
+    arrays: Arrays,
+    return_lse: bool,
+    is_cache: bool = False,
+    return_max_scores: bool = False,
+) -> Any:
     try:
-        if is_torch(q):
+        if is_torch(arrays["q"]):
             import oneflash._torch.dispatch as dispatch
 
-            result = dispatch.attend(options, dispatch.autocast(arrays, is_cache), return_lse)
+            arrays = dispatch.autocast(arrays, is_cache)
+            attend_now, find_max_scores = dispatch.attend, dispatch.max_scores
         else:
-            result = _without_torch.attend(options, arrays, return_lse)
+            attend_now, find_max_scores = _without_torch.attend, _without_torch.max_scores
+        results = attend_now(options, arrays, return_lse)
+        if return_max_scores:
+            largest = find_max_scores(*max_scores_call(options, arrays))
+            return *results[: 2 if return_lse else 1], largest
     except ARGUMENT_ERRORS as error:
         reword(error, _CACHE_NAMES if is_cache else _NAMES)
         raise
-    return tuple(result) if return_lse else result[0]
+    return tuple(results) if return_lse else results[0]
 
 
 @repeatable
@@ -110,6 +126,7 @@ def attention(
     v_descale: Array | None = None,
     num_splits: int = 0,
     out: Array | None = None,
+    return_max_scores: bool = False,
 ) -> Any:
     """Exact attention, softmax(scale * q @ k.T) @ v, over a batch of sequences.
 
@@ -122,8 +139,9 @@ def attention(
     gives zeros.
 
     Returns out, shaped as q with v's last extent. With `return_lse` it returns (out, lse), where
-    lse is float32 (batch, heads, queries): the log of each row's sum of exp(score). The result
-    is written into `out` if that is given.
+    lse is float32 (batch, heads, queries): the log of each row's sum of exp(score).
+    `return_max_scores` appends each row's largest score, shaped as lse. The result is written into
+    `out` if that is given.
     """
     options = make_options(
         causal=causal,
@@ -158,7 +176,7 @@ def attention(
     )
     if isinstance(mask, BlockMask):
         _check_mask_lengths(mask, q, k, options.heads_first)
-    return attend(options, arrays, return_lse)
+    return attend(options, arrays, return_lse, return_max_scores=return_max_scores)
 
 
 @repeatable
@@ -193,6 +211,7 @@ def varlen_attention(
     v_descale: Array | None = None,
     num_splits: int = 0,
     out: Array | None = None,
+    return_max_scores: bool = False,
 ) -> Any:
     """`attention` over sequences of different lengths, packed end to end.
 
@@ -235,7 +254,7 @@ def varlen_attention(
         v_descale=v_descale,
         out=out,
     )
-    return attend(options, arrays, return_lse)
+    return attend(options, arrays, return_lse, return_max_scores=return_max_scores)
 
 
 def cache_lengths(cache_seqlens: Any, q: Array, cu_seqlens_q: Array | None) -> Array | None:
@@ -291,6 +310,7 @@ def cache_attention(
     v_descale: Array | None = None,
     num_splits: int = 0,
     out: Array | None = None,
+    return_max_scores: bool = False,
 ) -> Any:
     """`attention` over a KV cache, for inference.
 
@@ -338,7 +358,7 @@ def cache_attention(
     )
     if isinstance(mask, BlockMask):
         _check_mask_lengths(mask, q, None, options.heads_first)
-    return attend(options, arrays, return_lse, is_cache=True)
+    return attend(options, arrays, return_lse, is_cache=True, return_max_scores=return_max_scores)
 
 
 def dropout_mask(rng_state: Array, shape: Sequence[int], dropout: float) -> Array:

@@ -14,7 +14,7 @@ _MOST_PREPARED = 256
 _prepared: dict[object, Call] = {}
 
 
-def attend(options: Options, arrays: Arrays, want_lse: bool) -> Sequence[Array]:
+def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[Array]:
     """Returns out, and lse if it is wanted."""
     kind, written = plain_kind_of("q", arrays["q"]), written_by("forward", arrays)
     arrays = {name: kind.addressable(name, x, name in written) for name, x in arrays.items()}
@@ -32,3 +32,9 @@ def attend(options: Options, arrays: Arrays, want_lse: bool) -> Sequence[Array]:
         return call.run(given)
     OverlapCheck(kind, arrays)(given)
     return arrays["out"], *call.run(given)
+
+
+def max_scores(options: Options, arrays: Arrays) -> Array:
+    kind = plain_kind_of("q", arrays["q"])
+    arrays = {name: kind.addressable(name, x) for name, x in arrays.items()}
+    return Call(kind, "forward", options, arrays, ["lse"]).run(list(arrays.values()))[0]

@@ -65,6 +65,7 @@ def _call(names: Mapping[str, str], arguments: dict[str, Any], flags: int = 0) -
     ours = {theirs: name for name, theirs in names.items()}
     arguments = {ours.get(name, name): value for name, value in arguments.items()}
     wanted: tuple[str, ...] = ("out", "lse") if arguments.pop("return_lse") else ("out",)
+    wants_max = arguments.pop("return_max_scores", False)
     tensors = [
         n for n, field in ATTENTION.fields.items() if field.code == TENSOR and n in arguments
     ]
@@ -81,8 +82,14 @@ def _call(names: Mapping[str, str], arguments: dict[str, Any], flags: int = 0) -
         if options.dropout:
             _require_one_key(key)
             arrays["rng_state"] = key
-        wanted += ("k", "v") if "k_new" in arrays else ()
-        results = attend(options, wanted, arrays)
+        caches = ("k", "v") if "k_new" in arrays else ()
+        results = attend(options, wanted + caches, arrays)
+        if wants_max:
+            arrays.update({name: results[name] for name in caches})
+            options, arrays = _attention.max_scores_call(options, arrays)
+            results["max_scores"] = attend(options, ("lse",), jax.lax.stop_gradient(arrays))["lse"]
+            wanted += ("max_scores",)
+        wanted += caches
     except ARGUMENT_ERRORS as error:
         reword(error, names)
         raise
@@ -117,6 +124,7 @@ def attention(
     k_descale: Array | None = None,
     v_descale: Array | None = None,
     num_splits: int = 0,
+    return_max_scores: bool = False,
 ) -> Any:
     """oneflash.attention on JAX's arrays. Dropout draws its mask from `dropout_key`."""
     return _call(_NAMES, locals())
@@ -152,6 +160,7 @@ def varlen_attention(
     k_descale: Array | None = None,
     v_descale: Array | None = None,
     num_splits: int = 0,
+    return_max_scores: bool = False,
 ) -> Any:
     """oneflash.varlen_attention on JAX's arrays. Dropout draws its mask from `dropout_key`."""
     _require_array("cu_seqlens_q", cu_seqlens_q)
@@ -205,12 +214,13 @@ def cache_attention(
     k_descale: Array | None = None,
     v_descale: Array | None = None,
     num_splits: int = 0,
+    return_max_scores: bool = False,
 ) -> Any:
     """oneflash.cache_attention on JAX's arrays.
 
-    With new `k` and `v` it also returns the updated caches: (out, k_cache, v_cache), or with
-    `return_lse` (out, lse, k_cache, v_cache). The update is in place if jit is given the caches
-    as donated arguments.
+    With new `k` and `v` it also returns the updated caches: (out, k_cache, v_cache), with any lse
+    and max scores after out. The update is in place if jit is given the caches as donated
+    arguments.
     """
     cache_seqlens = _cache_lengths(cache_seqlens, q, cu_seqlens_q)
     arguments = dict(locals())

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kMaxBatch = INT32_MAX - 1;
 constexpr double kMaxScale = 0x1p120;
-constexpr uint32_t kAttentionFlags = (ONEFLASH_SPARSE_MASK << 1) - 1;
+constexpr uint32_t kAttentionFlags = (ONEFLASH_MAX_SCORES << 1) - 1;
 
 constexpr Axis kBatch{"batch", &Tensor::batch_stride, 0, kMaxBatch};
 constexpr Axis kOffsets{"batch + 1", &Tensor::batch_stride, 1, kMaxBatch + 1};
@@ -194,7 +194,8 @@ class AttentionReader {
   void read_keys() {
     const DType q_dtype = problem_.q.dtype;
     const DTypes dtypes = backward_ ? DTypes{q_dtype} : DTypes{q_dtype, DType::kE4M3};
-    const Access access = given(call_.k_new) ? Access::kWrite : Access::kRead;
+    const Access access =
+        given(call_.k_new) && !has(ONEFLASH_MAX_SCORES) ? Access::kWrite : Access::kRead;
     problem_.k = key_axes_.take("k", call_.k, dtypes, kKeyHeads, head_dim_, access);
     problem_.kv_heads = last_extent(call_.k, 1);
     if (problem_.heads % problem_.kv_heads != 0) {
@@ -219,7 +220,15 @@ class AttentionReader {
     }
   }
 
+  void read_max_scores() {
+    if (backward_) refuse("flags has ONEFLASH_MAX_SCORES, but only the forward pass takes it");
+    if (given(call_.out)) refuse(Argument{"out"}, " is given, but ONEFLASH_MAX_SCORES takes none");
+    problem_.lse = query_axes_.take_statistic("lse", call_.lse, heads_, Access::kWrite);
+    problem_.finds_max_scores = true;
+  }
+
   void read_results() {
+    if (has(ONEFLASH_MAX_SCORES)) return read_max_scores();
     const DType dtype = problem_.q.dtype == DType::kE4M3 ? DType::kBF16 : problem_.q.dtype;
     const Access access = backward_ ? Access::kRead : Access::kWrite;
     problem_.out = query_axes_.take("out", call_.out, {dtype}, heads_, value_dim_, access);
@@ -258,7 +267,7 @@ class AttentionReader {
              "; it must be positive, or 0 for automatic");
     }
     problem_.num_splits = call_.num_splits;
-    problem_.empty_lse = empty_lse(call_.flags);
+    problem_.empty_lse = problem_.finds_max_scores ? -kInfinity : empty_lse(call_.flags);
     problem_.deterministic = has(ONEFLASH_DETERMINISTIC);
     problem_.center_keys = has(ONEFLASH_CENTER_KEYS);
     problem_.dropout = take_dropout(call_.dropout, call_.rng_state);

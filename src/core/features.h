@@ -43,7 +43,8 @@ namespace oneflash {
     problem.grad.dbias.present() && (score_mods_of(problem).has_any(kSlopedScoreMods) ||          \
                                      (problem.deterministic && problem.dbias_is_shared())))       \
   /* Operands of any type and strides. A back end asks for it where it has made no copy. */       \
-  X(kAnyLayout, "any_layout", false)
+  X(kAnyLayout, "any_layout", false)                                                              \
+  X(kMaxScores, "max_scores", problem.finds_max_scores)
 
 enum class Feature {
 #define OF_MOD(field, enumerator, kind) enumerator,

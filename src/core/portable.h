@@ -55,4 +55,7 @@ struct Range {
   OF_PORTABLE constexpr bool contains(int32_t index) const { return begin <= index && index < end; }
 };
 
+// NaN if either is.
+OF_PORTABLE constexpr float max_or_nan(float a, float b) { return b > a || b != b ? b : a; }
+
 }  // namespace oneflash

@@ -170,6 +170,7 @@ struct Problem {
   int32_t num_splits;
   bool deterministic;
   bool center_keys;
+  bool finds_max_scores;  // into lse, and there is no out
 
   Tensor q;
   Tensor k;

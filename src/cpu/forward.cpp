@@ -1,5 +1,6 @@
 // The forward pass. A task takes a block of lanes through the key blocks that they see, so that
 // each key block is packed once for several tiles.
+#include <algorithm>
 #include <cmath>
 #include <span>
 
@@ -25,9 +26,9 @@ struct Splits {
   int32_t blocks_each;
   int32_t count = 1;
 
-  explicit Splits(const Unit& unit)
+  Splits(const Problem& problem, const Unit& unit)
       : blocks(blocks_touching(unit.keys_seen(), kKeyBlock)), blocks_each(blocks.size()) {
-    if (unit.lanes() > kMostLanes || blocks.empty()) return;
+    if (unit.lanes() > kMostLanes || blocks.empty() || problem.finds_max_scores) return;
     blocks_each = std::max({kLeastBlocks, static_cast<int32_t>(unit.lanes()) / kLanesABlock,
                             ceil_div(blocks.size(), kMostSplits)});
     count = ceil_div(blocks.size(), blocks_each);
@@ -49,7 +50,7 @@ struct ForwardUnit : Unit {
 
   ForwardUnit(const Problem& problem, int64_t index, int32_t block_lanes)
       : Unit(problem, index),
-        splits(*this),
+        splits(problem, *this),
         tasks(ceil_div<int64_t>(lanes(), block_lanes) * splits.count),
         unfinished(tasks.remaining()),
         pitch(pitch_for(problem.value_dim)) {
@@ -123,6 +124,7 @@ class ForwardWorker {
       begin_tile(tile, first);
       first += kLanes;
     }
+    if (problem_.finds_max_scores) return find_max_scores(tiles, key_blocks, seen);
     const bool streamed = unit.lanes() <= kStreamedLanes;
     if (streamed) {
       attend_streamed(tiles.front(), key_blocks);
@@ -214,20 +216,28 @@ class ForwardWorker {
   // For the selected tile, whose first key is number `skipped` of the packed ones.
   void multiply_and_weigh(Tile& tile, const PackedKeys& packed, int32_t skipped,
                           const Matrix& scores) {
-    const Operand keys = Factors::rows_from(packed.keys, skipped);
     if (!problem_.qv.present() && options_.is_plain(scores) &&
-        factors_.multiply_and_weigh(keys, tile.queries, key_scale_, tile.softmax, scores)) {
+        factors_.multiply_and_weigh(Factors::rows_from(packed.keys, skipped), tile.queries,
+                                    key_scale_, tile.softmax, scores)) {
       return;
     }
-    factors_.multiply(keys, tile.queries, key_scale_, nullptr, scores);
+    multiply(tile, packed, skipped, scores);
+    weigh(tile, scores);
+  }
+
+  void multiply(const Tile& tile, const PackedKeys& packed, int32_t skipped, const Matrix& scores) {
+    factors_.multiply(Factors::rows_from(packed.keys, skipped), tile.queries, key_scale_, nullptr,
+                      scores);
     if (problem_.qv.present()) {
       factors_.multiply(Factors::rows_from(packed.qv_values, skipped), tile.qv, qv_scale_,
                         kRetainAll.data(), scores);
     }
-    weigh(tile, scores);
   }
 
-  void attend_packed(std::span<Tile> tiles, Range key_blocks, Range seen) {
+  // Calls `visit(tile, packed, skipped, scores)` with each tile selected on each block that it
+  // sees.
+  template <typename Visit>
+  void for_each_block(std::span<Tile> tiles, Range key_blocks, Range seen, Visit visit) {
     for (Tile& tile : tiles) pack_queries(tile);
     for (int32_t block = key_blocks.begin; block < key_blocks.end; ++block) {
       PackedKeys packed{};
@@ -238,13 +248,39 @@ class ForwardWorker {
           packed = pack_keys(keys_in_block(block, seen));
           factors_.look_ahead(problem_, *unit_, keys_in_block(block + 1, seen));
         }
-        const int32_t skipped = keys.begin - packed.range.begin;
-        const Matrix scores = scores_.sized(keys.size(), tile.lanes.count);
-        multiply_and_weigh(tile, packed, skipped, scores);
-        drop(scores);
-        factors_.multiply(factors_.terms(packed.values, skipped, keys.size()),
-                          factors_.right(scores, weight_buffer_), 1, tile.softmax.retained,
-                          tile.weighted.sized(problem_.value_dim, tile.lanes.count));
+        visit(tile, packed, keys.begin - packed.range.begin,
+              scores_.sized(keys.size(), tile.lanes.count));
+      }
+    }
+  }
+
+  void attend_packed(std::span<Tile> tiles, Range key_blocks, Range seen) {
+    for_each_block(
+        tiles, key_blocks, seen,
+        [&](Tile& tile, const PackedKeys& packed, int32_t skipped, const Matrix& scores) {
+          multiply_and_weigh(tile, packed, skipped, scores);
+          drop(scores);
+          factors_.multiply(factors_.terms(packed.values, skipped, scores.rows),
+                            factors_.right(scores, weight_buffer_), 1, tile.softmax.retained,
+                            tile.weighted.sized(problem_.value_dim, tile.lanes.count));
+        });
+  }
+
+  void find_max_scores(std::span<Tile> tiles, Range key_blocks, Range seen) {
+    for_each_block(
+        tiles, key_blocks, seen,
+        [&](Tile& tile, const PackedKeys& packed, int32_t skipped, const Matrix& scores) {
+          multiply(tile, packed, skipped, scores);
+          options_.apply(scores);
+          float* tops = tile.softmax.reference;
+          for (int32_t key = 0; key < scores.rows; ++key) {
+            std::transform(tops, tops + tile.lanes.count, scores.row(key), tops,
+                           [](float top, float score) { return max_or_nan(top, score); });
+          }
+        });
+    for (const Tile& tile : tiles) {
+      for (int32_t lane = 0; lane < tile.lanes.count; ++lane) {
+        lane_value(problem_.lse, *unit_, tile.lanes, lane) = tile.softmax.reference[lane];
       }
     }
   }
@@ -369,7 +405,9 @@ class ForwardWorker {
 void forward(const Problem& problem, int32_t most_threads, Interrupt& interrupt) {
   const Kernels& kernels = choose_kernels();
   const int32_t threads = threads_for(estimate_work(problem), most_threads);
-  if (problem.append.present()) append_to_cache(problem, kernels, most_threads);
+  if (problem.append.present() && !problem.finds_max_scores) {
+    append_to_cache(problem, kernels, most_threads);
+  }
   const auto fill = [&](const Tensor& tensor, int32_t columns, float value) {
     fill_unused_rows(kernels, problem.batch, problem.queries, tensor, problem.heads, columns,
                      value);

@@ -111,6 +111,11 @@ std::optional<Refusal> offer_by_fma(const CostModel& model, Contest& contest) {
   if (contest.has_offer(Path::kDecode) || model.chip().kernels("simt_decode").empty()) {
     return std::nullopt;
   }
+  // The model has only guesses of these kernels' times, so they compete where they clearly gain.
+  const Band& typical = model.sequence();
+  if (model.problem().num_splits != 1 && typical.queries - 1 > typical.keys / 4) {
+    return std::nullopt;
+  }
   return offer(model, contest, Path::kSimtDecode);
 }
 

@@ -16,6 +16,9 @@ DType product_type(const Problem& problem) {
 
 // With resident operands where they fit, and otherwise in panels.
 Request request_for(const Chip& chip, const Problem& problem, Job job) {
+  if (problem.finds_max_scores) {
+    return Request::of("mma_max_scores", product_type(problem), problem);
+  }
   const bool forward = !problem.is_backward();
   Request request =
       Request::of(forward ? "mma_forward" : "mma_backward", product_type(problem), problem, job);

@@ -163,7 +163,8 @@ void fill_unused_rows(Builder& builder, const Problem& problem) {
 Problem append_to_cache(Builder& builder, const Problem& problem) {
   if (!problem.append.present()) return problem;
   common::AppendParams params{problem};
-  int64_t vectors = extents_of(problem.append.layout, problem.kv_heads, 1).vectors();
+  if (problem.finds_max_scores) params.problem.append.layout.entries = 0;  // they are there already
+  int64_t vectors = extents_of(params.problem.append.layout, problem.kv_heads, 1).vectors();
   Problem rotated = problem;
   if (problem.append.rotary_dim != 0) {
     const Extents extents = extents_of(problem.queries, problem.heads, problem.head_dim);

@@ -7,8 +7,9 @@ namespace oneflash::plan {
 namespace {
 
 Request request_for(const Problem& problem, Job job) {
-  Request request = Request::of(problem.is_backward() ? "simt_backward" : "simt_forward",
-                                DType::kF32, problem, job);
+  const char* forward = problem.finds_max_scores ? "simt_max_scores" : "simt_forward";
+  Request request =
+      Request::of(problem.is_backward() ? "simt_backward" : forward, DType::kF32, problem, job);
   // dbias has a kernel of its own.
   request.features = (request.features | Features{Feature::kAnyLayout}) -
                      Features{Feature::kDbias, Feature::kExactDbias};
@@ -17,12 +18,12 @@ Request request_for(const Problem& problem, Job job) {
 
 // The one that covers `columns` in the fewest slices, or null.
 const Kernel* choose_kernel(const Chip& chip, const Problem& problem, Job job, int32_t columns) {
+  const auto slices = [&](const Kernel& kernel) {
+    return kernel.spec.slice == 0 ? 1 : ceil_div(columns, kernel.spec.slice);
+  };
   const Kernel* best = nullptr;
   for_each_candidate(chip, request_for(problem, job), [&](const Kernel& kernel) {
-    if (best == nullptr ||
-        ceil_div(columns, kernel.spec.slice) < ceil_div(columns, best->spec.slice)) {
-      best = &kernel;
-    }
+    if (best == nullptr || slices(kernel) < slices(*best)) best = &kernel;
   });
   return best;
 }

@@ -20,7 +20,7 @@ void Staging::for_each_tensor(Visit visit) {
   visit(Role::kInput, from.v, staged_.v, v);
   if (from.qv.present()) visit(Role::kInput, from.qv, staged_.qv, out);
   if (!from.is_backward()) {
-    visit(Role::kResult, from.out, staged_.out, out);
+    if (from.out.present()) visit(Role::kResult, from.out, staged_.out, out);
     return;
   }
   visit(Role::kInput, from.out, staged_.out, out);

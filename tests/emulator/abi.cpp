@@ -38,7 +38,9 @@ void declare(const char* name, const oneflash_tensor& tensor, Access access) {
 
 void declare_attention(const oneflash_attention& call, oneflash_pass pass) {
   const Access results = pass == ONEFLASH_FORWARD ? Access::kWrite : Access::kRead;
-  const Access cache = call.k_new.dtype != ONEFLASH_ABSENT ? Access::kWrite : Access::kRead;
+  const bool appends =
+      call.k_new.dtype != ONEFLASH_ABSENT && (call.flags & ONEFLASH_MAX_SCORES) == 0;
+  const Access cache = appends ? Access::kWrite : Access::kRead;
   OF_DECLARE(q, Access::kRead);
   OF_DECLARE(k, cache);
   OF_DECLARE(v, cache);

@@ -310,6 +310,18 @@ def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[
     return attend_directly(options, arrays, want_lse) or attend_as_operator(options, arrays)
 
 
+def max_scores(options: Options, arrays: Arrays) -> Tensor:
+    """`options` have the flag for that."""
+    arrays = {name: x.detach() for name, x in arrays.items()}
+    tensors = list(arrays.values())
+    if found := find_pass("forward", options, tuple(arrays), tensors, ("lse",)):
+        return found.launch(tensors)[0]
+    if any(sharding.is_dtensor(x) for x in tensors):
+        return sharding.attend(options, arrays, lambda *call: [max_scores(*call)], ("lse",))[0]
+    largest: Tensor = torch.ops.oneflash.max_scores(*FORWARD.flatten(options, arrays))
+    return largest
+
+
 def record_gradient(compute: Forward, options: Options, arrays: Arrays) -> Sequence[Tensor]:
     """For an operator's autograd kernel, where `compute` passes the call on."""
     tensors = list(arrays.values())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from oneflash import _abi
 from oneflash._imports import when_imported
 
 
@@ -45,6 +46,8 @@ def _count(names: list[str], *args: Any, out_val: object = None, **kwargs: Any) 
     dim, value_dim = q.shape[-1], named["v"].shape[-1]
     if "dout" in named:  # QK again, dP, dV, dQ and dK
         depth = 3 * dim + 2 * value_dim
+    elif named.get("flags", 0) & _abi.MAX_SCORES:  # QK
+        depth = dim + (0 if named["qv"] is None else value_dim)
     else:  # QK and PV
         depth = dim + value_dim * (1 if named.get("qv", named.get("q_v")) is None else 2)
     return int(2 * heads * _scores(named) * depth)

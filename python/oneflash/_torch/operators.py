@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oneflash import _calls
+from oneflash import _abi, _calls
 from oneflash._arrays import Arrays
 from oneflash._fields import Options, describe_result
 from oneflash._torch import batching, blockwise, derivatives, dispatch, flops
@@ -78,6 +78,17 @@ def _define_forward(name: str, written: Sequence[str] = ()) -> None:
     _library.impl(name, autograd_kernel, "Autograd", with_keyset=True)
 
 
+def _max_scores(*values: Any) -> Tensor:
+    options, arrays = FORWARD.unflatten(values)
+    return _run(
+        "forward", options._replace(flags=options.flags | _abi.MAX_SCORES), arrays, ("lse",)
+    )[0]
+
+
+def _fake_max_scores(*values: Any) -> Tensor:
+    return _fake_forward(*values)[1]
+
+
 def _backward(wanted: str, *values: Any) -> list[Tensor]:
     return _run("backward", *BACKWARD.unflatten(values), tuple(wanted.split()))
 
@@ -118,6 +129,15 @@ def _mapped_forward(rule: Callable[..., Any], *values: Any) -> tuple[Tensor, ...
         return torch.ops.oneflash.forward(*FORWARD.flatten(options, arrays))
 
     return tuple(rule(options, arrays, _OUT_AND_LSE, run))
+
+
+def _mapped_max_scores(rule: Callable[..., Sequence[Tensor]], *values: Any) -> Tensor:
+    options, arrays = FORWARD.unflatten(values)
+
+    def run(arrays: Arrays) -> Any:
+        return [torch.ops.oneflash.max_scores(*FORWARD.flatten(options, arrays))]
+
+    return rule(options, arrays, ("lse",), run)[0]
 
 
 def _mapped_backward(rule: Callable[..., Any], wanted: str, *values: Any) -> list[Tensor]:
@@ -161,6 +181,7 @@ def _differentiate_merge(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor, 
 
 _define_forward("forward")
 _define_forward("append_and_forward", written=("k", "v"))
+define("oneflash::max_scores", f"({FORWARD.parameters()}) -> Tensor", _max_scores, _fake_max_scores)
 _BACKWARD_PARAMETERS = f"(str wanted, {BACKWARD.parameters()})"
 define("oneflash::backward", f"{_BACKWARD_PARAMETERS} -> Tensor[]", _backward, _fake_backward)
 _DERIVATIVE_PARAMETERS = f"(str wanted, str keys, Tensor[] directions, {BACKWARD.parameters()})"
@@ -173,6 +194,7 @@ for _key, _rule in {
     "Batched": batching.under_autograd_vmap,
 }.items():
     _library.impl("forward", functools.partial(_mapped_forward, _rule), _key)
+    _library.impl("max_scores", functools.partial(_mapped_max_scores, _rule), _key)
     _library.impl("backward", functools.partial(_mapped_backward, _rule), _key)
     _library.impl("derivative", functools.partial(_mapped_derivative, _rule), _key)
 define(

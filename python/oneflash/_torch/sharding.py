@@ -50,9 +50,12 @@ def _choose(arrays: Arrays, heads_first: bool, leader: str) -> list[str]:
 
 
 def attend(
-    options: Options, arrays: Arrays, attend_locally: Callable[[Options, Arrays], Sequence[Tensor]]
+    options: Options,
+    arrays: Arrays,
+    attend_locally: Callable[[Options, Arrays], Sequence[Tensor]],
+    wanted: Sequence[str] = ("out", "lse"),
 ) -> list[Tensor]:
-    """Returns out and lse. A plain tensor among `arrays` counts as the same on every rank."""
+    """A plain tensor among `arrays` counts as the same on every rank."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
     first = next(name for name, x in arrays.items() if is_dtensor(x))
@@ -91,7 +94,7 @@ def attend(
             shard = shard * size + index if letters else shard
         local["rng_state"] = local["rng_state"] + shard
     results: list[Tensor] = []
-    for name, x in zip(("out", "lse"), attend_locally(options, local)):
+    for name, x in zip(wanted, attend_locally(options, local)):
         shape = describe_result(name, arrays, heads_first)[0]
         strides = torch.empty(shape, device="meta").stride()
         where = placements(name, shape, Replicate())

@@ -4,6 +4,7 @@
 #include "kernels/attention/partial_row.cuh"
 #include "kernels/blockwise/engine.cuh"
 #include "kernels/blockwise/results.cuh"
+#include "kernels/blockwise/scales.cuh"
 
 namespace oneflash::blockwise {
 
@@ -34,19 +35,13 @@ class Forward {
     return warp_row_ + 16 * fragment + tile::lane_row();
   }
 
-  OF_DEVICE float descale(const Tensor& descales) const {
-    if (!kSpec.has(Feature::kDescales)) return 1.0F;
-    return tile::descale_of(descales, task_.item.batch, task_.item.head / problem_.group);
-  }
-
   OF_DEVICE void attend(const Params& params) {
     Engine engine(params, task_, warp_row_);
     Progress<kSpec> progress(problem_, task_);
     if (progress.has_next()) engine.start(progress.next());
 
     const bool has_qv = Engine::kTakesQv && problem_.qv.present();
-    const float scale = problem_.scale * descale(problem_.q_descale) *
-                        (has_qv ? 1.0F : descale(problem_.k_descale));
+    const float scale = score_scale<kSpec>(problem_, task_, has_qv);
     const Range seen = task_.seen_by<kSpec>(warp_row_, kWarpRows);
     const Range clear = task_.band.seen_by_all<false>(task_.tokens_of<kSpec>(warp_row_, kWarpRows));
     for (Softmax& softmax : softmax_) softmax.reset();
@@ -67,7 +62,7 @@ class Forward {
             (kSpec.has(Feature::kBlockMask) && block.mask_state != TileMask::kVisible);
         OF_UNROLL
         for (int fragment = 0; fragment < kFragments; ++fragment) {
-          if (has_qv) add_qv(scores[fragment], qv_scores[fragment]);
+          if (has_qv) add_qv<kSpec>(scores[fragment], qv_scores[fragment], problem_, task_);
           softmax_step(fragment, block, masked, scale, scores[fragment], probs[fragment]);
         }
       }
@@ -83,13 +78,6 @@ class Forward {
       }
       epilogue(fragment);
     }
-  }
-
-  OF_DEVICE void add_qv(float (&scores)[kScores], const float (&qv_scores)[kScores]) const {
-    const float k_descale = descale(problem_.k_descale);
-    const float v_descale = descale(problem_.v_descale);
-    OF_UNROLL
-    for (int i = 0; i < kScores; ++i) scores[i] = scores[i] * k_descale + qv_scores[i] * v_descale;
   }
 
   OF_DEVICE void softmax_step(int fragment, const Block& block, bool masked, float scale,
@@ -142,7 +130,7 @@ class Forward {
       const GqaPacking::Row row = task_.row_at<kSpec>(lane_row(fragment) + 8 * half);
       const attention::RowResult result = attention::finish_row(
           problem_, row.head, softmax.running_max(half), softmax.row_sum(half));
-      factor[half] = result.factor * descale(problem_.v_descale);
+      factor[half] = result.factor * descale<kSpec>(problem_.v_descale, problem_, task_);
       if (writes_lse && row.exists) {
         *problem_.lse.at<float>(span.entry, span.start + row.token, row.head) = result.lse;
       }

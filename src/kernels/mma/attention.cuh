@@ -3,6 +3,7 @@
 
 #include "kernels/blockwise/backward.cuh"
 #include "kernels/blockwise/forward.cuh"
+#include "kernels/blockwise/max_scores.cuh"
 #include "kernels/mma/products.cuh"
 
 namespace oneflash::mma {
@@ -20,5 +21,8 @@ using WideForward = blockwise::Forward<kSpec, blockwise::PanelEngine<kSpec, Prod
 template <KernelSpec kSpec>
 using WideBackward =
     blockwise::Backward<kSpec, blockwise::PanelEngine<kSpec, Products<kSpec.dtype>>>;
+
+template <KernelSpec kSpec>
+using MaxScores = blockwise::MaxScores<kSpec, Products<kSpec.dtype>>;
 
 }  // namespace oneflash::mma

@@ -6,6 +6,7 @@ set(_mma_forward       KERNEL mma::Forward      LAYOUT blockwise::ResidentLayout
 set(_mma_backward      KERNEL mma::Backward     LAYOUT blockwise::ResidentLayout SOURCE mma/attention.cuh)
 set(_mma_wide_forward  KERNEL mma::WideForward  LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
 set(_mma_wide_backward KERNEL mma::WideBackward LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
+set(_mma_max_scores    KERNEL mma::MaxScores    LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
 set(_mma_short_forward ${_mma_forward})
 set(_mma_fused KERNEL mma::FusedBackward LAYOUT mma::FusedLayout SOURCE mma/fused_backward.cuh)
 set(_mma_short_backward ${_mma_fused})
@@ -16,11 +17,13 @@ set(_mma_fused_f32 KERNEL mma::FusedFloatBackward LAYOUT mma::FusedFloatLayout S
 set(_plain_mma_forward ${caches})
 set(_plain_mma_backward deterministic center_keys dbias)
 set(_plain_mma_wide_forward ${caches} qv)
+set(_plain_mma_max_scores ${caches} qv max_scores)
 set(_plain_mma_wide_backward ${_plain_mma_backward})
 set(_plain_mma_short_backward deterministic)
 set(_options_mma_short_forward ${caches})
 set(_options_mma_forward block_table odd_pages descales)
 set(_options_mma_wide_forward ${_options_mma_forward})
+set(_options_mma_max_scores ${_options_mma_forward})
 
 function(_oneflash_mma_rows family dtype least greatest)
   set(source ${_${family}})
@@ -35,7 +38,7 @@ function(_oneflash_mma_rows family dtype least greatest)
       set(features window sinks ${_plain_${family}} bias TAG dense_bias)
     elseif(spec MATCHES " options$")
       list(APPEND features score_mods ${masks} ${_options_${family}})
-      if(family MATCHES "^mma(_wide)?_forward" AND NOT dtype STREQUAL "f32")
+      if(family MATCHES "^mma_(forward|wide_forward|max_scores)" AND NOT dtype STREQUAL "f32")
         list(APPEND features fp8 mixed_types)  # it is widened to 16 bits, but no further
       endif()
       list(APPEND features TAG options)
@@ -75,6 +78,7 @@ _oneflash_mma_16(mma_forward 80 999
 _oneflash_mma_16(mma_forward 90 100
   "head_dim=512 value_dim=512 rows=128 columns=64 warps=8 slice=256")
 _oneflash_mma_16(mma_wide_forward 75 999 "rows=128 columns=64 warps=8 slice=256 options")
+_oneflash_mma_16(mma_max_scores 75 999 "rows=128 columns=64 warps=8 options")
 
 set(fused "dk=1 dv=1 adds_dq=1")
 _oneflash_mma_16(mma_fused 80 100
@@ -164,6 +168,7 @@ _oneflash_mma_rows(mma_fused f32 80 999
 _oneflash_mma_rows(mma_fused f32 80 100
   "${fused} head_dim=128 value_dim=128 rows=64 columns=32 warps=4 options")
 _oneflash_mma_rows(mma_wide_forward f32 80 999 "rows=128 columns=64 warps=8 slice=128 options")
+_oneflash_mma_rows(mma_max_scores f32 80 999 "rows=128 columns=64 warps=8 options")
 _oneflash_mma_rows(mma_wide_backward f32 80 999
   "dq=1 rows=128 columns=64 warps=8 slice=128 options"
   "dk=1 rows=128 columns=64 warps=8 slice=128 options"

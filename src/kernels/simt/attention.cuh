@@ -3,6 +3,7 @@
 
 #include "kernels/blockwise/backward.cuh"
 #include "kernels/blockwise/forward.cuh"
+#include "kernels/blockwise/max_scores.cuh"
 #include "kernels/simt/products.cuh"
 
 namespace oneflash::simt {
@@ -15,5 +16,8 @@ using Forward = blockwise::Forward<kSpec, Engine<kSpec>>;
 
 template <KernelSpec kSpec>
 using Backward = blockwise::Backward<kSpec, Engine<kSpec>>;
+
+template <KernelSpec kSpec>
+using MaxScores = blockwise::MaxScores<kSpec, Products>;
 
 }  // namespace oneflash::simt

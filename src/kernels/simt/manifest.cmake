@@ -7,10 +7,12 @@ function(_oneflash_simt_kernels family kernel source features)
                    FEATURES ${sequences} score_mods ${masks} any_layout ${features})
 endfunction()
 
-_oneflash_simt_kernels(simt_forward Forward attention
-  "${caches};block_table;odd_pages;qv;fp8;mixed_types;descales"
+set(forward_only ${caches} block_table odd_pages qv fp8 mixed_types descales)
+_oneflash_simt_kernels(simt_forward Forward attention "${forward_only}"
   "rows=128 warps=4 slice=64"
   "rows=128 warps=8 slice=128")
+_oneflash_simt_kernels(simt_max_scores MaxScores attention "${forward_only};max_scores"
+  "rows=64 warps=4")
 
 _oneflash_simt_kernels(simt_backward Backward attention "deterministic;center_keys"
   "dq=1 rows=64 warps=4 slice=64"

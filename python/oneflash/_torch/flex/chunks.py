@@ -55,12 +55,6 @@ class _Chunks:
             return out, (largest + total.log())[..., 0], largest[..., 0]
 
 
-def largest_scores(call: Call, q: Tensor, k: Tensor) -> Tensor:
-    chunks, k = _Chunks(call, q, k), widened(k)
-    with torch.autocast(q.device.type, enabled=False):
-        return torch.cat([chunks.scores(rows, q[:, :, rows], k).amax(-1) for rows in chunks], 2)
-
-
 def forward(call: Call, q: Tensor, k: Tensor, v: Tensor) -> Sequence[Tensor]:
     chunks, k, v = _Chunks(call, q, k), widened(k), widened(v)
     results = new_out(q, v), new_statistic(q), new_statistic(q)

@@ -152,6 +152,7 @@ class _Run:
         given: dict[str, Tensor | None],
         wanted: tuple[str, ...],
         strides: Strides = (),
+        flags: int = 0,
     ) -> list[Tensor]:
         (left, right, tiles), form = self.mask, self.form
         given = {**given, "alibi_slopes": self.slopes}
@@ -169,7 +170,7 @@ class _Run:
             top_left=True,
             causal=window[1] == 0,
             window=None if window in ((None, None), (None, 0)) else window,
-            flags=_abi.SPARSE_MASK if tiles and tiles.is_sparse else 0,
+            flags=flags | (_abi.SPARSE_MASK if tiles and tiles.is_sparse else 0),
         )
         tensors = list(arrays.values())
         if self.table is None:
@@ -194,16 +195,20 @@ class _Run:
 def forward(
     call: Call, form: Form, mask: KernelMask, q: Tensor, k: Tensor, v: Tensor
 ) -> Sequence[Tensor]:
+    """out, lse, and the largest scores if they are wanted."""
     run = _Run(call, form, mask, q, k)
 
     def attend(piece: _Piece, strides: Strides = ()) -> Sequence[Tensor]:
         given = {**run.cut(piece, {"q": run.q, "k": k, "v": v}), "bias": run.bias_of(piece)}
-        return run.launch("forward", piece, given, ("out", "lse"), strides)
+        results = run.launch("forward", piece, given, ("out", "lse"), strides)
+        if call.wants_max:
+            results += run.launch("forward", piece, given, ("lse",), flags=_abi.MAX_SCORES)
+        return results
 
     pieces = run.pieces()
     if pieces[0] is run.whole:
         return attend(run.whole, (("out", out_strides(q, v.shape[3])),))
-    results = new_out(q, v).zero_(), new_statistic(q)
+    results = new_out(q, v).zero_(), *(new_statistic(q) for _ in range(1 + call.wants_max))
     for piece in pieces:
         for total, part in zip(results, attend(piece)):
             piece.of_queries(total).copy_(part)

@@ -39,8 +39,6 @@ def choose(call: Call, q: Tensor, v: Tensor) -> tuple[Form | None, str]:
         return None, (
             f"score_mod {what}, and the kernels have only a scale, a softcap and added terms"
         )
-    if call.wants_max:
-        return form, "max_scores takes a second pass, outside the kernels"
     if not all(map(forms.is_cheap, form.terms)):
         return form, "score_mod adds a term that must be computed for each query and key"
     return form, ""
@@ -64,15 +62,13 @@ class Passes:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """out, lse and, if they are wanted, the largest scores."""
-        largest: Tensor | None
         if self.is_empty:
-            out, lse, largest = new_out(q, v).zero_(), new_statistic(q), new_statistic(q)
+            out, lse, *largest = new_out(q, v).zero_(), new_statistic(q), new_statistic(q)
         elif self.form:
-            out, lse = kernels.forward(self.call, self.form, self.mask, q, k, v)
-            largest = chunks.largest_scores(self.call, q, k) if self.call.wants_max else None
+            out, lse, *largest = kernels.forward(self.call, self.form, self.mask, q, k, v)
         else:
-            out, lse, largest = chunks.forward(self.call, q, k, v)
-        return out, lse, largest if self.call.wants_max else None
+            out, lse, *largest = chunks.forward(self.call, q, k, v)
+        return out, lse, largest[0] if self.call.wants_max else None
 
     def backward(
         self, saved: Sequence[Tensor], dout: Tensor, dlse: Tensor | None, wanted: Sequence[bool]
