@@ -22,6 +22,7 @@ from release.process import ReleaseError, run
 
 MAX_WHEEL_BYTES = 40_000_000
 MAX_GLIBC = (2, 17)
+PRIVATE_EXPORTS = {"oneflash_private_layer"}  # for the Python package of the same release
 # Anything else, be it torch, Python, the CUDA runtime or a C++ runtime, would tie the wheel to it.
 SYSTEM_LIBRARY = re.compile(
     r"lib(c|m|dl|pthread|rt)\.so\.\d|ld-linux-[\w-]+\.so\.\d|kernel32\.dll|api-ms-win-[\w-]+\.dll"
@@ -106,7 +107,7 @@ def _wheel_faults(
     with zipfile.ZipFile(path) as wheel:
         yield from content_faults(wheel, platform, version, tree)
         library = wheel.read(platform.library)
-    api = c_api((tree / "include/oneflash.h").read_text())
+    api = c_api((tree / "include/oneflash.h").read_text()) | PRIVATE_EXPORTS
     yield from linkage_faults(read_linkage(library), platform, api)
     yield from embedding_faults(library, fatbins)
     if not platform.is_windows:

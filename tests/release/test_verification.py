@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 
+from oneflash import _abi
 from release import gpu_code, verify
 from release.binaries import Linkage, read_linkage
 from release.fatbins import Fatbins
@@ -19,6 +20,12 @@ def test_the_c_api_is_read_from_the_header():
     api = verify.c_api(header)
     assert {"oneflash_forward", "oneflash_get_plan", "oneflash_last_error"} <= api
     assert len(api) == header.count("\nONEFLASH_API ")
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads the library as ELF")
+def test_the_library_exports_what_a_release_allows():
+    api = verify.c_api((ROOT / "include/oneflash.h").read_text())
+    assert read_linkage(_abi.LIBRARY_PATH.read_bytes()).exports == api | verify.PRIVATE_EXPORTS
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="builds a library against glibc")
