@@ -7,7 +7,6 @@ import zipfile
 
 import pytest
 
-from oneflash import _abi
 from release import gpu_code, verify
 from release.binaries import Linkage, read_linkage
 from release.fatbins import Fatbins
@@ -25,7 +24,8 @@ def test_the_c_api_is_read_from_the_header():
 @pytest.mark.skipif(platform.system() != "Linux", reason="reads the library as ELF")
 def test_the_library_exports_what_a_release_allows():
     api = verify.c_api((ROOT / "include/oneflash.h").read_text())
-    assert read_linkage(_abi.LIBRARY_PATH.read_bytes()).exports == api | verify.PRIVATE_EXPORTS
+    library = pytest.importorskip("oneflash._abi").LIBRARY_PATH  # a release checks its own
+    assert read_linkage(library.read_bytes()).exports == api | verify.PRIVATE_EXPORTS
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="builds a library against glibc")
