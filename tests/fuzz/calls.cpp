@@ -33,13 +33,12 @@ class Memory {
  public:
   explicit Memory(Draws& draws) : draws_(draws) {}
 
-  // Points the tensors, from `first` to the struct's end, at memory. Returns false if the call is
+  // Points the tensors, from `first` up to `end`, at memory. Returns false if the call is
   // too much work for a CPU, and so may only be planned.
   template <typename Call>
-  bool provide(Call& call, oneflash_tensor& first) {
+  bool provide(Call& call, oneflash_tensor& first, void* end) {
     bool affordable = true;
-    for (oneflash_tensor& tensor :
-         std::span(&first, reinterpret_cast<oneflash_tensor*>(&call + 1))) {
+    for (oneflash_tensor& tensor : std::span(&first, static_cast<oneflash_tensor*>(end))) {
       if (tensor.dtype == ONEFLASH_ABSENT) continue;
       // The host may never follow a GPU's pointer. Damage can leave it misaligned.
       const uintptr_t unmapped = 0x500000000000 + reinterpret_cast<uintptr_t>(tensor.data) % 256;
@@ -101,8 +100,12 @@ class Memory {
 void try_attention(Draws& draws, oneflash_pass pass) {
   oneflash_attention call = draws.attention(pass == ONEFLASH_BACKWARD);
   draws.damage(call);
+  // No library can tell a function from a stray address.
+  call.allocate_workspace = nullptr;
+  call.report_plan = nullptr;
+  call.is_interrupted = nullptr;
   Memory memory(draws);
-  const bool affordable = memory.provide(call, call.q);
+  const bool affordable = memory.provide(call, call.q, &call.user);
   oneflash_plan plan{sizeof plan};
   const bool planned = succeeds(oneflash_get_plan(memory.as_stated(call), pass, &plan));
   require(plan.workspace_bytes < kMostWorkspace, "The workspace's size has overflowed");
@@ -120,7 +123,7 @@ void try_call(Draws& draws, Call call, oneflash_tensor Call::*first,
               oneflash_status (*run)(const Call*)) {
   draws.damage(call);
   Memory memory(draws);
-  if (memory.provide(call, call.*first)) succeeds(run(memory.as_stated(call)));
+  if (memory.provide(call, call.*first, &call + 1)) succeeds(run(memory.as_stated(call)));
 }
 
 }  // namespace

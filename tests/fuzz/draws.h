@@ -50,6 +50,10 @@ class Draws {
     if (!backward && seldom()) call.qv = input(dtype, queries, {sizes.heads, sizes.value_dim});
     draw_options(call, sizes);
     if (backward) draw_gradients(call);
+    if (!backward && seldom()) {
+      call.flags |= ONEFLASH_MAX_SCORES;
+      call.out = {};
+    }
     return call;
   }
 
