@@ -10,15 +10,17 @@ from torch.nn.functional import scaled_dot_product_attention as torchs
 import flash_attn as fa2
 import flash_attn_interface as fa3
 import oneflash
-from oneflash import _doctor
+from oneflash import _abi, _doctor
 from oneflash._torch.handover import faster
+
+REAL_ARCHITECTURE = faster._architecture
 
 
 @pytest.fixture(autouse=True)
 def like_volta(monkeypatch):
     on_cpu = faster._ON_VOLTA._replace(backend=SDPBackend.FLASH_ATTENTION.value, dtypes=(BF16,))
-    monkeypatch.setattr(faster, "_ON_VOLTA", on_cpu)
-    monkeypatch.setattr(faster, "_capability", lambda device: (7, 0))
+    monkeypatch.setitem(faster._RIVALS, "sm_70", on_cpu)
+    monkeypatch.setattr(faster, "_architecture", lambda device: "sm_70")
     monkeypatch.delenv(faster.SWITCH)
     faster.rival_on.cache_clear()
     torch.compiler.reset()
@@ -46,15 +48,13 @@ def backends_of(function, *inputs, **options):
     return [plan.backend for plan in plans]
 
 
-@cases(
-    "capability,backend,dtypes",
-    [((10, minor), SDPBackend.CUDNN_ATTENTION, (FP16, BF16)) for minor in (0, 3)]
-    + [(each, None, ()) for each in ((6, 1), (7, 5), (8, 6), (9, 0), (11, 0), (12, 0))],
-)
-def test_the_chips(monkeypatch, capability, backend, dtypes):
-    monkeypatch.setattr(faster, "_capability", lambda device: capability)
-    rival = faster.rival_on(torch.device("cuda:0"))
-    assert (rival and rival[:2]) == (backend and (backend.value, dtypes))
+def test_the_chips(monkeypatch):
+    gpus = [{"architecture": f"sm_{number}"} for number in (100, 103, 60, 75, 86, 90, 110, 120)]
+    monkeypatch.setattr(_abi, "describe", lambda _: {"cuda": {"devices": gpus}})
+    monkeypatch.setattr(faster, "_architecture", REAL_ARCHITECTURE)
+    rivals = [faster.rival_on(torch.device("cuda", index)) for index in range(len(gpus) + 1)]
+    assert rivals[0][:2] == rivals[1][:2] == (SDPBackend.CUDNN_ATTENTION.value, (FP16, BF16))
+    assert not any(rivals[2:])
 
 
 @cases("module", [fa2, fa3])

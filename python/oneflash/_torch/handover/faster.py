@@ -36,22 +36,20 @@ _ON_VOLTA = Rival(
 _ON_BLACKWELL = Rival(
     SDPBackend.CUDNN_ATTENTION.value, (torch.float16, torch.bfloat16), "cuDNN kernel in 16 bits"
 )
+_RIVALS = {"sm_70": _ON_VOLTA, "sm_100": _ON_BLACKWELL, "sm_103": _ON_BLACKWELL}
 
 
-def _capability(device: torch.device) -> tuple[int, int] | None:
+def _architecture(device: torch.device) -> str:
+    """By the library's word, since torch's would raise where its own CUDA cannot start."""
     if device.type != "cuda" or torch.version.hip:
-        return None
-    if (device.index or 0) >= torch.cuda.device_count():  # a fake tensor, for another machine
-        return None
-    return torch.cuda.get_device_capability(device)
+        return ""
+    gpus, index = _abi.describe(True)["cuda"].get("devices") or [], device.index or 0
+    return str(gpus[index]["architecture"]) if index < len(gpus) else ""  # a fake tensor's
 
 
 @functools.cache
 def rival_on(device: torch.device) -> Rival | None:
-    capability = _capability(device)
-    if capability is None or os.environ.get(SWITCH, "") not in ("", "0"):
-        return None
-    return _ON_VOLTA if capability == (7, 0) else _ON_BLACKWELL if capability[0] == 10 else None
+    return _RIVALS.get(_architecture(device)) if os.environ.get(SWITCH, "") in ("", "0") else None
 
 
 def explain(device: torch.device, dtype: torch.dtype | None = None) -> str | None:
