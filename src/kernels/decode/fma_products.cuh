@@ -46,7 +46,7 @@ class FmaProducts {
         score += ptx::shuffle_xor(score, 16);
         OF_UNROLL
         for (int half = 0; half < 2; ++half) {
-          float& own = scores[index_of(half, key)];
+          float& own = scores[tile::index_of(half, key)];
           own = tile::lane_row() / kBandRows * kBandRows + 8 * half == first_row ? score : own;
         }
       }
@@ -91,11 +91,6 @@ class FmaProducts {
   static constexpr int kPieceColumns = min_of(8, 16 / L::kElementBytes);
   static constexpr int kLaneColumns = L::kValueColumns / 32;
   static_assert(!kSpec.has(Feature::kQv));
-
-  // The place in a fragment of a half's value number `n`.
-  OF_PORTABLE static constexpr int index_of(int half, int n) {
-    return n / 2 * 4 + 2 * half + n % 2;
-  }
 
   // Of two lanes `distance` apart, the lower gets the sum of their `low`s, the upper of their
   // `high`s.
@@ -142,7 +137,7 @@ class FmaProducts {
     for (int key = 0; key < kLaneKeys; ++key) {
       float piece[kPieceColumns];
       read(piece, Stream::stage_at(stage).keys,
-           tile::lane_column() + tile::column_of(index_of(0, key)), column);
+           tile::lane_column() + tile::column_of(tile::index_of(0, key)), column);
       OF_UNROLL
       for (int n = 0; n < kPieceColumns; ++n) {
         OF_UNROLL
@@ -156,11 +151,11 @@ class FmaProducts {
   // For key number `key` of those whose weights lane `owner` of each quad holds.
   OF_DEVICE void add_value(const Probs& probs, int first_row, int owner, int key, int stage) {
     float piece[kLaneColumns];
-    read(piece, Stream::stage_at(stage).values, 2 * owner + tile::column_of(index_of(0, key)),
+    read(piece, Stream::stage_at(stage).values, 2 * owner + tile::column_of(tile::index_of(0, key)),
          tile::lane() * kLaneColumns);
     OF_UNROLL
     for (int row = first_row; row < first_row + kBandRows; ++row) {
-      const float weight = ptx::shuffle(probs[index_of(row / 8, key)], 4 * (row % 8) + owner);
+      const float weight = ptx::shuffle(probs[tile::index_of(row / 8, key)], 4 * (row % 8) + owner);
       OF_UNROLL
       for (int n = 0; n < kLaneColumns; ++n) sums_[row][n] += weight * piece[n];
     }

@@ -48,7 +48,7 @@ struct Products {
         float weight[2 * kFragments];
         OF_UNROLL
         for (int row = 0; row < 2 * kFragments; ++row) {
-          weight[row] = ptx::shuffle(probs[row / 2].value[index_of(row % 2, key)],
+          weight[row] = ptx::shuffle(probs[row / 2].value[tile::index_of(row % 2, key)],
                                      tile::lane() - quad_lane + owner);
         }
         OF_UNROLL
@@ -74,7 +74,7 @@ struct Products {
       for (int n = 0; n < kSize / 2; ++n) {
         const int column = n / 4 * 16 + n % 4;
         if (column < columns - first) {
-          row[column * tensor.column_stride] = convert(sums[index_of(half, n)] * factor);
+          row[column * tensor.column_stride] = convert(sums[tile::index_of(half, n)] * factor);
         }
       }
     };
@@ -92,11 +92,6 @@ struct Products {
  private:
   static constexpr int kRowBytes = tile::kPanelWidth;
 
-  // The place in a fragment of a half's value number `n`.
-  OF_PORTABLE static constexpr int index_of(int half, int n) {
-    return n / 2 * 4 + 2 * half + n % 2;
-  }
-
   template <int kFragments, int kSize>
   OF_REGISTERS_ONLY static void add_dot_products(float (&scores)[kFragments][kSize], int column,
                                                  const tile::Floats4* left,
@@ -105,7 +100,7 @@ struct Products {
     for (int k = 0; k < 4; ++k) {
       OF_UNROLL
       for (int row = 0; row < 2 * kFragments; ++row) {
-        scores[row / 2][index_of(row % 2, column)] += left[row].value[k] * right.value[k];
+        scores[row / 2][tile::index_of(row % 2, column)] += left[row].value[k] * right.value[k];
       }
     }
   }
@@ -117,7 +112,8 @@ struct Products {
     for (int row = 0; row < 2 * kFragments; ++row) {
       OF_UNROLL
       for (int n = 0; n < 4; ++n) {
-        sums[row / 2][index_of(row % 2, column) + n / 2 * 4 + n % 2] += weight[row] * four.value[n];
+        sums[row / 2][tile::index_of(row % 2, column) + n / 2 * 4 + n % 2] +=
+            weight[row] * four.value[n];
       }
     }
   }

@@ -15,6 +15,8 @@ OF_DEVICE int lane_column() { return ptx::thread_index() % 4 * 2; }
 // Where value i lies, from the lane's first row and column.
 OF_PORTABLE constexpr int half_of(int i) { return i / 2 % 2; }
 OF_PORTABLE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
+// The other way: which value is a half's number `n`.
+OF_PORTABLE constexpr int index_of(int half, int n) { return n / 2 * 4 + 2 * half + n % 2; }
 
 OF_DEVICE float quad_max(float value) {
   value = ptx::max(value, ptx::shuffle_xor(value, 1));

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -17,6 +16,7 @@ from oneflash import _abi
 from oneflash._arrays import Arrays
 from oneflash._options import Options
 from oneflash._torch.arrays import are_plain
+from oneflash._torch.derivatives import is_transformed
 from oneflash._torch.handover.dense import window_of
 
 SWITCH = "ONEFLASH_OWN_KERNELS"
@@ -113,8 +113,7 @@ def reason_for_call(options: Options, arrays: Arrays) -> str | None:
     q = arrays["q"]
     if len(arrays) != 3 or not explain(q.device, q.dtype):
         return None
-    # torch's fused kernels have no tangents.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if is_transformed():  # torch's fused kernels have no tangents
         return None
     tensors = q, k, v = q, arrays["k"], arrays["v"]
     if not all(isinstance(x, Tensor) and x.ndim == 4 and x.dtype == q.dtype for x in tensors):
