@@ -76,7 +76,13 @@ typedef enum oneflash_flags {
   ONEFLASH_SPARSE_MASK = 1 << 8,
   /* The forward does nothing but fill `lse` with each row's largest score: -inf if it sees no key.
    * Sinks do not count. It takes no `out`, and any k_new must have been appended already. */
-  ONEFLASH_MAX_SCORES = 1 << 9
+  ONEFLASH_MAX_SCORES = 1 << 9,
+  /* Forward mode. The forward also reads the tangents of q, k, v, bias and sinks from whichever of
+   * dq, dk, dv, dbias and dsinks are given, and writes those of out and lse to dout and dlse. It
+   * takes the options of a backward, but no `indices`. */
+  ONEFLASH_TANGENTS = 1 << 10,
+  /* A hint for speed alone: the mask shows scattered blocks of 64 x 64, which fill few tiles. */
+  ONEFLASH_FINE_MASK = 1 << 11
 } oneflash_flags;
 
 /* A view of memory on the call's device. Strides count elements, and may be zero or negative in
@@ -184,6 +190,19 @@ typedef struct oneflash_attention {
   void (*report_plan)(void* user, const char* json);
   /* A CPU call asks about every 50 ms, and on a non-zero answer ends with ONEFLASH_INTERRUPTED. */
   int32_t (*is_interrupted)(void* user);
+
+  /* Integers (batch, queries, key heads or 1, count), without the batch if q is packed. A query
+   * attends only to these keys of its sequence, as far as the other options show them. An entry
+   * outside the sequence is skipped, and a repeated one counts each time. */
+  oneflash_tensor indices;
+
+  /* In place of mask_tiles, lists of the tiles that show. The first two are int32 (batch or 1,
+   * heads or 1, tiles of that side, 2): where a tile's list begins and ends in mask_entries. That
+   * is contiguous int32 (count, 2): a tile of the other side, in rising order, and what mask_tiles
+   * would hold for the pair. Both sides must list the same pairs. */
+  oneflash_tensor mask_query_lists;
+  oneflash_tensor mask_key_lists;
+  oneflash_tensor mask_entries;
 } oneflash_attention;
 
 /* Joins attention over disjoint sets of keys. A part whose lse is infinite, of either sign, is
@@ -223,10 +242,11 @@ ONEFLASH_API oneflash_status oneflash_get_plan(const oneflash_attention* call, i
 ONEFLASH_API oneflash_status oneflash_merge(const oneflash_merge_args* call);
 ONEFLASH_API oneflash_status oneflash_dropout_mask(const oneflash_dropout_args* call);
 
-/* An XLA_FFI_Handler for the CPU and CUDA, which makes a backward pass if `dout` is given, and else
- * a forward one. Its attribute `call` is the bytes of an oneflash_attention, as uint8. `places` is
- * int32: for each operand and then each result, the offset in that struct where its address goes.
- * The workspace is a result too, with 256 bytes to spare. Callbacks are not called. */
+/* An XLA_FFI_Handler for the CPU and CUDA, which makes a backward pass if it is to read `dout`, and
+ * else a forward one. Its attribute `call` is the bytes of an oneflash_attention, as uint8.
+ * `places` is int32: for each operand and then each result, the offset in that struct where its
+ * address goes. The workspace is a result too, with 256 bytes to spare. Callbacks are not called.
+ */
 ONEFLASH_API void* oneflash_xla_handler(void* call_frame);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */

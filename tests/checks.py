@@ -143,7 +143,9 @@ def _run(function, inputs, offsets, options, cotangents=None, dtype=None):
         for leaf in leaves.values():
             leaf.requires_grad_()
     q, k, v, *_ = leaves.values()
-    extra = {name: leaves[name] for name in ("bias", "sinks") if name in leaves}
+    if v.shape[-1] > 256 and inputs["v"].data_ptr() == inputs["k"].data_ptr():  # it stays in k
+        v = leaves["v"] = k.detach()[..., : v.shape[-1]].requires_grad_(cotangents is not None)
+    extra = {name: leaves[name] for name in ("bias", "sinks", "qv") if name in leaves}
     results = function(q, k, v, *offsets, **{**options, **extra})
 
     def gradients():
@@ -166,7 +168,7 @@ def check(
     normal=True,
     dout=None,
     through_lse=False,
-    learned=("bias", "sinks"),
+    learned=("bias", "sinks", "qv"),
     **options,
 ):
     """Checks one call, packed if `offsets` are given. Returns out, lse and the gradients by name.
@@ -211,7 +213,7 @@ def check(
         if normal or q.dtype == FP32:
             coarser = max(q.dtype, gradient.dtype, key=EPS.get)
             assert_gradient("d" + name, gradient, expected[name], coarser)
-        if name in ordinary and name in "qkv":
+        if name in ordinary and name in ("q", "k", "v", "qv"):
             allowance = 3e-4 if capped else 0.0
             _against_plain("d" + name, gradient, expected[name], ordinary[name], 3, allowance)
         results["d" + name] = gradient

@@ -73,6 +73,19 @@ def rotary(target, positions, dim, dtype=BF16):
     return dict(rotary_cos=angles.cos().to(dtype), rotary_sin=angles.sin().to(dtype))
 
 
+def key_lists(target, shape, keys, dtype=torch.int32):
+    """With repeats, and a few entries that are no key."""
+    return torch.randint(-1 - keys // 16, keys + 1 + keys // 16, shape, device=target.device).to(
+        dtype
+    )
+
+
+def latent(target, batch, queries, keys, heads, dim=576, dtype=BF16):
+    """Inputs whose values are the first 512 columns of their keys."""
+    q, k, _ = target.qkv(batch, queries, keys, heads, 1, dim, dtype=dtype)
+    return q, k, k[..., :512]
+
+
 def make_option(target, name, batch, queries, keys, heads):
     """The keyword arguments that switch one option on."""
     device = target.device

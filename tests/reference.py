@@ -45,6 +45,7 @@ def _whole_sequences(
     keep=None,
     bias=None,
     mask=None,
+    indices=None,
     qv=None,
     q_descale=None,
     k_descale=None,
@@ -82,6 +83,14 @@ def _whole_sequences(
         scores = step(scores + bias[..., :queries, :keys])
     if mask is not None:
         visible = visible & mask[..., :queries, :keys]
+    if indices is not None:  # a key that is listed n times has n times its weight
+        lists = indices[:, :, None] if indices.ndim == 3 else indices
+        lists = lists.where((lists >= 0) & (lists < keys), keys).long().transpose(1, 2)
+        times = scores.new_zeros(*lists.shape[:3], keys + 1)
+        times.scatter_add_(-1, lists, torch.ones_like(lists, dtype=times.dtype))
+        times = times[..., :keys].repeat_interleave(heads // times.shape[1], 1)
+        visible = visible & (times > 0)
+        scores = scores if largest else scores + times.clamp(min=1).log()
     scores = scores.masked_fill(~visible, -math.inf)
 
     # A last column holds the sink. In an empty row it holds 0, which keeps gradients finite.
@@ -119,16 +128,18 @@ def _cut(x, spans):
     return x.split([end - start for start, end in zip([0, *edges], [*edges, len(x)])])
 
 
-def _one_by_one(q, query_spans, keys_of, value_dim, qv=None, **options):
+def _one_by_one(q, query_spans, keys_of, value_dim, qv=None, indices=None, **options):
     """q is (tokens, heads, dim); a span is (start, length); keys_of(i) gives a sequence's k, v."""
     dtype = torch.float64 if options.get("plain") is None else torch.float32
     like = dict(dtype=dtype, device=q.device)
     outs = list(_cut(torch.zeros(*q.shape[:2], value_dim, **like), query_spans))
     lses = list(_cut(torch.full(q.shape[:2], -math.inf, **like), query_spans))
     qvs = None if qv is None else _cut(qv, query_spans)[1::2]
+    lists = None if indices is None else _cut(indices, query_spans)[1::2]
     for index, queries in enumerate(_cut(q, query_spans)[1::2]):
         k, v = keys_of(index)
         own = dict(_options_of(index, options), qv=qvs and qvs[index][None])
+        own["indices"] = lists and lists[index][None]
         out, lse = _whole_sequences(queries[None], k[None], v[None], **own)
         outs[2 * index + 1], lses[2 * index + 1] = out[0], lse[0].T
     return torch.cat(outs), torch.cat(lses).T
@@ -148,6 +159,12 @@ def _flat(x):
     return x if x is None or x.ndim == 3 else x.flatten(0, 1)
 
 
+def _with_flat_indices(q, options):
+    if options.get("indices") is None or q.ndim == 3:
+        return options
+    return {**options, "indices": options["indices"].flatten(0, 1)}
+
+
 def _shaped_like(q, out, lse):
     if q.ndim == 3:
         return out, lse
@@ -160,6 +177,7 @@ def varlen_attention(
     key_spans = spans_of(k, cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, seqused_k)
     keys_of = list(zip(*(_cut(_flat(x), key_spans)[1::2] for x in (k, v)))).__getitem__
     query_spans = spans_of(q, cu_seqlens_q, seqused_q)
+    options = _with_flat_indices(q, options)
     results = _one_by_one(_flat(q), query_spans, keys_of, v.shape[-1], _flat(qv), **options)
     return _shaped_like(q, *results)
 
@@ -245,5 +263,6 @@ def cache_attention(
         used = slots(index, 0 if cache_leftpad is None else int(cache_leftpad[index]), ends[index])
         return k_cache[used], v_cache[used]
 
+    options = _with_flat_indices(q, options)
     results = _one_by_one(queries, query_spans, keys_of, v_cache.shape[-1], _flat(qv), **options)
     return _shaped_like(q, *results)

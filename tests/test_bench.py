@@ -161,6 +161,7 @@ def shrunk(row):
         lengths=lengths,
         query_lengths=tuple(min(each, 40) for each in row.query_lengths[:3]),
         window=row.window // 16,
+        listed=min(row.listed, 20),
         heads=min(row.heads // row.kv_heads, 4),
         kv_heads=1,
     )
@@ -180,7 +181,8 @@ def test_every_row_passes_its_check_when_shrunk(group, timer):
     for row in members[::7] if group in ("grid", "cpu") else members:
         for result in race_row(shrunk(row), row.passes, racing, timer):
             ours, other, peer = (entry["status"] for entry in result["entries"].values())
-            assert ours == other == "ok" and peer in ("ok", "n/a"), (row.name, result)
+            assert other == ("n/a" if row.listed or row.through_flex else "ok"), (row.name, result)
+            assert ours == "ok" and peer in ("ok", "n/a"), (row.name, result)
 
 
 @pytest.mark.cuda

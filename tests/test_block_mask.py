@@ -1,16 +1,25 @@
 """Making and drawing a BlockMask. test_options.py uses them in calls."""
 
+import pickle
 import tracemalloc
 from xml.etree import ElementTree
 
 import numpy
 import pytest
 import torch
-from checks import cases, check
+from checks import FP16, cases, check
+from inputs import key_lists
+from plans import launches, plans_of
 
 import oneflash
 from oneflash import BlockMask, _block_mask
-from oneflash._masks import documents, ranges, tiles
+from oneflash._masks import documents, lists, ranges, tiles
+
+
+@pytest.fixture(params=["table", "lists"])
+def form(request, monkeypatch):
+    """Only a long mask would be kept in lists."""
+    monkeypatch.setattr(lists, "are_smaller", lambda tiles, shape: request.param == "lists")
 
 
 @cases("shape", [(1, 1), (128, 128), (130, 300), (3, 257, 100), (2, 3, 200, 129), (0, 5), (5, 0)])
@@ -44,7 +53,7 @@ def assert_stands_for(mask, dense):
 
 
 @cases("order", ["sorted", "shuffled", "relabelled", "recurring", "all different"])
-def test_documents(order):
+def test_documents(form, order):
     ids = torch.randint(7, (2, 2200))
     ids = {
         "sorted": ids.sort().values,
@@ -65,7 +74,7 @@ def test_documents_cost_only_their_partly_visible_tiles(monkeypatch):
 
 
 @cases("queries,keys,count", [(700, 900, 4), (512, 256, 2), (300, 130, 40), (1, 1, 1), (9, 0, 0)])
-def test_ranges(monkeypatch, queries, keys, count):
+def test_ranges(form, monkeypatch, queries, keys, count):
     monkeypatch.setattr(ranges, "_PIECES_AT_ONCE", 5)
     rows, columns = (
         (torch.randint(n + 1, (6, count, 2)) * 1.4 - 0.2 * n).long().clamp(0, n).sort().values
@@ -100,41 +109,90 @@ def block_lists(queries, keys, sizes, device="cpu"):
 
 @cases("sizes", [(64, 64), (128, 128), (64, 128), (128, 64)])
 @cases("queries,keys", [(256, 512), (300, 130), (1, 449)])
-def test_blocks(queries, keys, sizes):
+def test_blocks(form, queries, keys, sizes):
     indices, counts, dense = block_lists(queries, keys, sizes)
-    for form in (torch.Tensor.int, torch.Tensor.numpy):
+    for kind in (torch.Tensor.int, torch.Tensor.numpy):
         mask = BlockMask.from_blocks(
-            form(indices), queries, keys, counts=form(counts), block_size=sizes
+            kind(indices), queries, keys, counts=kind(counts), block_size=sizes
         )
         assert_stands_for(mask, dense)
 
 
-def test_blocks_read_no_values():
+def test_blocks_read_no_values(form):
     indices = torch.empty(2, 512, 51, dtype=torch.int32, device="meta")
     mask = BlockMask.from_blocks(indices, 32768, 32768, counts=indices[..., 0], block_size=64)
-    assert mask.tiles.shape == (1, 2, 256, 256)
+    assert mask.shape == (1, 2, 32768, 32768)
 
 
-def test_attention_over_blocks(target):
+@cases("dim", [64, 128])
+def test_attention_over_blocks(target, form, dim):
     indices, counts, dense = block_lists(200, 330, (64, 64), target.device)
     mask = BlockMask.from_blocks(indices, 200, 330, counts=counts, block_size=64)
     assert torch.equal(mask.to_dense(), dense)
-    check(*target.qkv(2, 200, 330, 2, 1, 64), mask=mask)
+    plans = plans_of(lambda: check(*target.qkv(2, 200, 330, 2, 1, dim), mask=mask))
+    assert target.backend != "sm90" or launches(plans[0], "_fine")
+
+
+@cases("options", [{}, dict(causal=True), dict(window=(200, 9), deterministic=True)])
+@cases("heads", [1, 4])
+def test_attention_over_lists(target, monkeypatch, heads, options):
+    monkeypatch.setattr(lists, "are_smaller", lambda *_: True)
+    shown = torch.rand(1, heads, 3, 5, device=target.device) < 0.5
+    dense = shown.repeat_interleave(128, 2).repeat_interleave(128, 3)[..., :300, :600]
+    dense[..., 140:, 260:300] ^= True
+    check(
+        *target.qkv(1, 300, 600, 4, 2, 32, dtype=FP16), mask=BlockMask.from_dense(dense), **options
+    )
+
+
+def test_lists_longer_than_a_warp(target, monkeypatch):
+    monkeypatch.setattr(lists, "are_smaller", lambda *_: True)
+    mask = BlockMask.from_dense(target.randn(3, 9000) > 0)
+    check(*target.qkv(1, 3, 9000, 1, 1, 32), mask=mask, causal=True, top_left=True, normal=False)
+    check(*target.qkv(1, 3, 9000, 1, 1, 32), mask=mask, indices=key_lists(target, (1, 3, 40), 9000))
+
+
+def test_lists_may_hold_anything(target, monkeypatch):
+    monkeypatch.setattr(lists, "are_smaller", lambda *_: True)
+    mask = BlockMask.from_dense(target.randn(260, 260) > 0)
+    q = target.randn(1, 260, 1, 32).clone().requires_grad_()
+    wild = target.ints([-(2**31), -1, 0, 1, 2, 3, 7, 2**31 - 1])
+    for x in mask._lists.values():
+        x.copy_(wild[torch.randint(len(wild), x.shape)])
+    assert oneflash.attention(q, q, q, mask=mask).isfinite().all()
+    torch.autograd.grad(oneflash.attention(q, q, q, mask=mask).sum(), q)
+
+
+def test_lists_are_pickled_moved_and_exported(monkeypatch):
+    monkeypatch.setattr(lists, "are_smaller", lambda *_: True)
+    mask, x = BlockMask.from_documents(torch.arange(300) // 170), torch.randn(1, 300, 1, 8)
+    expected = oneflash.attention(x, x, x, mask=mask.to_dense())
+
+    class Model(torch.nn.Module):
+        def forward(self, x, mask):
+            return oneflash.attention(x, x, x, mask=mask)
+
+    exported = torch.export.export(Model(), (x, mask)).module()
+    for copy in (pickle.loads(pickle.dumps(mask)), mask.to("cpu")):
+        assert copy.nbytes == mask.nbytes
+        torch.testing.assert_close(exported(x, copy), expected)
+    mask.tiles[:] = 0
+    assert not Model()(x, mask).any()
 
 
 @pytest.mark.per_device
 @pytest.mark.cuda
-def test_blocks_do_not_wait_for_the_gpu(target):
+def test_blocks_do_not_wait_for_the_gpu(target, form):
     indices, counts, _ = block_lists(300, 330, (64, 64), target.device)
     torch.cuda.set_sync_debug_mode("error")
     try:
         mask = BlockMask.from_blocks(indices, 300, 330, counts=counts, block_size=64)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert mask.tiles.is_cuda
+    assert mask.bits.is_cuda
 
 
-def test_blocks_are_compiled_whole():
+def test_blocks_are_compiled_whole(form):
     indices, counts, dense = block_lists(300, 130, (64, 64))
 
     def attend(q, k):
@@ -169,6 +227,11 @@ def test_memory_follows_the_partly_visible_tiles():
     assert mask.nbytes < 5e6
     assert peak < 20e6  # the dense mask takes 17 GB
     assert 0.02 < mask.density < 0.03
+
+
+def test_ten_times_the_tokens_take_ten_times_the_memory():
+    short, long = (BlockMask.from_documents(numpy.arange(n) // 3000) for n in (10**5, 10**6))
+    assert long.nbytes <= 12 * short.nbytes
 
 
 def test_drawing():

@@ -66,7 +66,9 @@ def every_derivative(push_forward, function, inputs, directions, cotangents):
 
 def check(q, k, v, *offsets, layout="bshd", **options):
     entry = "varlen_attention" if offsets else "attention"
-    inputs = dict(q=q, k=k, v=v, **{n: options.pop(n) for n in ("bias", "sinks") if n in options})
+    inputs = dict(
+        q=q, k=k, v=v, **{n: options.pop(n) for n in ("bias", "sinks", "qv") if n in options}
+    )
     options["rng_state"] = torch.tensor([3, 4], device=q.device)
     batch = len(offsets[0]) - 1 if offsets else len(q)
     stated = reference_options(options, batch, q.shape[-2], q.shape[-3], k.shape[-3])
@@ -120,6 +122,11 @@ def test_options(target, small_blocks, names, options):
     if "bias" in options:
         options["bias"] = options["bias"][0, :, :1].float()
     check(*target.qkv(3, 29, 20, 4, 2, 8, 12, dtype=FP32), **options)
+
+
+@per_device
+def test_qv(target):
+    check(*target.qkv(1, 9, 12, 2, 1, 8, 12, dtype=FP32), qv=target.randn(1, 9, 2, 12, dtype=FP32))
 
 
 @per_device
@@ -410,8 +417,8 @@ def test_65536_tokens(target):
 @pytest.mark.parametrize(
     "pattern, call",
     [
-        ("^qv is given", lambda x: oneflash.attention(x, x, x, qv=X)),
-        ("^qv has a tangent", lambda x: oneflash.attention(X, X, X, qv=x)),
+        ("^indices is given", lambda x: oneflash.attention(x, x, x, indices=X.int())),
+        ("^qv has a tangent", lambda x: oneflash.attention(X, X, X, qv=x, k_descale=X[0, :1, 0])),
         ("^k has dtype torch.float8", lambda x: oneflash.attention(x, X.to(FP8), X.to(FP8))),
         (
             "^alibi_slopes has a tangent",

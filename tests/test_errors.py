@@ -122,8 +122,8 @@ def test_a_forward_only_call_refuses_its_backward():
     out = oneflash.attention(q, KV.to(FP8), KV.to(FP8))
     with pytest.raises(TypeError, match=r"k .*float8"):
         out.sum().backward()
-    out = oneflash.attention(q, KV, KV, qv=Q)
-    with pytest.raises(ValueError, match=r"qv is given, but only the forward"):
+    out = oneflash.attention(q, KV, KV, k_descale=torch.ones(1, 1))
+    with pytest.raises(ValueError, match=r"k_descale is given, but only the forward"):
         out.sum().backward()
 
 

@@ -7,9 +7,11 @@ import pytest
 import test_layer_kernels
 import torch
 from checks import BF16, FP8, FP16, FP32, assert_within, cases, check, check_cache
-from inputs import make_cache
+from inputs import key_lists, latent, make_cache
 from plans import check_plans, launches
 from test_max_scores import check_max
+from test_tangents import check_tangents
+from test_wide_heads import split_wide_keys
 
 import oneflash
 from oneflash._torch.arrays import TORCH
@@ -108,6 +110,30 @@ def max_scores(target):
         check_max("attention", *target.qkv(1, 70, 90, 2, 1, 64, dtype=dtype), causal=True)
 
 
+def wide(target):
+    check(*latent(target, 1, 70, 90, 1), causal=True)
+    split_wide_keys(target)
+
+
+def listed_keys(target):
+    indices = key_lists(target, (1, 2, 70), 90)
+    check(*latent(target, 1, 2, 90, 8), indices=indices)
+    if target.backend != "sm90":
+        options = dict(indices=indices, bias=target.randn(2, 90), deterministic=True)
+        check(*target.qkv(1, 2, 90, 4, 1, 64), **options)
+    if target.backend == "simt":
+        check_max("attention", *target.qkv(1, 2, 90, 4, 1, 64), indices=indices)
+
+
+def tangents(target):
+    check_tangents(*target.qkv(1, 70, 90, 2, 1, 128), causal=True)
+
+
+def fine_mask(target):
+    mask = oneflash.BlockMask.from_blocks(target.ints([[0], [3]]), 100, 250, block_size=64)
+    check(*target.qkv(1, 100, 250, 1, 1, 64), mask=mask)
+
+
 def merging(target):
     outs, lses = target.randn(2, 1, 5, 3, 8, dtype=FP32), target.randn(2, 1, 3, 5, dtype=FP32)
     expected = (lses.softmax(0).mT[..., None] * outs).sum(0)
@@ -137,6 +163,13 @@ CALLS = {
     "append": ("", 90, lambda target: appending(target, "append", 40)),
     "mma max scores": ("mma", 80, max_scores),
     "simt max scores": ("simt", 61, max_scores),
+    "sm90 wide": ("sm90", 90, wide),
+    "sm90 indices": ("sm90", 90, listed_keys),
+    "mma indices": ("mma", 80, listed_keys),
+    "simt indices": ("simt", 61, listed_keys),
+    "sm90 tangents": ("sm90", 90, tangents),
+    "mma tangents": ("mma", 86, tangents),
+    "sm90 fine mask": ("sm90", 90, fine_mask),
     "merge": ("", 90, merging),
     "layers": ("", 90, test_layer_kernels.check_each_kernel),
 }

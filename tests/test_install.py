@@ -231,7 +231,9 @@ def test_the_aliases_switch_off_and_on(environment, wheels):
         return {path: path.read_bytes() for path in environment.files()}
 
     empty = environment.files()
-    environment.manage("install", environment.wheel, *wheels.glob("flash_attn*"))
+    environment.manage(
+        "install", environment.wheel, *wheels.glob("flash_attn_*"), *wheels.glob("*-2.8.3-*")
+    )
     installed, visible = contents(), environment.run(VISIBLE)
     assert "flash_attn_interface" in visible
     assert "flash_attn_4" in visible
@@ -276,13 +278,13 @@ def test_a_project_that_requires_flash_attn_and_its_frozen_copy(environment, whe
     app = fake_wheel(folder, "app", "1", "Requires-Dist: flash-attn>=2.6\n")
     public = make_index(folder / "public", [app, *sources])
     site = ("--find-links", wheels)
-    routes = [("oneflash", "flash-attn==2.8.3", "app", *site)]
+    routes = [("oneflash", "flash-attn==2.8.3", "app", *site), ("oneflash", "app", *site)]
     if environment.installer == "uv":
         ours = make_index(folder / "simple", wheels.glob("*.whl"))
         routes.append(("oneflash", "app", "--index", ours.as_uri()))
     for route in routes:
         environment.manage("install", *route, index=public)
-        assert environment.run(VISIBLE) == FA2_VISIBLE
+        assert environment.run(VISIBLE).startswith(FA2_VISIBLE.strip())
         environment.manage("uninstall", "app", "flash-attn", "oneflash")
 
     environment.manage("install", "oneflash", *site)

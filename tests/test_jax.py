@@ -9,7 +9,7 @@ import pytest
 import reference
 import torch
 from checks import BF16, FP8, FP16, FP32, assert_gradient, assert_output, cases, reference_options
-from inputs import make_cache, make_option, new_keys, rotary
+from inputs import key_lists, make_cache, make_option, new_keys, rotary
 from jax_support import assert_close, jax, normal, to_jax, to_torch, with_gradients
 from programs import ROOT, run, run_python
 
@@ -30,7 +30,9 @@ def device(target):
 
 def check(entry, q, k, v, *offsets, layout="bshd", **options):
     """out, lse and every gradient, against float64."""
-    inputs = dict(q=q, k=k, v=v, **{n: options.pop(n) for n in ("bias", "sinks") if n in options})
+    inputs = dict(
+        q=q, k=k, v=v, **{n: options.pop(n) for n in ("bias", "sinks", "qv") if n in options}
+    )
     key = jax.random.key(7)
     state = numpy.array(jax.random.bits(key, (4,), "uint32")).view("int64")
     batch = len(offsets[0]) - 1 if offsets else len(q)
@@ -45,7 +47,9 @@ def check(entry, q, k, v, *offsets, layout="bshd", **options):
 
     def attend(inputs):
         swap = (lambda x: x.swapaxes(1, 2)) if layout == "bhsd" else (lambda x: x)
-        inputs = {name: swap(x) if name in "qkv" else x for name, x in inputs.items()}
+        inputs = {
+            name: swap(x) if name in ("q", "k", "v", "qv") else x for name, x in inputs.items()
+        }
         extra = {"layout": layout} if layout == "bhsd" else {}
         function = getattr(ours, entry)
         out, lse = function(**inputs, **given, **extra, dropout_key=key, return_lse=True)
@@ -84,6 +88,12 @@ def test_dense(device, dtype, dim, layout, names):
     inputs = device.qkv(2, 70, 150, 4, 2, dim, dtype=dtype)
     options = options_of(device, names, 2, 70, 150, 4)
     check("attention", *inputs, causal=True, layout=layout, **options)
+
+
+@per_device
+def test_indices_and_qv(device):
+    options = dict(indices=key_lists(device, (2, 5, 30), 40), qv=device.randn(2, 5, 4, 48))
+    check("attention", *device.qkv(2, 5, 40, 4, 2, 16, 48), causal=True, **options)
 
 
 @per_device
@@ -355,7 +365,11 @@ def differentiated(function):
             "^implementation is 'fa'",
             lambda: ours.dot_product_attention(X, X, X, implementation="fa"),
         ),
-        (ValueError, "^qv is given", differentiated(lambda x: ours.attention(x, x, x, qv=x))),
+        (
+            ValueError,
+            "^k_descale is given",
+            differentiated(lambda x: ours.attention(x, x, x, k_descale=X[:1, 0, :1, 0])),
+        ),
         (
             ValueError,
             "^alibi_slopes gets no",

@@ -6,6 +6,7 @@ A draw may have one key or one feature, where results cancel to nearly nothing. 
 measured against the size of the terms that were summed, where that is larger than the result.
 """
 
+import functools
 import os
 
 import hypothesis
@@ -25,7 +26,7 @@ from checks import (
 )
 from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
-from inputs import FORMS, OPTIONS, make_cache, make_option, new_keys, rotary, view_of
+from inputs import FORMS, OPTIONS, key_lists, make_cache, make_option, new_keys, rotary, view_of
 from plans import candidate
 
 import oneflash
@@ -42,7 +43,7 @@ pytestmark = [pytest.mark.parametrize("shard", range(SHARDS)), pytest.mark.timeo
 
 EDGES = st.sampled_from([16, 64, 80, 96, 128, 176, 192, 256])
 LENGTH = st.integers(0, 300) | st.integers(1, 8) | st.builds(int.__add__, EDGES, st.integers(-1, 1))
-DIM = st.sampled_from([64, 128, 32, 72, 96, 160, 192, 256]) | st.integers(1, 300)
+DIM = st.sampled_from([64, 128, 32, 72, 96, 160, 192, 256, 512, 576]) | st.integers(1, 300)
 BOUND = st.none() | st.integers(0, 200)
 SHAPE = st.fixed_dictionaries(
     dict(
@@ -53,6 +54,7 @@ SHAPE = st.fixed_dictionaries(
         group=st.sampled_from([1, 1, 2, 3, 4, 7]),
         lengths=st.lists(st.tuples(LENGTH, LENGTH), min_size=1, max_size=3),
         seed=st.integers(0, 2**31),
+        listed=st.none() | st.none() | st.integers(0, 150),
         plan=st.just("") | st.integers(0, 60),
     )
 )
@@ -104,8 +106,28 @@ def assert_results(out, lse, exact, v):
 
 def sometimes_check_max(target, entry, inputs, options):
     if torch.initial_seed() % 3 == 0 and target.backend != "sm90":  # which leaves them to mma
+        if target.backend == "mma" and "indices" in options:  # and that these to simt
+            return
         _, largest = getattr(oneflash, entry)(*inputs, return_max_scores=True, **options)
         assert_max_scores(largest, entry, inputs, options)
+
+
+def draw_lists(target, q, kv_heads, count, keys):
+    if count is None:
+        return {}
+    return dict(indices=key_lists(target, (*q.shape[:-2], *[kv_heads] * (count % 2), count), keys))
+
+
+def sometimes_check_tangents(ours, exact, inputs, out):
+    """The reference gives them as the transpose of its backward."""
+    if torch.initial_seed() % 3 != 1 or not out.numel():
+        return
+    direction = [torch.randn_like(x) for x in inputs]
+    found = torch.func.jvp(lambda *x: ours(x)[0], tuple(inputs), tuple(direction))[1]
+    wide = (tuple(x.double() for x in each) for each in (inputs, direction))
+    expected = torch.autograd.functional.jvp(lambda *x: exact(x)[0], *wide)[1]
+    size = max(expected.abs().max(), out.abs().max(), 1)
+    assert_within("the tangent", found, expected, 4 * EPS[out.dtype] * size)
 
 
 def both_passes(
@@ -116,6 +138,7 @@ def both_passes(
     kv_heads,
     group,
     lengths,
+    listed,
     form,
     views,
     positional,
@@ -138,6 +161,7 @@ def both_passes(
     *inputs, dout = (view_of(target, view, x) if view else x for view, x in zip(views, tensors))
     for name in sorted(names):
         options.update(make_option(target, name, batch, queries, keys, heads))
+    options.update(draw_lists(target, q, kv_heads, listed, keys))
     through_lse = options.pop("through_lse", False)
     if "dropout" in options:
         options["rng_state"] = torch.randint(2**62, (2,), device=target.device)
@@ -151,8 +175,12 @@ def both_passes(
     leaves = [x.detach().requires_grad_() for x in inputs]
     wide = [x.detach().double().requires_grad_() for x in inputs]
     out, lse = call(oneflash, leaves, return_lse=True, **options)
-    exact = call(reference, wide, **reference_options(options, batch, heads, queries, keys))
+    stated = reference_options(options, batch, heads, queries, keys)
+    exact = call(reference, wide, **stated)
     assert_results(out, lse, exact, v)
+    if listed is None:
+        ours = functools.partial(call, oneflash, return_lse=True, **options)
+        sometimes_check_tangents(ours, functools.partial(call, reference, **stated), inputs, out)
     entry = "varlen_attention" if offsets else "attention"
     sometimes_check_max(
         target, entry, (*inputs[:3], *offsets), {**dict(zip(learned, inputs[3:])), **options}
@@ -200,6 +228,7 @@ def cached(
     kv_heads,
     group,
     lengths,
+    listed,
     page,
     queries,
     step,
@@ -229,6 +258,7 @@ def cached(
     reach = -(-capacity // page) * page if page else capacity
     for name in sorted(names):
         options.update(make_option(target, name, batch, queries or 300, reach, heads))
+    options.update(draw_lists(target, q, kv_heads, listed, max(filled)))
     copies = [cache.clone() for cache in caches]
     out, lse = oneflash.cache_attention(
         q, *caches, cache_seqlens, return_lse=True, **where, **options

@@ -155,7 +155,7 @@ def test_a_block_mask_is_an_input_of_an_exported_program(target, strict):
         oneflash.BlockMask.from_documents(target.ints([0] * first + [1] * (300 - first)))
         for first in (100, 200)
     )
-    other._is_sparse = not example._is_sparse
+    other._hints = example._hints ^ oneflash._abi.SPARSE_MASK
     patterns = [None, [None, {0: torch.export.Dim("patterns")}]]
     file = io.BytesIO()
     program = torch.export.export(Masked(), (x, example), dynamic_shapes=patterns, strict=strict)

@@ -37,6 +37,8 @@ EMPTY_LSE_POSITIVE = 1 << 6
 ROTARY_INTERLEAVED = 1 << 7
 SPARSE_MASK = 1 << 8
 MAX_SCORES = 1 << 9
+TANGENTS = 1 << 10
+FINE_MASK = 1 << 11
 
 # Keyed by the name that torch, NumPy and ml_dtypes share.
 DTYPES = {

@@ -14,7 +14,12 @@ from oneflash._options import LARGEST_INT64, LONGEST, Options, Window, integer, 
 from oneflash._repeats import repeatable
 
 # The callers' names for the library's arguments.
-_NAMES = {"mask_tiles": "mask.tiles", "mask_bits": "mask.bits"}
+_NAMES = {
+    "mask_tiles": "mask.tiles",
+    "mask_bits": "mask.bits",
+    "mask_query_lists": "mask",
+    "mask_key_lists": "mask",
+}
 _CACHE_NAMES = {
     **_NAMES,
     "k": "k_cache",
@@ -26,25 +31,27 @@ _CACHE_NAMES = {
 
 
 def gather(q: Array, k: Array, v: Array, **optional: Any) -> Arrays:
-    """The arrays that were given, with a BlockMask as the two that it holds."""
+    """The arrays that were given, with a BlockMask as those that it holds."""
     arrays = {"q": q, "k": k, "v": v}
     for name, array in optional.items():
         if array is None:
             continue
         if name == "mask" and isinstance(array, BlockMask):
-            if is_torch(q) and not is_torch(array.tiles):
+            if is_torch(q) and not is_torch(array.bits):
                 raise TypeError(
                     "mask is a BlockMask of other arrays than torch's, but q is a torch tensor: "
                     "make it with like=q, or pass mask.to(q.device)"
                 )
-            arrays["mask_tiles"], arrays["mask_bits"] = array.tiles, array.bits
+            arrays.update(array._arrays())
+        elif name == "indices" and 2 <= rank_of(array) == rank_of(q) - 1:
+            arrays[name] = array[..., None, :]  # one list for all key heads
         else:
             arrays[name] = array
     return arrays
 
 
 def _mask_flags(mask: Array | BlockMask | None) -> int:
-    return _abi.SPARSE_MASK if isinstance(mask, BlockMask) and mask._is_sparse else 0
+    return mask._hints if isinstance(mask, BlockMask) else 0
 
 
 def _check_mask_lengths(mask: BlockMask, q: Array, k: Array | None, heads_first: bool) -> None:
@@ -126,6 +133,7 @@ def attention(
     v_descale: Array | None = None,
     num_splits: int = 0,
     out: Array | None = None,
+    indices: Array | None = None,
     return_max_scores: bool = False,
 ) -> Any:
     """Exact attention, softmax(scale * q @ k.T) @ v, over a batch of sequences.
@@ -142,6 +150,8 @@ def attention(
     lse is float32 (batch, heads, queries): the log of each row's sum of exp(score).
     `return_max_scores` appends each row's largest score, shaped as lse. The result is written into
     `out` if that is given.
+
+    With `indices`, (batch, queries, [key heads,] count), each query attends only to those keys.
     """
     options = make_options(
         causal=causal,
@@ -173,6 +183,7 @@ def attention(
         k_descale=k_descale,
         v_descale=v_descale,
         out=out,
+        indices=indices,
     )
     if isinstance(mask, BlockMask):
         _check_mask_lengths(mask, q, k, options.heads_first)
@@ -211,6 +222,7 @@ def varlen_attention(
     v_descale: Array | None = None,
     num_splits: int = 0,
     out: Array | None = None,
+    indices: Array | None = None,
     return_max_scores: bool = False,
 ) -> Any:
     """`attention` over sequences of different lengths, packed end to end.
@@ -253,6 +265,7 @@ def varlen_attention(
         k_descale=k_descale,
         v_descale=v_descale,
         out=out,
+        indices=indices,
     )
     return attend(options, arrays, return_lse, return_max_scores=return_max_scores)
 
@@ -310,6 +323,7 @@ def cache_attention(
     v_descale: Array | None = None,
     num_splits: int = 0,
     out: Array | None = None,
+    indices: Array | None = None,
     return_max_scores: bool = False,
 ) -> Any:
     """`attention` over a KV cache, for inference.
@@ -328,7 +342,7 @@ def cache_attention(
         softcap=softcap,
         chunk=chunk,
         num_splits=num_splits,
-        flags=_abi.ROTARY_INTERLEAVED if rotary_interleaved else 0,
+        flags=(_abi.ROTARY_INTERLEAVED if rotary_interleaved else 0) | _mask_flags(mask),
     )
     arrays = gather(
         q,
@@ -355,6 +369,7 @@ def cache_attention(
         k_descale=k_descale,
         v_descale=v_descale,
         out=out,
+        indices=indices,
     )
     if isinstance(mask, BlockMask):
         _check_mask_lengths(mask, q, None, options.heads_first)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from oneflash import _mask_pictures
-from oneflash._abi import MASK_TILE
-from oneflash._arrays import Array, is_torch, type_name
+from oneflash._abi import MASK_TILE, SPARSE_MASK
+from oneflash._arrays import Array, Arrays, is_torch, type_name
 from oneflash._kinds import kind_of
-from oneflash._masks import blocks
+from oneflash._masks import blocks, lists
 from oneflash._masks.arrays import arange, beside, host, is_on_host, module_of, on_device_of
 from oneflash._masks.documents import add_documents
 from oneflash._masks.ranges import add_ranges
@@ -120,19 +120,55 @@ class BlockMask:
     """
 
     __module__ = "oneflash"
+    _lists: Arrays | None = None  # in place of `tiles`
+    _hints = 0
 
     def __init__(self, tiles: Array, bits: Array, shape: Sequence[int]) -> None:
         """`tiles` and `bits` are mask_tiles and mask_bits of the C interface."""
-        self.tiles = tiles
+        self._table = tiles
         self.bits = bits
-        self._is_sparse = False
         self.shape = tuple(shape)
 
     @classmethod
     def _of(cls, tiles: Tiles, queries: int, keys: int) -> BlockMask:
-        mask = BlockMask(tiles.table, tiles.bits, (*tiles.table.shape[:2], queries, keys))
-        mask._is_sparse = tiles.is_sparse
+        table = tiles.arrays.get("mask_tiles")
+        lead = tiles.arrays["mask_query_lists"] if table is None else table
+        return cls._with_shape(tiles, (*lead.shape[:2], queries, keys))
+
+    @classmethod
+    def _with_shape(cls, tiles: Tiles, shape: Sequence[int]) -> BlockMask:
+        mask = BlockMask(tiles.arrays.get("mask_tiles"), tiles.arrays["mask_bits"], shape)
+        mask._hints = tiles.hints
+        if "mask_tiles" not in tiles.arrays:
+            mask._lists = {name: tiles.arrays[name] for name in lists.NAMES}
         return mask
+
+    def __getattr__(self, name: str) -> Array:
+        """torch.export finds each list by its name."""
+        if self._lists and "mask_" + name in self._lists:
+            return self._lists["mask_" + name]
+        raise AttributeError(f"'BlockMask' object has no attribute {name!r}")
+
+    def _arrays(self) -> Arrays:
+        """By their names in the C interface."""
+        return {**(self._lists or {"mask_tiles": self._table}), "mask_bits": self.bits}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "tiles" in state:  # as the first release pickled it
+            state = dict(state)
+            state.update(_table=state.pop("tiles"), _hints=SPARSE_MASK * state.pop("_is_sparse", 0))
+        vars(self).update(state)
+
+    @property
+    def tiles(self) -> Array:
+        """The table of all tiles. A mask that was kept in lists is kept in that from then on."""
+        if self._lists:
+            self.tiles = lists.table_of(self._lists)
+        return self._table
+
+    @tiles.setter
+    def tiles(self, table: Array) -> None:
+        self._table, self._lists = table, None
 
     @classmethod
     def from_dense(cls, mask: Array) -> BlockMask:
@@ -216,8 +252,7 @@ class BlockMask:
         rows, columns = map(blocks_in, lengths, sizes)
         _check_block_lists(indices, counts, rows, columns)
         with on_device_of(indices):
-            flags = blocks.listed(indices, counts, columns)[(None,) * (4 - indices.ndim)]
-            tiles = blocks.tiles_of_blocks(flags, lengths, sizes, indices.shape[-1])
+            tiles = blocks.tiles_of_blocks(indices, counts, lengths, sizes)
         return cls._of(tiles, *lengths)
 
     @classmethod
@@ -264,10 +299,11 @@ class BlockMask:
         """The same mask as torch tensors on `device`."""
         import torch
 
-        tiles, bits = (torch.as_tensor(x, device=device) for x in (self.tiles, self.bits))
-        moved = BlockMask(tiles, bits, self.shape)
-        moved._is_sparse = self._is_sparse
-        return moved
+        moved = {name: torch.as_tensor(x, device=device) for name, x in self._arrays().items()}
+        return self._with_shape(Tiles(moved, self._hints), self.shape)
+
+    def _table_on_host(self) -> Any:
+        return lists.table_of({name: host(x) for name, x in self._arrays().items()})
 
     def to_dense(self) -> Array:
         """The bool array (batch, heads, queries, keys) that this stands for."""
@@ -276,26 +312,26 @@ class BlockMask:
         partial = numpy.unpackbits(host(self.bits).view("u1"), axis=-1, bitorder="little")
         whole = numpy.zeros((FIRST_PARTIAL, MASK_TILE, MASK_TILE), bool)
         whole[VISIBLE] = True
-        tiles = host(self.tiles)
+        tiles = self._table_on_host()
         dense = numpy.concatenate([whole, partial.view(bool)])[tiles].swapaxes(3, 4)
         dense = dense.reshape(*tiles.shape[:2], *(count * MASK_TILE for count in tiles.shape[2:]))
-        return beside(self.tiles, dense[..., : self.shape[2], : self.shape[3]].copy())
+        return beside(self.bits, dense[..., : self.shape[2], : self.shape[3]].copy())
 
     @property
     def density(self) -> float:
         """The share of tiles that a call computes."""
-        tiles = host(self.tiles)
+        tiles = self._table_on_host()
         return float((tiles != HIDDEN).mean()) if tiles.size else 0.0
 
     @property
     def nbytes(self) -> int:
-        return int(self.tiles.nbytes + self.bits.nbytes)
+        return sum(int(x.nbytes) for x in self._arrays().values())
 
     def _shades(self, batch: int, head: int) -> Any:
         for name, index, count in (("batch", batch, self.shape[0]), ("head", head, self.shape[1])):
             if not -count <= integer(name, index) < count:
                 raise IndexError(f"{name} is {index}, but the mask has only {count}")
-        tiles = host(self.tiles[batch, head])
+        tiles = self._table_on_host()[batch, head]
         return (tiles == VISIBLE) + 0.5 * (tiles >= FIRST_PARTIAL)
 
     def draw(self, batch: int = 0, head: int = 0, width: int = 64) -> str:

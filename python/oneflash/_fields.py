@@ -81,11 +81,11 @@ FIRST_RELEASE = [
     *_tensors("k v", **_KEYS),
     *_tensors("out", rule=_out, backward_only=True, **_QUERIES),
     *_tensors("lse", rule=_lse, backward_only=True, axes="bh."),
-    *_tensors("dout", backward_only=True, **_QUERIES),
+    *_tensors("dout", rule=_out, backward_only=True, **_QUERIES),
     _result("dq", _like("q"), **_QUERIES),
     _result("dk", _like("k"), **_KEYS),
     _result("dv", _like("v"), **_KEYS),
-    *_tensors("dlse", backward_only=True, axes="bh."),
+    *_tensors("dlse", rule=_lse, backward_only=True, axes="bh."),
     _result("delta", _like("lse"), axes="bh."),
     _result("dsinks", _like("sinks", "float32"), axes="h"),
     _result("dbias", _like("bias"), broadcasts=True, axes="BH.."),
@@ -113,6 +113,9 @@ APPENDED = [
     Field("allocate_workspace", "Q"),
     Field("report_plan", "Q"),
     Field("is_interrupted", "Q"),
+    *_tensors("indices", axes="b.G."),
+    *_tensors("mask_query_lists mask_key_lists", axes="BH.."),
+    *_tensors("mask_entries", axes=".."),
 ]
 
 

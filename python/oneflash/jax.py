@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from oneflash._arrays import Array, Arrays, rank_of, type_name
 from oneflash._block_mask import BlockMask
 from oneflash._errors import ARGUMENT_ERRORS, reword, wrong
 from oneflash._fields import ATTENTION, TENSOR
+from oneflash._masks.tiles import Tiles
 from oneflash._options import Window, integer, make_options
 
 if jax.__version_info__ < (0, 7):
@@ -34,16 +35,10 @@ _JAX_NN_NAMES = {
 }
 
 
-def _unflatten_mask(static: tuple[Any, ...], arrays: Sequence[Array]) -> BlockMask:
-    mask = BlockMask(arrays[0], arrays[1], static[0])
-    mask._is_sparse = static[1]
-    return mask
-
-
 jax.tree_util.register_pytree_node(
     BlockMask,
-    lambda mask: ((mask.tiles, mask.bits), (mask.shape, mask._is_sparse)),
-    _unflatten_mask,
+    lambda mask: ((mask._arrays(),), (mask.shape, mask._hints)),
+    lambda static, arrays: BlockMask._with_shape(Tiles(arrays[0], static[1]), static[0]),
 )
 
 
@@ -119,6 +114,7 @@ def attention(
     seqused_k: Array | None = None,
     deterministic: bool = False,
     center_keys: bool = False,
+    indices: Array | None = None,
     qv: Array | None = None,
     q_descale: Array | None = None,
     k_descale: Array | None = None,
@@ -155,6 +151,7 @@ def varlen_attention(
     deterministic: bool = False,
     center_keys: bool = False,
     block_table: Array | None = None,
+    indices: Array | None = None,
     qv: Array | None = None,
     q_descale: Array | None = None,
     k_descale: Array | None = None,
@@ -209,6 +206,7 @@ def cache_attention(
     bias: Array | None = None,
     mask: Array | BlockMask | None = None,
     chunk: int | None = None,
+    indices: Array | None = None,
     qv: Array | None = None,
     q_descale: Array | None = None,
     k_descale: Array | None = None,

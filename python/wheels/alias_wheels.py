@@ -15,6 +15,8 @@ from pathlib import Path
 ALIASES = Path(__file__).resolve().parents[1] / "oneflash" / "_aliases"
 # A .pth file's path is relative, so it must land beside oneflash, in platlib.
 WHEEL = b"Wheel-Version: 1.0\nGenerator: oneflash\nRoot-Is-Purelib: false\nTag: py3-none-any\n"
+# Without a pin an installer takes the highest version on offer, and the original has post-releases.
+OUTBIDDING = ".post99"
 
 
 def write_wheel(wheel: Path, info: str, files: dict[str, bytes]) -> None:
@@ -32,11 +34,17 @@ def write_wheel(wheel: Path, info: str, files: dict[str, bytes]) -> None:
             archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
 
 
-def build(alias: str, extra_files: dict[str, bytes], folder: Path) -> Path:
+def build(alias: str, extra_files: dict[str, bytes], folder: Path, suffix: str = "") -> Path:
     (info,) = (ALIASES / alias).glob("*.dist-info")
-    metadata = {f"{info.name}/{path.name}": path.read_bytes() for path in sorted(info.iterdir())}
-    wheel = folder / f"{info.stem}-py3-none-any.whl"
-    write_wheel(wheel, info.name, {**extra_files, **metadata, f"{info.name}/WHEEL": WHEEL})
+    name, version = f"{info.stem}{suffix}.dist-info", f"Version: {info.stem.partition('-')[2]}"
+    metadata = {
+        f"{name}/{path.name}": path.read_bytes().replace(
+            version.encode(), f"{version}{suffix}".encode()
+        )
+        for path in sorted(info.iterdir())
+    }
+    wheel = folder / f"{info.stem}{suffix}-py3-none-any.whl"
+    write_wheel(wheel, name, {**extra_files, **metadata, f"{name}/WHEEL": WHEEL})
     return wheel
 
 
@@ -45,7 +53,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     folder.mkdir(parents=True, exist_ok=True)
-    print(build("fa2", {}, folder))
+    for suffix in ("", OUTBIDDING):
+        print(build("fa2", {}, folder, suffix))
     for alias in ("fa3", "fa4"):
         path_file = {f"oneflash_{alias}.pth": f"oneflash/_aliases/{alias}\n".encode()}
         print(build(alias, path_file, folder))

@@ -1,5 +1,6 @@
 #include "api/normalise.h"
 
+#include <array>
 #include <cfloat>
 #include <cmath>
 
@@ -11,7 +12,7 @@ namespace {
 
 constexpr int64_t kMaxBatch = INT32_MAX - 1;
 constexpr double kMaxScale = 0x1p120;
-constexpr uint32_t kAttentionFlags = (ONEFLASH_MAX_SCORES << 1) - 1;
+constexpr uint32_t kAttentionFlags = (ONEFLASH_FINE_MASK << 1) - 1;
 
 constexpr Axis kBatch{"batch", &Tensor::batch_stride, 0, kMaxBatch};
 constexpr Axis kOffsets{"batch + 1", &Tensor::batch_stride, 1, kMaxBatch + 1};
@@ -96,11 +97,13 @@ struct PerScoreTag {};
 class AttentionReader {
  public:
   AttentionReader(const oneflash_attention& call, oneflash_pass pass)
-      : call_(call), backward_(pass == ONEFLASH_BACKWARD) {}
+      : call_(call),
+        backward_(pass == ONEFLASH_BACKWARD),
+        differentiates_(backward_ || has(ONEFLASH_TANGENTS)) {}
 
   Problem read() {
     check_flags(call_.flags, kAttentionFlags);
-    if (backward_) refuse_forward_fields();
+    if (differentiates_) refuse_forward_fields();
     read_queries();
     read_cache();
     read_keys();
@@ -110,8 +113,10 @@ class AttentionReader {
     read_score_mods();
     read_head_options();
     read_masks();
+    read_indices();
     read_append();
     read_rotary();
+    if (has(ONEFLASH_TANGENTS)) read_tangents();
     if (backward_) read_gradients();
     return problem_;
   }
@@ -129,8 +134,10 @@ class AttentionReader {
   }
 
   void refuse_forward_fields() const {
-    const auto refuse_if_given = [](const char* name, const oneflash_tensor& argument) {
-      if (given(argument)) refuse(Argument{name}, " is given, but only the forward pass takes it");
+    const auto refuse_if_given = [&](const char* name, const oneflash_tensor& argument) {
+      if (!given(argument)) return;
+      refuse(Argument{name}, " is given, but only the forward pass takes it",
+             backward_ ? "" : ", and only without ONEFLASH_TANGENTS");
     };
     refuse_if_given("block_table", call_.block_table);
     refuse_if_given("cache_batch_idx", call_.cache_batch_idx);
@@ -151,7 +158,7 @@ class AttentionReader {
     const bool packed = given(call_.cu_seqlens_q);
     query_axes_ = {packed, kBatch, packed ? kTokens : kRows};
     const DTypes dtypes =
-        backward_ ? kFloats : DTypes{DType::kF32, DType::kF16, DType::kBF16, DType::kE4M3};
+        differentiates_ ? kFloats : DTypes{DType::kF32, DType::kF16, DType::kBF16, DType::kE4M3};
     problem_.q = query_axes_.take("q", call_.q, dtypes, kHeads, kHeadDim);
     problem_.heads = last_extent(call_.q, 1);
     problem_.head_dim = last_extent(call_.q);
@@ -193,7 +200,7 @@ class AttentionReader {
 
   void read_keys() {
     const DType q_dtype = problem_.q.dtype;
-    const DTypes dtypes = backward_ ? DTypes{q_dtype} : DTypes{q_dtype, DType::kE4M3};
+    const DTypes dtypes = differentiates_ ? DTypes{q_dtype} : DTypes{q_dtype, DType::kE4M3};
     const Access access =
         given(call_.k_new) && !has(ONEFLASH_MAX_SCORES) ? Access::kWrite : Access::kRead;
     problem_.k = key_axes_.take("k", call_.k, dtypes, kKeyHeads, head_dim_, access);
@@ -307,10 +314,8 @@ class AttentionReader {
     problem_.v_descale = descale("v_descale", call_.v_descale);
   }
 
-  // Takes an array over (batch, heads, queries, keys) whose entries each cover a square of side
-  // `tile`, and holds the sequences to its extents.
-  Tensor take_over_scores(const char* name, const oneflash_tensor& argument, DTypes dtypes,
-                          int32_t tile) {
+  // The axes over the queries and the keys of an array whose entries each cover `tile` of them.
+  std::array<Axis, 2> score_axes(int32_t tile) const {
     const auto varies = [](const RowLayout& layout) {
       return layout.packed() || layout.used.present();
     };
@@ -323,32 +328,76 @@ class AttentionReader {
       const int32_t needed = ceil_div(layout.longest, tile);
       return Axis{axis, stride, ragged ? 0 : needed, dense ? needed : INT32_MAX, true};
     };
-    const Axis queries = reach(tile == 1 ? "queries" : "query tiles", &Tensor::row_stride,
-                               problem_.queries, ragged_queries);
-    const Axis keys =
-        reach(tile == 1 ? "keys" : "key tiles", &Tensor::column_stride, problem_.keys, ragged_keys);
+    return {reach(tile == 1 ? "queries" : "query tiles", &Tensor::row_stride, problem_.queries,
+                  ragged_queries),
+            reach(tile == 1 ? "keys" : "key tiles", &Tensor::column_stride, problem_.keys,
+                  ragged_keys)};
+  }
+
+  // Holds the sequences to such an axis.
+  static void cap_length(RowLayout& layout, int64_t extent, int32_t tile) {
+    if (extent == 1) return;
+    layout.longest = static_cast<int32_t>(min_of<int64_t>(layout.longest, extent * tile));
+  }
+
+  Tensor take_over_scores(const char* name, const oneflash_tensor& argument, DTypes dtypes,
+                          int32_t tile) {
+    const auto [queries, keys] = score_axes(tile);
     const Tensor tensor =
         take(name, argument, dtypes, {batch_.or_one(), heads_.or_one(), queries, keys});
-    const auto cap = [tile](RowLayout& layout, int64_t extent) {
-      if (extent == 1) return;
-      layout.longest = static_cast<int32_t>(min_of<int64_t>(layout.longest, extent * tile));
-    };
-    cap(problem_.queries, argument.shape[2]);
-    cap(problem_.keys, argument.shape[3]);
+    cap_length(problem_.queries, argument.shape[2], tile);
+    cap_length(problem_.keys, argument.shape[3], tile);
     return tensor;
   }
 
+  void read_mask_lists() {
+    const std::array<Axis, 2> sides = score_axes(kMaskTile);
+    const Axis pair{"begin and end", &Tensor::column_stride, 2, 2};
+    const auto take_lists = [&](const char* name, const oneflash_tensor& argument, Axis tiles,
+                                RowLayout& layout) {
+      tiles.stride = &Tensor::row_stride;
+      tiles.broadcasts = false;
+      const Tensor lists =
+          take(name, argument, {DType::kI32}, {batch_.or_one(), heads_.or_one(), tiles, pair});
+      layout.longest =
+          static_cast<int32_t>(min_of<int64_t>(layout.longest, argument.shape[2] * kMaskTile));
+      return lists;
+    };
+    TileMask& mask = problem_.tile_mask;
+    mask.tiles = take_lists("mask_query_lists", call_.mask_query_lists, sides[0], problem_.queries);
+    mask.key_lists = take_lists("mask_key_lists", call_.mask_key_lists, sides[1], problem_.keys);
+    const Tensor entries = take("mask_entries", call_.mask_entries, {DType::kI32},
+                                {{"count", &Tensor::row_stride, 0, INT32_MAX},
+                                 {"tile and state", &Tensor::column_stride, 2, 2}});
+    mask.entries = static_cast<const TileMask::Entry*>(entries.data);
+    mask.entry_count = last_extent(call_.mask_entries, 1);
+    if ((mask.entry_count > 0 && entries.column_stride != 1) ||
+        (mask.entry_count > 1 && entries.row_stride != 2)) {
+      refuse(Argument{"mask_entries"}, " has strides (", entries.row_stride, ", ",
+             entries.column_stride, "); it must be contiguous");
+    }
+  }
+
   void read_masks() {
-    problem_.tile_mask.is_sparse = has(ONEFLASH_SPARSE_MASK);
+    TileMask& mask = problem_.tile_mask;
+    mask.is_sparse = has(ONEFLASH_SPARSE_MASK);
+    mask.is_fine = has(ONEFLASH_FINE_MASK);
     if (given(call_.mask)) problem_.mask = take_over_scores("mask", call_.mask, {DType::kBool}, 1);
-    require("mask_bits", call_.mask_bits, "mask_tiles", call_.mask_tiles);
-    if (!given(call_.mask_tiles)) return;
-    if (given(call_.mask)) {
-      refuse(Argument{"mask"}, " and ", Argument{"mask_tiles"},
+    require("mask_query_lists", call_.mask_query_lists, "mask_entries", call_.mask_entries);
+    require("mask_key_lists", call_.mask_key_lists, "mask_entries", call_.mask_entries);
+    const bool is_listed = given(call_.mask_entries);
+    if (!is_listed) require("mask_bits", call_.mask_bits, "mask_tiles", call_.mask_tiles);
+    if (!is_listed && !given(call_.mask_tiles)) return;
+    if (given(call_.mask) || (is_listed && given(call_.mask_tiles))) {
+      refuse(Argument{given(call_.mask) ? "mask" : "mask_tiles"}, " and ",
+             Argument{is_listed ? "mask_entries" : "mask_tiles"},
              " are both given; a call takes one of them");
     }
-    TileMask& mask = problem_.tile_mask;
-    mask.tiles = take_over_scores("mask_tiles", call_.mask_tiles, {DType::kI32}, kMaskTile);
+    if (is_listed) {
+      read_mask_lists();
+    } else {
+      mask.tiles = take_over_scores("mask_tiles", call_.mask_tiles, {DType::kI32}, kMaskTile);
+    }
     if (!given(call_.mask_bits)) return;
     constexpr int64_t kWords = kMaskTile / 32;
     const Tensor bits = take("mask_bits", call_.mask_bits, {DType::kI32},
@@ -362,6 +411,14 @@ class AttentionReader {
       refuse(Argument{"mask_bits"}, " has strides (", bits.batch_stride, ", ", bits.row_stride,
              ", ", bits.column_stride, "); it must be contiguous");
     }
+  }
+
+  void read_indices() {
+    if (!given(call_.indices)) return;
+    const Axis count{"count", &Tensor::column_stride, 0, kMaxSequence};
+    problem_.indices =
+        query_axes_.take("indices", call_.indices, kIntegers, key_heads_.or_one(), count);
+    problem_.index_count = last_extent(call_.indices);
   }
 
   void read_append() {
@@ -397,6 +454,39 @@ class AttentionReader {
     append.queries_advance = problem_.window.bounded();
   }
 
+  Tensor take_like_bias(DTypes dtypes, Access access) const {
+    const int64_t* shape = call_.bias.shape;
+    return take("dbias", call_.dbias, dtypes,
+                {kBatch.exactly(shape[0]), kHeads.exactly(shape[1]), kQueries.exactly(shape[2]),
+                 kKeys.exactly(shape[3])},
+                access);
+  }
+
+  void read_tangents() {
+    if (backward_ || has(ONEFLASH_MAX_SCORES)) {
+      refuse("flags has ONEFLASH_TANGENTS, but only a forward pass that makes out takes it");
+    }
+    if (given(call_.indices)) {
+      fail(ONEFLASH_UNSUPPORTED, Argument{"indices"}, " is given, so the call has no tangents");
+    }
+    if (given(call_.delta))
+      refuse(Argument{"delta"}, " is given, but only the backward pass takes it");
+    const DTypes dtype{problem_.q.dtype};
+    Gradients& tangent = problem_.grad;
+    problem_.has_tangents = true;
+    tangent.dout = query_axes_.take("dout", call_.dout, dtype, heads_, value_dim_, Access::kWrite);
+    if (given(call_.dlse)) {
+      tangent.dlse = query_axes_.take_statistic("dlse", call_.dlse, heads_, Access::kWrite);
+    }
+    if (given(call_.dq)) tangent.dq = query_axes_.take("dq", call_.dq, dtype, heads_, head_dim_);
+    if (given(call_.dk)) tangent.dk = key_axes_.take("dk", call_.dk, dtype, key_heads_, head_dim_);
+    if (given(call_.dv)) tangent.dv = key_axes_.take("dv", call_.dv, dtype, key_heads_, value_dim_);
+    require("dsinks", call_.dsinks, "sinks", call_.sinks);
+    tangent.dsinks = take_if_given("dsinks", call_.dsinks, kFloats, {heads_});
+    require("dbias", call_.dbias, "bias", call_.bias);
+    if (given(call_.dbias)) tangent.dbias = take_like_bias(kFloats, Access::kRead);
+  }
+
   void read_gradients() {
     const DTypes dtype{problem_.q.dtype};
     Gradients& grad = problem_.grad;
@@ -414,16 +504,14 @@ class AttentionReader {
     grad.dsinks = take_if_given("dsinks", call_.dsinks, kFloat32, {heads_}, Access::kWrite);
     require("dbias", call_.dbias, "bias", call_.bias);
     if (!given(call_.dbias)) return;
+    grad.dbias = take_like_bias({problem_.bias.dtype}, Access::kWrite);
     const int64_t* shape = call_.bias.shape;
-    grad.dbias = take("dbias", call_.dbias, {problem_.bias.dtype},
-                      {kBatch.exactly(shape[0]), kHeads.exactly(shape[1]),
-                       kQueries.exactly(shape[2]), kKeys.exactly(shape[3])},
-                      Access::kWrite);
     for (int axis = 0; axis < 4; ++axis) grad.dbias_shape[axis] = static_cast<int32_t>(shape[axis]);
   }
 
   const oneflash_attention& call_;
   bool backward_;
+  bool differentiates_;
   Problem problem_{};
   RowAxes query_axes_{};
   RowAxes key_axes_{};

@@ -92,7 +92,8 @@ Error* handle(const CallFrame& frame) {
     if (Error* error = ask(api.get_device_ordinal, frame.context, call.device.index)) return error;
     align_workspace(call);
   }
-  const bool is_backward = call.dout.dtype != ONEFLASH_ABSENT;
+  const bool is_backward =
+      call.dout.dtype != ONEFLASH_ABSENT && (call.flags & ONEFLASH_TANGENTS) == 0;
   const oneflash_status status = is_backward ? oneflash_backward(&call) : oneflash_forward(&call);
   if (status == ONEFLASH_OK) return nullptr;
   return make_error(frame, error_code(status), oneflash_last_error());

@@ -36,15 +36,18 @@ namespace oneflash {
     problem.q_descale.present() || problem.k_descale.present() || problem.v_descale.present())    \
   X(kDeterministic, "deterministic", problem.is_backward() && problem.deterministic)              \
   X(kCenterKeys, "center_keys", problem.is_backward() && problem.center_keys)                     \
-  X(kDbias, "dbias", problem.grad.dbias.present())                                                \
+  X(kDbias, "dbias", problem.is_backward() && problem.grad.dbias.present())                       \
   /* A dbias that is not dS, being without a score mod's slope, or whose sums need a fixed order. \
    */                                                                                             \
   X(kExactDbias, "exact_dbias",                                                                   \
-    problem.grad.dbias.present() && (score_mods_of(problem).has_any(kSlopedScoreMods) ||          \
-                                     (problem.deterministic && problem.dbias_is_shared())))       \
+    problem.is_backward() && problem.grad.dbias.present() &&                                      \
+        (score_mods_of(problem).has_any(kSlopedScoreMods) ||                                      \
+         (problem.deterministic && problem.dbias_is_shared())))                                   \
   /* Operands of any type and strides. A back end asks for it where it has made no copy. */       \
   X(kAnyLayout, "any_layout", false)                                                              \
-  X(kMaxScores, "max_scores", problem.finds_max_scores)
+  X(kMaxScores, "max_scores", problem.finds_max_scores)                                           \
+  X(kTangents, "tangents", problem.has_tangents)                                                  \
+  X(kIndices, "indices", problem.indices.present())
 
 enum class Feature {
 #define OF_MOD(field, enumerator, kind) enumerator,
@@ -87,6 +90,9 @@ inline constexpr Features kGpuScoreMods{OF_GPU_SCORE_MODS};
 inline constexpr Features kIndexFeatures{Feature::kVarlenQ,    Feature::kPackedK,
                                          Feature::kKeyLengths, Feature::kBatchIndex,
                                          Feature::kLeftpad,    Feature::kPaged};
+
+// Those that change what a kernel computes. A row that has one takes only the calls that have it.
+inline constexpr Features kDefiningFeatures{Feature::kTangents, Feature::kIndices};
 
 // Those that concern only the kernel that makes dq.
 inline constexpr Features kDqFeatures{Feature::kDeterministic, Feature::kCenterKeys,

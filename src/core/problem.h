@@ -95,10 +95,26 @@ struct TileMask {
   static constexpr int32_t kVisible = 1;
   static constexpr int32_t kFirstPartial = 2;
 
-  Tensor tiles;          // int32; rows are query tiles and columns key tiles
+  struct Entry {
+    int32_t tile;
+    int32_t state;
+  };
+
+  // int32. A table, whose rows are query tiles and columns key tiles; or with `key_lists`, the
+  // bounds in `entries` of each query tile's list.
+  Tensor tiles;
+  Tensor key_lists;
+  const Entry* entries;
   const uint32_t* bits;  // (count, kMaskTile, kMaskTile / 32)
-  int32_t count;         // a tile that refers outside `bits` is hidden
-  bool is_sparse;        // see ONEFLASH_SPARSE_MASK
+  // A GPU's own, for kernels that skip blocks of 64 x 64. For each pattern of `bits`, bits 2n and
+  // 2n + 1 are the state of its quarter n.
+  const uint8_t* quarters;
+  int32_t entry_count;
+  int32_t count;   // a tile that refers outside `bits` is hidden
+  bool is_sparse;  // see ONEFLASH_SPARSE_MASK
+  bool is_fine;    // see ONEFLASH_FINE_MASK
+
+  OF_PORTABLE constexpr bool is_listed() const { return key_lists.present(); }
 };
 
 struct Dropout {
@@ -135,6 +151,7 @@ struct Append {
   OF_PORTABLE constexpr bool present() const { return k.present(); }
 };
 
+// In forward mode they are tangents: see ONEFLASH_TANGENTS.
 struct Gradients {
   Tensor dout;
   Tensor dlse;
@@ -171,6 +188,7 @@ struct Problem {
   bool deterministic;
   bool center_keys;
   bool finds_max_scores;  // into lse, and there is no out
+  bool has_tangents;
 
   Tensor q;
   Tensor k;
@@ -187,6 +205,9 @@ struct Problem {
   Tensor mask;
   TileMask tile_mask;
 
+  Tensor indices;  // the head axis counts key heads; see core/key_list.h
+  int32_t index_count;
+
   Cache cache;
   Append append;
   Tensor qv;
@@ -194,7 +215,14 @@ struct Problem {
   Tensor k_descale;
   Tensor v_descale;
 
-  OF_PORTABLE constexpr bool is_backward() const { return grad.dout.present(); }
+  OF_PORTABLE constexpr bool is_backward() const { return grad.dout.present() && !has_tangents; }
+
+  // As in MLA, where V is the first columns of K.
+  OF_PORTABLE constexpr bool values_are_in_keys() const {
+    return k.data == v.data && value_dim <= head_dim && k.batch_stride == v.batch_stride &&
+           k.row_stride == v.row_stride && k.head_stride == v.head_stride &&
+           k.column_stride == v.column_stride;
+  }
 
   // As a padding mask given as a bias is.
   OF_PORTABLE constexpr bool bias_is_per_key() const {

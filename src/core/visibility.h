@@ -66,11 +66,35 @@ OF_PORTABLE constexpr Range blocks_touching(Range range, int32_t size) {
   return range.empty() ? Range{0, 0} : Range{range.begin / size, ceil_div(range.end, size)};
 }
 
-// A tile's entry, with a reference to bits that do not exist turned into kHidden.
+// A reference to bits that do not exist becomes kHidden.
+OF_PORTABLE constexpr int32_t checked_state(const TileMask& mask, int32_t state) {
+  return state < 0 || state - TileMask::kFirstPartial >= mask.count ? TileMask::kHidden : state;
+}
+
+// The entries of a listed mask for one tile of queries, or of keys.
+OF_PORTABLE Range listed_entries(const TileMask& mask, bool of_keys, int32_t batch, int32_t head,
+                                 int32_t tile) {
+  const Tensor& lists = of_keys ? mask.key_lists : mask.tiles;
+  const int32_t* bounds = lists.at<const int32_t>(batch, tile, head);
+  return {clamp_to(bounds[0], 0, mask.entry_count),
+          clamp_to(bounds[lists.column_stride], 0, mask.entry_count)};
+}
+
+OF_PORTABLE int32_t state_in_table(const TileMask& mask, int32_t batch, int32_t head,
+                                   int32_t query_tile, int32_t key_tile) {
+  return checked_state(mask, *mask.tiles.at<const int32_t>(batch, query_tile, head, key_tile));
+}
+
 OF_PORTABLE int32_t tile_state(const TileMask& mask, int32_t batch, int32_t head,
                                int32_t query_tile, int32_t key_tile) {
-  const int32_t state = *mask.tiles.at<const int32_t>(batch, query_tile, head, key_tile);
-  return state < 0 || state - TileMask::kFirstPartial >= mask.count ? TileMask::kHidden : state;
+  if (!mask.is_listed()) return state_in_table(mask, batch, head, query_tile, key_tile);
+  for (Range rest = listed_entries(mask, false, batch, head, query_tile); !rest.empty();) {
+    const int32_t middle = rest.begin + rest.size() / 2;
+    const TileMask::Entry entry = mask.entries[middle];
+    if (entry.tile == key_tile) return checked_state(mask, entry.state);
+    rest = entry.tile < key_tile ? Range{middle + 1, rest.end} : Range{rest.begin, middle};
+  }
+  return TileMask::kHidden;
 }
 
 // The words of one query's row in a partly visible tile.
@@ -78,6 +102,17 @@ OF_PORTABLE const uint32_t* tile_bits(const TileMask& mask, int32_t state, int32
   constexpr int32_t kWords = kMaskTile / 32;
   return mask.bits +
          (int64_t{state - TileMask::kFirstPartial} * kMaskTile + query % kMaskTile) * kWords;
+}
+
+// Whether the call's mask, in either form, shows one score.
+OF_PORTABLE bool mask_shows(const Problem& problem, int32_t batch, int32_t head, int32_t query,
+                            int32_t key) {
+  if (problem.mask.present()) return *problem.mask.at<const uint8_t>(batch, query, head, key) != 0;
+  const TileMask& mask = problem.tile_mask;
+  if (!mask.tiles.present()) return true;
+  const int32_t state = tile_state(mask, batch, head, query / kMaskTile, key / kMaskTile);
+  if (state < TileMask::kFirstPartial) return state == TileMask::kVisible;
+  return (tile_bits(mask, state, query)[key % kMaskTile / 32] >> key % 32 & 1U) != 0;
 }
 
 }  // namespace oneflash

@@ -1,6 +1,7 @@
 target_sources(oneflash PRIVATE
   append.cpp backward.cpp bias_gradient.cpp dropout_mask.cpp forward.cpp instruction_set.cpp
-  merge.cpp openmp.cpp rows.cpp scores.cpp thread_count.cpp thread_pool.cpp unused_rows.cpp)
+  key_gradient.cpp merge.cpp openmp.cpp rows.cpp scores.cpp tangent.cpp thread_count.cpp
+  thread_pool.cpp unused_rows.cpp)
 
 # Compiles simd/ once more, with the given flags, as oneflash::cpu::<name>::kKernels.
 function(oneflash_add_instruction_set name)

@@ -6,29 +6,29 @@
 namespace oneflash::cpu {
 namespace {
 
-void append_to_unit(const Problem& problem, const Kernels& kernels, const Unit& unit) {
-  if (unit.band.keys == 0) return;  // see least_cache_length
+void append_to_head(const Problem& problem, const Kernels& kernels, int32_t batch,
+                    int32_t kv_head) {
+  const SequenceSpan keys = locate_keys(problem, batch);
+  if (keys.length == 0) return;  // see least_cache_length
   const Append& append = problem.append;
-  const SequenceSpan added = locate_rows(append.layout, problem.batch, unit.batch);
+  const SequenceSpan added = locate_rows(append.layout, problem.batch, batch);
   FloatRow row;
   for (int32_t index = 0; index < added.length; ++index) {
-    const KeySlot slot =
-        locate_key(problem, unit.sequence.keys, unit.band.keys - added.length + index);
+    const KeySlot slot = locate_key(problem, keys, keys.length - added.length + index);
     const auto read = [&](const Tensor& source, int32_t columns) {
-      const void* start = address(source, added.entry, added.start + index, unit.kv_head);
+      const void* start = address(source, added.entry, added.start + index, kv_head);
       read_row(kernels, source, start, columns, row.values);
     };
     const auto write = [&](const Tensor& cache, const Tensor& descales, int32_t columns) {
       if (cache.dtype != append.k.dtype) {  // quantised here, so the descale must be undone
-        const float divisor = descale(descales, unit.batch, unit.kv_head);
+        const float divisor = descale(descales, batch, kv_head);
         for (int32_t column = 0; column < columns; ++column) row.values[column] /= divisor;
       }
-      write_row(kernels, cache, address(cache, slot.entry, slot.row, unit.kv_head), columns,
-                row.values);
+      write_row(kernels, cache, address(cache, slot.entry, slot.row, kv_head), columns, row.values);
     };
     read(append.k, problem.head_dim);
     if (append.rotary_dim != 0) {
-      rotate(append, kernels, rotary_position(problem, unit.batch) + index, row.values);
+      rotate(append, kernels, rotary_position(problem, batch) + index, row.values);
     }
     write(problem.k, problem.k_descale, problem.head_dim);
     read(append.v, problem.value_dim);
@@ -59,8 +59,10 @@ void append_to_cache(const Problem& problem, const Kernels& kernels, int32_t mos
   const double elements = 1.0 * layout.entries * layout.rows * problem.kv_heads *
                           (problem.head_dim + problem.value_dim);
   parallel_for(int64_t{problem.batch} * problem.kv_heads,
-               threads_for(elements * kWorkOfACopy, most_threads),
-               [&](int64_t index) { append_to_unit(problem, kernels, Unit(problem, index)); });
+               threads_for(elements * kWorkOfACopy, most_threads), [&](int64_t index) {
+                 append_to_head(problem, kernels, static_cast<int32_t>(index / problem.kv_heads),
+                                static_cast<int32_t>(index % problem.kv_heads));
+               });
 }
 
 }  // namespace oneflash::cpu

@@ -1,6 +1,6 @@
 // The backward pass. As in the forward, a task takes a block of lanes through its key blocks, and
 // so owns its dq. The tasks of a unit hand each key block's dk and dv on from one to the next,
-// always in the same order, and the last writes them out.
+// always in the same order, and the last writes them out, or with indices adds them to their keys.
 #include <cmath>
 #include <span>
 #include <thread>
@@ -8,6 +8,7 @@
 #include "cpu/backend.h"
 #include "cpu/bias_gradient.h"
 #include "cpu/factors.h"
+#include "cpu/key_gradient.h"
 #include "cpu/scores.h"
 #include "cpu/thread_count.h"
 #include "cpu/unused_rows.h"
@@ -69,15 +70,22 @@ struct Tile {
   Matrix dq;  // a row for each feature
 };
 
+// The gradients that tasks of different units add to.
+struct SharedGradients {
+  BiasGradient dbias;
+  KeyGradient dk;
+  KeyGradient dv;
+};
+
 class BackwardWorker {
  public:
   BackwardWorker(const Problem& problem, const Kernels& kernels, int32_t block_lanes,
-                 BiasGradient& bias_gradient)
+                 SharedGradients& shared)
       : problem_(problem),
         kernels_(kernels),
         // Rounding the gradient of the scores would bring back what center_keys cancels.
         factors_(kernels, problem.q.dtype == DType::kBF16 && !problem.center_keys),
-        bias_gradient_(bias_gradient),
+        shared_(shared),
         options_(problem, kernels, scratch_),
         tiles_(scratch_.array<Tile>(block_lanes / kLanes)),
         weights_(scratch_.matrix(kKeyBlock, kLanes)),
@@ -116,12 +124,14 @@ class BackwardWorker {
       done += kLanes;
     }
     const Range blocks = unit.blocks_of(task);
-    renormalise(blocks);
-    for (int32_t index = blocks.begin; problem_.center_keys && index < blocks.end; ++index) {
+    const Range shown = overlap(blocks, blocks_shown(problem_, unit, block));
+    renormalise(shown);
+    for (int32_t index = shown.begin; problem_.center_keys && index < shown.end; ++index) {
       for_each_tile(index, [&](Tile& tile, Range keys) { add_to_delta(tile, keys); });
     }
     for (Tile& tile : active_) finish_delta(tile);
     for (int32_t index = blocks.begin; index < blocks.end; ++index) {
+      if (!shown.contains(index) && pass_on_unchanged(task, index)) continue;
       const int32_t rows =
           min_of(kKeyBlock, round_up(unit.band.keys - index * kKeyBlock, kGranule));
       clear(dk_.slice(0, rows));
@@ -282,7 +292,7 @@ class BackwardWorker {
                       dv_.slice(row, keys.size()));
     if (problem_.grad.dbias.present()) {
       kernels_.transpose(gradient_, by_lane_);
-      bias_gradient_.add(*unit_, tile.lanes, overlap(keys, {0, unit_->band.keys}), by_lane_);
+      shared_.dbias.add(*unit_, tile.lanes, overlap(keys, {0, unit_->band.keys}), by_lane_);
     }
     if (score_mods_of(problem_).has_any(kSlopedScoreMods)) kernels_.scale(gradient_, derivative_);
     factors_.multiply(factors_.left(gradient_, tile_buffer_), tile.queries.plain, problem_.scale,
@@ -293,13 +303,27 @@ class BackwardWorker {
         tile.dq.sized(problem_.head_dim, tile.width));
   }
 
+  // The task before has begun, and waits only for those before it.
+  void await_turn(int64_t task, int32_t block) const {
+    while (unit_->turns[block].load() != task) std::this_thread::yield();
+  }
+
+  // Returns false if the task is the block's first or last.
+  bool pass_on_unchanged(int64_t task, int32_t block) const {
+    if (!unit_->blocks_of(task - 1).contains(block) || !unit_->blocks_of(task + 1).contains(block))
+      return false;
+    await_turn(task, block);
+    unit_->turns[block].store(task + 1);
+    return true;
+  }
+
   void hand_on(int64_t task, int32_t block) {
     const bool receives = unit_->blocks_of(task - 1).contains(block);
     const bool passes = unit_->blocks_of(task + 1).contains(block);
-    // The task before has begun, and waits only for those before it.
-    while (receives && unit_->turns[block].load() != task) std::this_thread::yield();
+    if (receives) await_turn(task, block);
     const Range keys = overlap({block * kKeyBlock, (block + 1) * kKeyBlock}, {0, unit_->band.keys});
-    const auto settle = [&](const Matrix& own, const Buffer& sums, const Tensor& result) {
+    const auto settle = [&](const Matrix& own, const Buffer& sums, const Tensor& result,
+                            KeyGradient& scattered) {
       const Matrix mine = own.slice(0, keys.size());
       const Matrix shared =
           receives || passes
@@ -311,10 +335,11 @@ class BackwardWorker {
         return;
       }
       if (receives) kernels_.add(mine, shared);
+      if (unit_->list) return scattered.add(*unit_, keys, mine);
       kernels_.narrow(mine, list_.of_keys(problem_, result, own.columns, *unit_, keys, keys));
     };
-    settle(dk_, unit_->key_sums, problem_.grad.dk);
-    settle(dv_, unit_->value_sums, problem_.grad.dv);
+    settle(dk_, unit_->key_sums, problem_.grad.dk, shared_.dk);
+    settle(dv_, unit_->value_sums, problem_.grad.dv, shared_.dv);
     if (passes) unit_->turns[block].store(task + 1);
   }
 
@@ -328,7 +353,7 @@ class BackwardWorker {
   const Problem& problem_;
   const Kernels& kernels_;
   Factors factors_;
-  BiasGradient& bias_gradient_;
+  SharedGradients& shared_;
   Scratch scratch_;
   ScoreOptions options_;
   RowList list_;
@@ -381,8 +406,10 @@ void run_backward(const Problem& problem, int32_t most_threads, Interrupt& inter
   constexpr double kWorkBesideForward = 2.5;
   const Kernels& kernels = choose_kernels();
   int32_t threads = threads_for(estimate_work(problem) * kWorkBesideForward, most_threads);
-  BiasGradient bias_gradient(problem, kernels);
-  if (problem.deterministic && bias_gradient.is_shared()) threads = 1;
+  SharedGradients shared{{problem, kernels},
+                         {problem, problem.grad.dk, problem.head_dim},
+                         {problem, problem.grad.dv, problem.value_dim}};
+  if (problem.deterministic && (shared.dbias.is_shared() || problem.indices.present())) threads = 1;
   clear_unused_rows(problem, kernels);
 
   // The block size sets the order of the sums, so when deterministic it must not follow the
@@ -392,12 +419,14 @@ void run_backward(const Problem& problem, int32_t most_threads, Interrupt& inter
       choose_block_lanes(problem, floats_a_lane, problem.deterministic ? 1 : threads);
   Schedule<BackwardUnit> schedule(problem, block_lanes);
   run_on_threads(threads, [&] {
-    BackwardWorker worker(problem, kernels, block_lanes, bias_gradient);
+    BackwardWorker worker(problem, kernels, block_lanes, shared);
     schedule.drain(interrupt, [&](BackwardUnit& unit, int64_t task) { worker.run(unit, task); });
   });
 
   if (interrupt.happened()) return;
-  bias_gradient.finish();
+  shared.dbias.finish();
+  shared.dk.finish(kernels);
+  shared.dv.finish(kernels);
   if (!problem.grad.dsinks.present()) return;
   parallel_for(problem.heads, threads, [&](int64_t head) {
     write_sink_gradient(problem, kernels, static_cast<int32_t>(head));

@@ -56,13 +56,17 @@ bool BiasGradient::is_shared() const {
 
 void BiasGradient::add(const Unit& unit, const Lanes& lanes, Range keys, const Matrix& gradient) {
   // Tiles that share an element agree on this offset.
-  const auto region =
-      static_cast<uint64_t>(sums_.offset(unit.batch, 0, unit.kv_head, keys.begin / kKeyBlock));
+  const auto region = static_cast<uint64_t>(
+      sums_.offset(unit.batch, 0, unit.kv_head, unit.list ? 0 : keys.begin / kKeyBlock));
   const std::lock_guard lock(locks_[region % locks_.size()]);
   for (int32_t lane = 0; lane < lanes.count; ++lane) {
-    auto* sums = sums_.at<float>(unit.batch, lanes.query[lane], lanes.head[lane], keys.begin);
+    auto* sums =
+        sums_.at<float>(unit.batch, unit.first_query + lanes.query[lane], lanes.head[lane]);
     const float* terms = gradient.row(lane);
-    for (int32_t key = 0; key < keys.size(); ++key) sums[key * sums_.column_stride] += terms[key];
+    for (int32_t n = 0; n < keys.size(); ++n) {
+      const int32_t key = unit.key_at(keys.begin + n);
+      if (key != KeyList::kSkipped) sums[key * sums_.column_stride] += terms[n];
+    }
   }
 }
 

@@ -8,6 +8,7 @@
 #include "cpu/backend.h"
 #include "cpu/factors.h"
 #include "cpu/scores.h"
+#include "cpu/tangent.h"
 #include "cpu/thread_count.h"
 #include "cpu/unused_rows.h"
 
@@ -68,9 +69,6 @@ struct ForwardUnit : Unit {
   }
 };
 
-// The weight of a score beside the top one, which may be minus infinity.
-float weight_of(float score, float top) { return score == top ? 1.0F : std::exp(score - top); }
-
 struct Tile {
   Lanes lanes;
   Softmax softmax;
@@ -117,7 +115,8 @@ class ForwardWorker {
     const LaneBlock block = LaneBlock::of(unit, block_lanes_, task / unit.splits.count);
     const Range seen = unit.keys_seen(block.first, block.count);
     const Range key_blocks =
-        overlap(unit.splits.blocks_of(split), blocks_touching(seen, kKeyBlock));
+        overlap(overlap(unit.splits.blocks_of(split), blocks_touching(seen, kKeyBlock)),
+                blocks_shown(problem_, unit, block));
     const std::span tiles(tiles_, ceil_div(block.count, kLanes));
     int64_t first = block.first;
     for (Tile& tile : tiles) {
@@ -163,7 +162,8 @@ class ForwardWorker {
     const Append& append = problem_.append;
     for (int32_t lane = 0; append.rotary_dim != 0 && lane < lanes.count; ++lane) {
       const int64_t position = rotary_position(problem_, unit_->batch);
-      rotate(append, kernels_, position + (append.queries_advance ? lanes.query[lane] : 0),
+      rotate(append, kernels_,
+             position + (append.queries_advance ? unit_->first_query + lanes.query[lane] : 0),
              queries_.row(lane));
     }
   }
@@ -323,23 +323,11 @@ class ForwardWorker {
         problem_.dropout.keep_scale * descale(problem_.v_descale, unit_->batch, unit_->kv_head);
     std::array<float, kLanes> factors{};
     for (int32_t lane = 0; lane < lanes.count; ++lane) {
-      float maximum = tile.softmax.reference[lane];
-      float sum = tile.softmax.sum[lane];
-      float retained = 1;
-      const float sink =
-          problem_.sinks.present() ? read_sink(kernels_, problem_, lanes.head[lane]) : -kInfinity;
-      if (sink != -kInfinity) {
-        const float top = max_of(maximum, sink);
-        retained = weight_of(maximum, top);
-        sum = sum * retained + weight_of(sink, top);
-        maximum = top;
-      }
-      factors[lane] = sum == 0 ? 0 : scale * retained / sum;
-      if (sum == 0) clear(results_.slice(lane, 1));  // another lane's key may have left a NaN
-      if (problem_.lse.present()) {
-        lane_value(problem_.lse, *unit_, lanes, lane) =
-            sum == 0 ? problem_.empty_lse : maximum + std::log(sum);
-      }
+      const LaneResult result = finish_lane(problem_, kernels_, lanes, tile.softmax, lane);
+      factors[lane] = scale * result.normaliser;
+      // Another lane's key may have left a NaN.
+      if (tile.softmax.sum[lane] == 0) clear(results_.slice(lane, 1));
+      if (problem_.lse.present()) lane_value(problem_.lse, *unit_, lanes, lane) = result.lse;
     }
     kernels_.scale_rows(results_.slice(0, lanes.count), factors.data());
     kernels_.narrow(results_,
@@ -414,6 +402,11 @@ void forward(const Problem& problem, int32_t most_threads, Interrupt& interrupt)
   };
   fill(problem.out, problem.value_dim, 0);
   fill(problem.lse, 1, problem.empty_lse);
+  if (problem.has_tangents) {
+    fill(problem.grad.dout, problem.value_dim, 0);
+    fill(problem.grad.dlse, 1, 0);
+    return attend_with_tangents(problem, most_threads, interrupt);
+  }
 
   const int32_t block_lanes =
       choose_block_lanes(problem, problem.head_dim + problem.value_dim, threads);

@@ -18,13 +18,19 @@ Rows RowList::of_keys(const Problem& problem, const Tensor& tensor, int32_t colu
   const Range real = overlap(keys, readable);
   if (real.size() != keys.size()) starts_.fill(kZeroRow);
   const int64_t step = tensor.row_stride * bytes_of(tensor.dtype);
-  for (int32_t key = real.begin; key < real.end;) {
+  for (int32_t position = real.begin; position < real.end;) {
+    const int32_t key = unit.key_at(position);
+    if (key == KeyList::kSkipped) {
+      starts_[position++ - keys.begin] = kZeroRow;
+      continue;
+    }
     const KeySlot slot = locate_key(problem, unit.sequence.keys, key);
     const auto* first =
         static_cast<const std::byte*>(address(tensor, slot.entry, slot.row, unit.kv_head));
-    const int32_t run = min_of(real.end - key, problem.keys.rows - slot.row);  // within its page
-    for (int32_t row = 0; row < run; ++row) starts_[key - keys.begin + row] = first + row * step;
-    key += run;
+    const int32_t run =
+        unit.list ? 1
+                  : min_of(real.end - position, problem.keys.rows - slot.row);  // within its page
+    for (int32_t row = 0; row < run; ++row) starts_[position++ - keys.begin] = first + row * step;
   }
   return {starts_.data(), keys.size(), columns, tensor.column_stride, tensor.dtype};
 }
@@ -51,10 +57,14 @@ void write_row(const Kernels& kernels, const Tensor& tensor, void* start, int32_
   kernels.narrow({values, 0, 1, columns}, {&start, 1, columns, tensor.column_stride, tensor.dtype});
 }
 
-float read_sink(const Kernels& kernels, const Problem& problem, int32_t head) {
+float read_element(const Kernels& kernels, const Tensor& tensor, const void* start) {
   alignas(64) float values[kGranule];
-  read_row(kernels, problem.sinks, address(problem.sinks, 0, 0, head), 1, values);
+  read_row(kernels, tensor, start, 1, values);
   return values[0];
+}
+
+float read_sink(const Kernels& kernels, const Problem& problem, int32_t head) {
+  return read_element(kernels, problem.sinks, address(problem.sinks, 0, 0, head));
 }
 
 void add_scaled(const float* terms, float factor, int32_t count, float* sums) {

@@ -57,6 +57,7 @@ void read_row(const Kernels& kernels, const Tensor& tensor, const void* start, i
               float* values);
 void write_row(const Kernels& kernels, const Tensor& tensor, void* start, int32_t columns,
                float* values);
+float read_element(const Kernels& kernels, const Tensor& tensor, const void* start);
 float read_sink(const Kernels& kernels, const Problem& problem, int32_t head);
 
 void add_scaled(const float* terms, float factor, int32_t count, float* sums);

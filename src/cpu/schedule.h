@@ -1,6 +1,7 @@
 // Shares a call out among threads.
 //
-// A unit is one key head of one sequence, with all the query heads that read it. Its lanes are its
+// A unit is one key head of one sequence, with all the query heads that read it; or with indices,
+// one key head of one query. Its lanes are its
 // (query, head) pairs, heads innermost, and its tasks are blocks of lanes, the longest first. A
 // worker keeps to one unit, whose keys so stay in its cache. When no unit is left to open, it joins
 // the one with the most tasks to go. At most one unit a thread is open, which bounds their memory.
@@ -9,10 +10,10 @@
 #include <cmath>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
-#include "core/sequence.h"
-#include "core/visibility.h"
+#include "core/key_list.h"
 #include "cpu/interrupt.h"
 #include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
@@ -30,12 +31,36 @@ struct Unit {
   Sequence sequence;
   Band band;
 
+  // With indices, `sequence` is cut down to one query, and the keys of `band` are the positions in
+  // its list.
+  std::optional<KeyList> list;
+  int32_t first_query = 0;
+  int32_t shift;  // see Band
+
+  static int64_t count_in(const Problem& problem) {
+    const bool by_queries = problem.indices.present() && problem.batch != 0;
+    return problem.kv_heads * (by_queries ? tokens_in(problem) : problem.batch);
+  }
+
   Unit(const Problem& problem, int64_t index)
-      : batch(static_cast<int32_t>(index / problem.kv_heads)),
-        kv_head(static_cast<int32_t>(index % problem.kv_heads)),
+      : batch(batch_of(problem, index)),
+        kv_head(static_cast<int32_t>(problem.indices.present() ? index / tokens_in(problem)
+                                                               : index % problem.kv_heads)),
         group(problem.group),
         sequence(locate(problem, batch)),
-        band{problem.window, sequence.queries.length, sequence.keys.length} {}
+        band{problem.window, sequence.queries.length, sequence.keys.length},
+        shift(band.shift()) {
+    if (!problem.indices.present()) return;
+    first_query = static_cast<int32_t>(index % problem.queries.rows) - sequence.queries.start;
+    const bool exists = Range{0, band.queries}.contains(first_query);
+    list = exists ? KeyList::of(problem, sequence, first_query, kv_head) : KeyList{};
+    band = {{}, exists ? 1 : 0, list->count};
+    sequence.queries.start += first_query;
+    sequence.queries.length = band.queries;
+  }
+
+  // KeyList::kSkipped if there is none.
+  int32_t key_at(int32_t position) const { return list ? list->key_at(position) : position; }
 
   int64_t lanes() const { return int64_t{band.queries} * group; }
 
@@ -47,6 +72,19 @@ struct Unit {
   }
 
   Range keys_seen() const { return keys_seen(0, lanes()); }
+
+ private:
+  static int64_t tokens_in(const Problem& problem) {
+    return int64_t{problem.queries.entries} * problem.queries.rows;
+  }
+
+  static int32_t batch_of(const Problem& problem, int64_t index) {
+    if (!problem.indices.present()) return static_cast<int32_t>(index / problem.kv_heads);
+    const RowLayout& layout = problem.queries;
+    return sequence_at(layout, problem.batch,
+                       static_cast<int32_t>(index / layout.rows % layout.entries),
+                       static_cast<int32_t>(index % layout.rows));
+  }
 };
 
 // The lanes of one task.
@@ -65,6 +103,11 @@ struct LaneBlock {
 // About how many multiply-adds a forward pass takes, or as many as would take as long.
 inline double estimate_work(const Problem& problem) {
   constexpr double kLeastLanes = 16;  // what reading a key costs
+  if (problem.indices.present()) {
+    return static_cast<double>(Unit::count_in(problem)) *
+           max_of<double>(problem.group, kLeastLanes) * problem.index_count *
+           (problem.head_dim + problem.value_dim);
+  }
   double pairs = 0;
   for (int32_t batch = 0; batch < problem.batch; ++batch) {
     const Unit unit(problem, int64_t{batch} * problem.kv_heads);
@@ -86,7 +129,8 @@ inline int32_t choose_block_lanes(const Problem& problem, int32_t floats_a_lane,
   const double share =
       1.0 * problem.queries.entries * problem.queries.rows * problem.heads / threads;
   const double balanced = threads == 1 ? kMostLanes : std::min(std::sqrt(64 * share), share / 2);
-  const int64_t most_in_unit = int64_t{problem.queries.longest} * problem.group;
+  const int64_t most_in_unit =
+      int64_t{problem.indices.present() ? 1 : problem.queries.longest} * problem.group;
   int32_t lanes = kMostLanes;
   while (lanes > kLanes && (lanes * floats_a_lane > cache_floats(lanes) ||
                             lanes / 2 >= most_in_unit || lanes > balanced)) {
@@ -116,7 +160,7 @@ class Schedule {
   std::shared_ptr<Work> next_unit() {
     const std::lock_guard lock(mutex_);
     std::erase_if(open_, [](const auto& work) { return work->tasks.remaining() == 0; });
-    if (opened_ < int64_t{problem_.batch} * problem_.kv_heads) {
+    if (opened_ < Unit::count_in(problem_)) {
       return open_.emplace_back(std::make_shared<Work>(problem_, opened_++, block_lanes_));
     }
     std::shared_ptr<Work> busiest;

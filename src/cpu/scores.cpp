@@ -1,5 +1,6 @@
 #include "cpu/scores.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/features.h"
@@ -7,7 +8,7 @@
 namespace oneflash::cpu {
 namespace {
 
-static_assert(kMaskTile % kKeyBlock == 0, "a lane meets one mask tile in a key block");
+static_assert(kMaskTile == kKeyBlock, "a key block is a column of mask tiles");
 
 // How many entries of a boolean mask are true.
 int32_t count_shown(const Rows& mask) {
@@ -56,6 +57,44 @@ void describe_lanes(const Problem& problem, const Unit& unit, int64_t first, int
   lanes.seen_by_all = unit.band.seen_by_all<false>({lanes.query[0], query + 1});
 }
 
+Range blocks_shown(const Problem& problem, const Unit& unit, const LaneBlock& block) {
+  constexpr int32_t kLastBlock = kMaxSequence / kKeyBlock;
+  const TileMask& mask = problem.tile_mask;
+  if (!mask.is_listed() || unit.list) return {0, kLastBlock};
+  const auto tile_of = [&](int64_t lane) {
+    return static_cast<int32_t>(lane / unit.group / kMaskTile);
+  };
+  Range shown{kLastBlock, 0};
+  for (int32_t tile = tile_of(block.first);
+       block.count > 0 && tile <= tile_of(block.first + block.count - 1); ++tile) {
+    for (int32_t member = 0; member < unit.group; ++member) {
+      const Range list =
+          listed_entries(mask, false, unit.batch, unit.kv_head * unit.group + member, tile);
+      if (list.empty()) continue;
+      shown = {min_of(shown.begin, mask.entries[list.begin].tile),
+               max_of(shown.end, min_of(mask.entries[list.end - 1].tile, kLastBlock) + 1)};
+    }
+  }
+  return shown;
+}
+
+LaneResult finish_lane(const Problem& problem, const Kernels& kernels, const Lanes& lanes,
+                       const Softmax& softmax, int32_t lane) {
+  float maximum = softmax.reference[lane];
+  float sum = softmax.sum[lane];
+  float retained = 1;
+  const float sink =
+      problem.sinks.present() ? read_sink(kernels, problem, lanes.head[lane]) : -kInfinity;
+  if (sink != -kInfinity) {
+    const float top = max_of(maximum, sink);
+    retained = weight_of(maximum, top);
+    sum = sum * retained + weight_of(sink, top);
+    maximum = top;
+  }
+  return sum == 0 ? LaneResult{0, problem.empty_lse}
+                  : LaneResult{retained / sum, maximum + std::log(sum)};
+}
+
 ScoreOptions::ScoreOptions(const Problem& problem, const Kernels& kernels, Scratch& scratch)
     : problem_(problem),
       kernels_(kernels),
@@ -69,6 +108,7 @@ bool ScoreOptions::select(const Unit& unit, const Lanes& lanes, Range keys) {
   lanes_ = &lanes;
   keys_ = overlap(keys, {0, unit.band.keys});
   mask_ = {};
+  if (unit.list) return select_listed_keys();
   if (problem_.tile_mask.tiles.present()) return select_mask_tiles();
   if (!problem_.mask.present()) return true;
   const Rows mask = mask_list_.of_scores(problem_.mask, unit, lanes, keys_);
@@ -77,14 +117,52 @@ bool ScoreOptions::select(const Unit& unit, const Lanes& lanes, Range keys) {
   return shown > 0;
 }
 
+bool ScoreOptions::select_listed_keys() {
+  listed_keys_.fill(KeyList::kSkipped);
+  for (int32_t row = 0; row < keys_.size(); ++row)
+    listed_keys_[row] = unit_->key_at(keys_.begin + row);
+  return std::ranges::count(listed_keys_, KeyList::kSkipped) < kKeyBlock;
+}
+
+// All but the softcap.
+void ScoreOptions::apply_to_listed_keys(const Matrix& scores) const {
+  const int32_t query = unit_->first_query;
+  const bool has_options = problem_.alibi_slopes.present() || problem_.bias.present() ||
+                           problem_.mask.present() || problem_.tile_mask.tiles.present();
+  for (int32_t row = 0; row < scores.rows; ++row) {
+    const int32_t key = listed_keys_[row];
+    if (key == KeyList::kSkipped) {
+      std::fill_n(scores.row(row), round_up(scores.columns, kLine), -kInfinity);
+      continue;
+    }
+    for (int32_t lane = 0; has_options && lane < lanes_->count; ++lane) {
+      const int32_t head = lanes_->head[lane];
+      float& score = scores.row(row)[lane];
+      if (problem_.alibi_slopes.present()) {
+        score -=
+            lanes_->slope[lane] * static_cast<float>(std::abs(int64_t{query} + unit_->shift - key));
+      }
+      if (problem_.bias.present()) {
+        score += read_element(kernels_, problem_.bias,
+                              address(problem_.bias, unit_->batch, query, head, key));
+      }
+      if (!mask_shows(problem_, unit_->batch, head, query, key)) score = -kInfinity;
+    }
+  }
+}
+
 bool ScoreOptions::select_mask_tiles() {
   const TileMask& mask = problem_.tile_mask;
   std::array<int32_t, kLanes> states{};
   bool any_shown = false;
   bool all_shown = true;
   for (int32_t lane = 0; lane < lanes_->count; ++lane) {
-    states[lane] = tile_state(mask, unit_->batch, lanes_->head[lane],
-                              lanes_->query[lane] / kMaskTile, keys_.begin / kMaskTile);
+    const int32_t tile = lanes_->query[lane] / kMaskTile;
+    const int32_t twin = lane - unit_->group;  // the same head of the query before
+    states[lane] =
+        twin >= 0 && lanes_->query[twin] / kMaskTile == tile
+            ? states[twin]
+            : tile_state(mask, unit_->batch, lanes_->head[lane], tile, keys_.begin / kMaskTile);
     any_shown = any_shown || states[lane] != TileMask::kHidden;
     all_shown = all_shown && states[lane] == TileMask::kVisible;
   }
@@ -119,7 +197,7 @@ Matrix ScoreOptions::gather(const Rows& rows) {
 }
 
 bool ScoreOptions::is_plain(const Matrix& scores) const {
-  return score_mods_of(problem_).empty() && mask_.count == 0 &&
+  return score_mods_of(problem_).empty() && mask_.count == 0 && !unit_->list &&
          lanes_->seen_by_all.begin <= keys_.begin &&
          keys_.begin + scores.rows <= lanes_->seen_by_all.end;
 }
@@ -133,10 +211,9 @@ static_assert(Features{OF_SCORE_MODS(OF_FEATURE)} ==
 void ScoreOptions::apply(const Matrix& scores, const Matrix* derivative) {
   const int32_t first = keys_.begin;
   if (problem_.softcap != 0) kernels_.softcap(scores, problem_.softcap, derivative);
-  if (problem_.alibi_slopes.present()) kernels_.alibi(scores, *lanes_, first, unit_->band.shift());
-  if (problem_.bias.present()) {
-    kernels_.add(scores, gather(bias_list_.of_scores(problem_.bias, *unit_, *lanes_, keys_)));
-  }
+  if (unit_->list) return apply_to_listed_keys(scores);
+  if (problem_.alibi_slopes.present()) kernels_.alibi(scores, *lanes_, first, unit_->shift);
+  if (problem_.bias.present()) add_term(scores, problem_.bias);
   if (mask_.count > 0) kernels_.hide_where_zero(scores, gather(mask_));
 
   const auto hide = [&](int32_t begin, int32_t end) {
@@ -149,9 +226,23 @@ void ScoreOptions::apply(const Matrix& scores, const Matrix* derivative) {
   hide(clear_end, scores.rows);
 }
 
+void ScoreOptions::add_term(const Matrix& scores, const Tensor& term) {
+  kernels_.add(scores, gather(bias_list_.of_scores(term, *unit_, *lanes_, keys_)));
+}
+
 Matrix ScoreOptions::dropout_factors(const Matrix& scores, float kept) {
   const Matrix factors = by_key_.sized(scores.rows, scores.columns);
-  kernels_.draw_dropout(factors, *lanes_, keys_.begin, problem_.dropout.threshold, kept);
+  const uint32_t threshold = problem_.dropout.threshold;
+  if (!unit_->list) {
+    kernels_.draw_dropout(factors, *lanes_, keys_.begin, threshold, kept);
+    return factors;
+  }
+  for (int32_t row = 0; row < factors.rows; ++row) {
+    for (int32_t lane = 0; lane < round_up(factors.columns, kLine); ++lane) {
+      factors.row(row)[lane] =
+          lanes_->random[lane].keeps(unit_->first_query, listed_keys_[row], threshold) ? kept : 0;
+    }
+  }
   return factors;
 }
 

@@ -20,6 +20,22 @@ constexpr Range keys_in_block(int32_t block, Range wanted) {
   return {keys.begin / kGranule * kGranule, round_up(keys.end, kGranule)};
 }
 
+// The blocks of keys in which a listed mask may show something to a task.
+Range blocks_shown(const Problem& problem, const Unit& unit, const LaneBlock& block);
+
+// The weight of a score beside the top one, which may be minus infinity.
+inline float weight_of(float score, float top) {
+  return score == top ? 1.0F : std::exp(score - top);
+}
+
+// How a lane's softmax ends.
+struct LaneResult {
+  float normaliser;  // of its weights; 0 if it saw nothing
+  float lse;
+};
+LaneResult finish_lane(const Problem& problem, const Kernels& kernels, const Lanes& lanes,
+                       const Softmax& softmax, int32_t lane);
+
 class ScoreOptions {
  public:
   ScoreOptions(const Problem& problem, const Kernels& kernels, Scratch& scratch);
@@ -34,11 +50,16 @@ class ScoreOptions {
   // slope.
   void apply(const Matrix& scores, const Matrix* derivative = nullptr);
 
+  // Adds a tensor that is laid out like the bias.
+  void add_term(const Matrix& scores, const Tensor& term);
+
   // For each score 0 if it is dropped, or else `kept`. Valid until the next `apply`.
   Matrix dropout_factors(const Matrix& scores, float kept);
 
  private:
   bool select_mask_tiles();
+  bool select_listed_keys();
+  void apply_to_listed_keys(const Matrix& scores) const;
   Matrix gather(const Rows& rows);
 
   const Problem& problem_;
@@ -52,8 +73,9 @@ class ScoreOptions {
 
   const Unit* unit_ = nullptr;
   const Lanes* lanes_ = nullptr;
-  Range keys_{};  // the tile's, less those past the last
-  Rows mask_{};   // none if the whole tile shows
+  Range keys_{};                                // the tile's, less those past the last
+  Rows mask_{};                                 // none if the whole tile shows
+  std::array<int32_t, kKeyBlock> listed_keys_;  // with indices
 };
 
 }  // namespace oneflash::cpu

@@ -21,6 +21,7 @@ set(masks mask block_mask dropout chunk)  # another kernel has put `mask` into t
 include(${CMAKE_CURRENT_LIST_DIR}/common/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/decode/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/sm90/manifest.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/wgmma/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/mma/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/simt/manifest.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/layers/manifest.cmake)

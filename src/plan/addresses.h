@@ -39,7 +39,8 @@ class AddressWalk {
     (*this)(s.table, s.slots_in_use, s.counter, s.split_kv.partials, s.split_kv.listed);
   }
   void visit(const Problem& p) const {
-    (*this)(p.q, p.k, p.v, p.qv, p.out, p.lse, p.bias, p.tile_mask.tiles, p.tile_mask.bits);
+    (*this)(p.q, p.k, p.v, p.qv, p.out, p.lse, p.bias, p.tile_mask.tiles, p.tile_mask.bits,
+            p.tile_mask.quarters);
     (*this)(p.grad.dout, p.grad.dq, p.grad.dk, p.grad.dv, p.grad.delta, p.grad.dbias,
             p.grad.row_factors);
   }
@@ -55,6 +56,9 @@ class AddressWalk {
   }
   void visit(const common::CombineParams& p) const { (*this)(p.problem, p.schedule); }
   void visit(const common::CopyParams& p) const { (*this)(p.source, p.destination); }
+  void visit(const common::Scatter& s) const { (*this)(s.sums, s.largest); }
+  void visit(const common::RoundSumsParams& p) const { (*this)(p.scatter, p.destination); }
+  void visit(const common::MaskQuartersParams& p) const { (*this)(p.bits, p.quarters); }
   void visit(const common::DeltaParams& p) const { (*this)(p.out, p.dout, p.delta); }
   void visit(const common::AppendParams& p) const { (*this)(p.problem, p.rotated_q); }
   void visit(const common::MaskTilesParams& p) const { (*this)(p.tiles, p.bits); }
@@ -62,7 +66,7 @@ class AddressWalk {
 
   void visit(const blockwise::Operand& operand) const { visit(operand.tensor); }
   void visit(const blockwise::Params& p) const {
-    (*this)(p.problem, p.schedule, p.operands, p.row_factors, p.dq_sums);
+    (*this)(p.problem, p.schedule, p.operands, p.row_factors, p.dq_sums, p.scatters);
   }
   void visit(const mma::FinishParams& p) const { (*this)(p.problem, p.dq_sums); }
   void visit(const decode::Params& p) const { (*this)(p.problem, p.partials, p.combines); }

@@ -37,6 +37,7 @@ inline std::optional<Refusal> unless_served(const Chip& chip, const Request& req
 extern const Backend kDecodeBackend;
 extern const Backend kSimtDecodeBackend;
 
+extern const Backend kWgmmaBackend;  // part of sm90
 extern const Backend kSm90Backend;
 extern const Backend kMmaBackend;
 extern const Backend kSimtBackend;

@@ -1,8 +1,10 @@
 #include "plan/blockwise.h"
 
 #include "core/error.h"
+#include "kernels/wgmma/layout.h"
 #include "plan/select.h"
-#include "plan/shared_steps.h"
+#include "plan/split_kv.h"
+#include "plan/staging.h"
 
 namespace oneflash::plan {
 namespace {
@@ -19,22 +21,45 @@ blockwise::Operand describe_operand(const Tensor& tensor, int32_t columns, DType
   return {tensor, columns, route};
 }
 
-void describe_operands(const KernelSpec& spec, blockwise::Params& params) {
+// The operands of S become a main part and a tail. With qv, that is the main part and q the tail.
+void set_tails_apart(blockwise::Params& params) {
+  const Problem& problem = params.problem;
+  params.values_are_in_keys = problem.qv.present() || (problem.values_are_in_keys() &&
+                                                       problem.value_dim <= wgmma::kMainColumns);
+  for (auto& side : params.operands) {
+    blockwise::Operand& tail = side[blockwise::kTail];
+    tail = side[0];
+    if (problem.qv.present()) {
+      side[0] = side[1];
+    } else if (tail.columns > wgmma::kMainColumns) {
+      tail.tensor.data = tail.tensor.at<uint16_t>(0, 0, 0, wgmma::kMainColumns);
+      tail.columns -= wgmma::kMainColumns;
+    }
+  }
+}
+
+void describe_operands(const Kernel& kernel, blockwise::Params& params) {
+  const KernelSpec& spec = kernel.spec;
   const Problem& problem = params.problem;
   params.group = Divisor(problem.group);
-  const Tensor* tensors[2][2] = {
-      {&problem.q, spec.dq || spec.rows_are_keys() ? &problem.grad.dout : &problem.qv},
-      {&problem.k, &problem.v}};
+  const Gradients& grad = problem.grad;
+  const Tensor none{};
+  const Tensor* tensors[2][4] = {
+      {&problem.q, spec.dq || spec.rows_are_keys() ? &grad.dout : &problem.qv, &grad.dq, &none},
+      {&problem.k, &problem.v, &grad.dk, &grad.dv}};
   for (int side = 0; side < 2; ++side) {
-    params.operands[side][0] = describe_operand(*tensors[side][0], problem.head_dim, spec.dtype);
-    params.operands[side][1] = describe_operand(*tensors[side][1], problem.value_dim, spec.dtype);
+    for (int which = 0; which < (problem.has_tangents ? 4 : 2); ++which) {
+      params.operands[side][which] = describe_operand(
+          *tensors[side][which], which % 2 == 0 ? problem.head_dim : problem.value_dim, spec.dtype);
+    }
   }
+  if (kernel.family.starts_with("wgmma_wide")) set_tails_apart(params);
 }
 
 // More items than one grid holds take several launches.
 void launch_items(Builder& builder, const Kernel& kernel, int64_t items,
                   blockwise::Params& params) {
-  describe_operands(kernel.spec, params);
+  describe_operands(kernel, params);
   const int64_t most = INT32_MAX / params.slices;
   for (int64_t first = 0; first < items; first += most) {
     params.first_item = static_cast<uint32_t>(first);
@@ -43,17 +68,55 @@ void launch_items(Builder& builder, const Kernel& kernel, int64_t items,
 }
 
 int32_t slices_of(const KernelSpec& spec, const blockwise::Params& params) {
-  if (spec.slice == 0 || params.measures_delta) return 1;
+  const bool makes_other = params.measures_delta || params.row_factors.present() ||
+                           (spec.dq && params.scatters[0].present());
+  if (spec.slice == 0 || makes_other) return 1;
   const bool first = spec.dq || spec.dk;
   return ceil_div(
       max_of(first ? params.problem.head_dim : 0, !first || spec.dv ? params.problem.value_dim : 0),
       spec.slice);
 }
 
+// See Task::claim_query.
+void launch_by_queries(Builder& builder, const Kernel& kernel, blockwise::Params& params) {
+  const Problem& problem = params.problem;
+  const KernelSpec& spec = kernel.spec;
+  params.list_tiles =
+      ceil_div(spec.rows_are_keys() ? problem.index_count : problem.group, spec.rows);
+  const double items =
+      1.0 * problem.queries.entries * problem.queries.rows * problem.kv_heads * params.list_tiles;
+  if (items > kMaxWorkItems) {
+    fail(ONEFLASH_UNSUPPORTED, "with ", Argument{"indices"}, " the call has ", items,
+         " tiles, but a GPU call takes at most ", kMaxWorkItems, ": split the queries");
+  }
+  if (!spec.rows_are_keys()) fill_unused_rows(builder, problem);
+  params.slices = slices_of(spec, params);
+  if (problem.batch != 0) launch_items(builder, kernel, static_cast<int64_t>(items), params);
+}
+
 }  // namespace
+
+void forward_blockwise(Builder& builder, const Problem& given, const Choice& choice) {
+  const Kernel& kernel = *choice.kernel;
+  Staging staging(builder, given);
+  blockwise::Params params{kernel.spec.has(Feature::kBlockMask)
+                               ? with_mask_in_quarters(builder, staging.problem())
+                               : staging.problem()};
+  if (given.indices.present()) {
+    launch_by_queries(builder, kernel, params);
+  } else {
+    params.schedule = forward_schedule(builder, params.problem, choice);
+    prepare_schedule(builder, params.problem, params.schedule, {}, 1,
+                     CostModel(builder.chip(), given).split_costs(choice));
+    launch_scheduled(builder, kernel, params);
+    combine_splits(builder, params.problem, choice, params.schedule);
+  }
+  staging.finish();
+}
 
 void launch_blockwise(Builder& builder, const Kernel& kernel, blockwise::Params params) {
   const KernelSpec& spec = kernel.spec;
+  if (params.problem.indices.present()) return launch_by_queries(builder, kernel, params);
   params.schedule = schedule_tiles(builder, params.problem, {spec.rows, spec.rows_are_keys()});
   launch_scheduled(builder, kernel, params);
 }
@@ -73,7 +136,7 @@ void renormalise_huge_rows(Builder& builder, Problem& problem) {
   request.features = request.features - kDqFeatures;
   const Kernel& kernel = require(builder.chip(), request);
   blockwise::Params params{problem, schedule_tiles(builder, problem, {kernel.spec.rows, false})};
-  describe_operands(kernel.spec, params);
+  describe_operands(kernel, params);
   problem.grad.row_factors = params.row_factors = allocate_statistic(builder, problem);
   builder.launch(
       kernel, min_of<int64_t>(params.schedule.most_items(), 2 * builder.chip().multiprocessors()),

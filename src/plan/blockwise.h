@@ -3,13 +3,17 @@
 
 #include "kernels/blockwise/layout.h"
 #include "plan/builder.h"
+#include "plan/choice.h"
 
 namespace oneflash::plan {
 
 // Schedules and launches a kernel. `params` has its problem and flags set.
 void launch_blockwise(Builder& builder, const Kernel& kernel, blockwise::Params params);
 
-// The same where it has its schedule too.
+// The whole forward on tensor cores: copies of misaligned views, masks, splits and their combine.
+void forward_blockwise(Builder& builder, const Problem& given, const Choice& choice);
+
+// `launch_blockwise` where `params` has its schedule too.
 void launch_scheduled(Builder& builder, const Kernel& kernel, blockwise::Params params);
 
 // With a bias, makes the problem's grad.row_factors. Needs a mask in tiles.

@@ -5,7 +5,7 @@
 
 namespace oneflash::plan {
 
-enum class Path { kDecode, kSm90, kMma, kSimtDecode, kSimt };
+enum class Path { kDecode, kWgmma, kSm90, kMma, kSimtDecode, kSimt };
 
 struct Choice {
   Path path;

@@ -30,7 +30,7 @@ constexpr double kRaise = 1e-4;
 bool is_hopper(const Kernel& kernel) { return kernel.family.starts_with("sm90"); }
 
 Time time_of_gigaflop(const Kernel& kernel) {
-  if (is_hopper(kernel)) return kHopperGigaflop;
+  if (is_hopper(kernel) || kernel.family.starts_with("wgmma")) return kHopperGigaflop;
   return kernel.family.starts_with("simt") ? kFmaGigaflop : kBlockwiseGigaflop;
 }
 
@@ -157,6 +157,13 @@ int32_t CostModel::slots_of(const Kernel& kernel) const {
 Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
   const KernelSpec& spec = kernel.spec;
   const bool by_keys = spec.rows_are_keys();
+  if (problem_.indices.present()) {
+    const int32_t sides[2] = {problem_.group, problem_.index_count};
+    const double steps = ceil_div(sides[by_keys ? 0 : 1], spec.columns);
+    return {1.0 * problem_.batch * sequence_.queries * problem_.kv_heads *
+                ceil_div(sides[by_keys ? 1 : 0], spec.rows),
+            steps, steps, true};
+  }
   const TileShape shape = TileShape::of(kernel, by_keys ? 1 : heads);
   const int32_t length = by_keys ? sequence_.keys : sequence_.queries;
   const int32_t tiles = ceil_div(length, shape.tokens);
@@ -244,8 +251,10 @@ double CostModel::query_bytes(int32_t columns, int32_t element_bytes) const {
 }
 
 double CostModel::key_bytes() const {
+  const int32_t columns =
+      problem_.head_dim + (problem_.values_are_in_keys() ? 0 : problem_.value_dim);
   return 1.0 * problem_.batch * sequence_.seen_by_any<false>({0, sequence_.queries}).size() *
-         problem_.kv_heads * (problem_.head_dim + problem_.value_dim) * bytes_of(problem_.k.dtype);
+         problem_.kv_heads * columns * bytes_of(problem_.k.dtype);
 }
 
 double CostModel::delta_bytes() const {

@@ -15,11 +15,8 @@ constexpr int32_t kMostSequencesToSplit = 4096;  // every block reads every leng
 // MLA: where V is the first columns of K, the rest of K is a head of its own and q's first columns
 // are qv.
 Problem with_shared_values_apart(const Problem& problem) {
-  const Tensor& k = problem.k;
-  const Tensor& v = problem.v;
   if (problem.qv.present() || problem.head_dim <= problem.value_dim || problem.value_dim <= 256 ||
-      k.data != v.data || k.batch_stride != v.batch_stride || k.row_stride != v.row_stride ||
-      k.head_stride != v.head_stride) {
+      !problem.values_are_in_keys()) {
     return problem;
   }
   Problem apart = problem;

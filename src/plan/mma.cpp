@@ -3,6 +3,7 @@
 #include "plan/backends.h"
 #include "plan/bias_gradient.h"
 #include "plan/blockwise.h"
+#include "plan/scatter.h"
 #include "plan/split_kv.h"
 #include "plan/staging.h"
 
@@ -67,6 +68,11 @@ std::optional<Refusal> offer_backwards(const CostModel& model, Contest& contest)
   const Chip& chip = model.chip();
   const Problem& problem = model.problem();
   if (auto refused = unless_served(chip, request_for(chip, problem, Job::kDq))) return refused;
+  if (problem.indices.present()) {
+    contest.offer(
+        {Path::kMma, &kernel_for(chip, problem, Job::kDq), &kernel_for(chip, problem, Job::kDk)});
+    return std::nullopt;
+  }
   const auto fused_for = [&](Job job) {
     Request request = Request::of("mma_fused", product_type(problem), problem, job);
     request.features =
@@ -87,7 +93,7 @@ std::optional<Refusal> offer_backwards(const CostModel& model, Contest& contest)
 // Where Hopper's kernels serve a call, only the short ones can beat them.
 std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
   std::optional<Refusal> refused;
-  if (!contest.has_offer(Path::kSm90)) {
+  if (!contest.has_offer(Path::kSm90) && !contest.has_offer(Path::kWgmma)) {
     refused = (model.problem().is_backward() ? offer_backwards : offer_forwards)(model, contest);
   }
   if (!refused) offer_short(model, contest);
@@ -95,19 +101,8 @@ std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
 }
 
 Problem with_tiles_for(Builder& builder, const Problem& problem, const Choice& choice) {
-  return choice.kernel->spec.has(Feature::kBlockMask) ? with_mask_in_tiles(builder, problem)
+  return choice.kernel->spec.has(Feature::kBlockMask) ? with_mask_in_quarters(builder, problem)
                                                       : problem;
-}
-
-void forward(Builder& builder, const Problem& given, const Choice& choice) {
-  Staging staging(builder, given);
-  blockwise::Params params{with_tiles_for(builder, staging.problem(), choice)};
-  params.schedule = forward_schedule(builder, params.problem, choice);
-  prepare_schedule(builder, params.problem, params.schedule, {}, 1,
-                   CostModel(builder.chip(), given).split_costs(choice));
-  launch_scheduled(builder, *choice.kernel, params);
-  combine_splits(builder, params.problem, choice, params.schedule);
-  staging.finish();
 }
 
 // All three gradients from one kernel, whose one tile has all of a sequence's keys.
@@ -151,6 +146,11 @@ void run_dq(Builder& builder, const Kernel& kernel, Problem problem) {
 
 Tensor backward(Builder& builder, const Problem& given, const Choice& choice) {
   Staging staging(builder, given);
+  if (given.indices.present()) {
+    const Tensor delta = backward_with_indices(builder, staging.problem(), choice);
+    staging.finish();
+    return delta;
+  }
   Problem problem = with_tiles_for(builder, staging.problem(), choice);
   renormalise_huge_rows(builder, problem);
   plan_delta(builder, problem).launch();
@@ -173,6 +173,7 @@ Tensor backward(Builder& builder, const Problem& given, const Choice& choice) {
 
 }  // namespace
 
-const Backend kMmaBackend{ONEFLASH_BACKEND_MMA, "mma", "mma_forward", offer, forward, backward};
+const Backend kMmaBackend{ONEFLASH_BACKEND_MMA, "mma",   "mma_forward", offer,
+                          forward_blockwise,    backward};
 
 }  // namespace oneflash::plan

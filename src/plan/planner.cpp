@@ -10,8 +10,8 @@ namespace oneflash::plan {
 namespace {
 
 // In the order of Path.
-const std::array kBackends{&kDecodeBackend, &kSm90Backend, &kMmaBackend, &kSimtDecodeBackend,
-                           &kSimtBackend};
+const std::array kBackends{&kDecodeBackend, &kWgmmaBackend,      &kSm90Backend,
+                           &kMmaBackend,    &kSimtDecodeBackend, &kSimtBackend};
 
 bool suits(const Backend& backend, const Chip& chip) {
   return backend.id == ONEFLASH_BACKEND_SIMT || !chip.lacks_tensor_cores();
@@ -64,6 +64,7 @@ Plan make_plan(const Chip& chip, const Problem& problem, oneflash_backend forced
   if (!problem.is_backward()) {
     backend.forward(builder, choice.is_decode() ? problem : append_to_cache(builder, problem),
                     choice);
+    if (problem.has_tangents) fill_unused_tangents(builder, problem);
     return plan;
   }
   const Tensor delta = backend.backward(builder, problem, choice);

@@ -16,6 +16,7 @@ bool does(const KernelSpec& spec, Job job) {
 // In all but its features. A row without a head size takes any.
 bool fits(const KernelSpec& spec, const Request& request) {
   return (request.dtype == DType::kAbsent || spec.dtype == request.dtype) &&
+         !(spec.features - request.features).has_any(kDefiningFeatures) &&
          does(spec, request.job) && spec.streams_bias == request.streams_bias &&
          (spec.split_kv || !request.split_kv) &&
          (spec.head_dim == 0 ||

@@ -156,8 +156,16 @@ Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrde
   return schedule;
 }
 
-void fill_unused_rows(Builder& builder, const Problem& problem) {
-  if (has_index_arrays(problem)) prepare(builder, problem, {}, 1, {}, {});
+void fill_unused_rows(Builder& builder, const Problem& problem, bool of_keys) {
+  if (has_index_arrays(problem)) prepare(builder, problem, {.rows_are_keys = of_keys}, 1, {}, {});
+}
+
+void fill_unused_tangents(Builder& builder, const Problem& problem) {
+  Problem tangents = problem;
+  tangents.out = problem.grad.dout;
+  tangents.lse = problem.grad.dlse;
+  tangents.empty_lse = 0;
+  fill_unused_rows(builder, tangents);
 }
 
 Problem append_to_cache(Builder& builder, const Problem& problem) {
@@ -184,6 +192,7 @@ Extents score_extents(const Problem& problem, const Tensor& tensor) {
 }
 
 Problem with_mask_in_tiles(Builder& builder, const Problem& problem) {
+  if (problem.indices.present()) return problem;
   if (!problem.mask.present()) return with_padding_hidden(builder, problem);
   Extents extents = score_extents(problem, problem.mask);
   extents.rows = ceil_div(extents.rows, kMaskTile);
@@ -202,6 +211,17 @@ Problem with_mask_in_tiles(Builder& builder, const Problem& problem) {
       builder.helper("mask_tiles"), count,
       common::MaskTilesParams{problem.mask, extents, problem.queries.longest, problem.keys.longest,
                               static_cast<int32_t*>(tiled.tile_mask.tiles.data), bits});
+  return tiled;
+}
+
+Problem with_mask_in_quarters(Builder& builder, const Problem& problem) {
+  Problem tiled = with_mask_in_tiles(builder, problem);
+  TileMask& mask = tiled.tile_mask;
+  if (!mask.is_fine || mask.count == 0 || problem.indices.present()) return tiled;
+  auto* quarters = builder.allocate<uint8_t>(mask.count);
+  builder.launch(builder.helper("mask_quarters"), builder.strided_grid(mask.count, kWarps),
+                 common::MaskQuartersParams{mask.bits, mask.count, quarters});
+  mask.quarters = quarters;
   return tiled;
 }
 

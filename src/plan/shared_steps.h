@@ -52,15 +52,21 @@ void prepare_schedule(Builder& builder, const Problem& problem, Schedule& schedu
 // Both, for a kernel that claims no tiles.
 Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrder& order);
 
-// The filling alone, for the queries' side.
-void fill_unused_rows(Builder& builder, const Problem& problem);
+// The filling alone.
+void fill_unused_rows(Builder& builder, const Problem& problem, bool of_keys = false);
+
+// The same for the tangents of out and lse.
+void fill_unused_tangents(Builder& builder, const Problem& problem);
 
 // Appends any new keys, and returns the problem with its queries rotated.
 Problem append_to_cache(Builder& builder, const Problem& problem);
 
 // Returns the problem with a boolean mask replaced by the same mask in tiles. Without any mask, the
-// tiles that a per-key bias leaves no weight become one.
+// tiles that a per-key bias leaves no weight become one. With indices nothing changes.
 Problem with_mask_in_tiles(Builder& builder, const Problem& problem);
+
+// The same for a kernel that skips blocks of 64 x 64, which gets the quarters of a fine mask too.
+Problem with_mask_in_quarters(Builder& builder, const Problem& problem);
 
 // Makes the problem's grad.delta present, and returns what computes it.
 Preliminary<common::DeltaParams> plan_delta(Builder& builder, Problem& problem);

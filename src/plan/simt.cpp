@@ -1,7 +1,7 @@
 // The host side of the back end without tensor cores, which takes every call as it comes.
 #include "plan/backends.h"
 #include "plan/blockwise.h"
-#include "plan/shared_steps.h"
+#include "plan/scatter.h"
 
 namespace oneflash::plan {
 namespace {
@@ -51,6 +51,7 @@ void forward(Builder& builder, const Problem& problem, const Choice& choice) {
 }
 
 Tensor backward(Builder& builder, const Problem& given, const Choice& choice) {
+  if (given.indices.present()) return backward_with_indices(builder, given, choice);
   Problem problem = with_mask_in_tiles(builder, given);
   renormalise_huge_rows(builder, problem);
   plan_delta(builder, problem).launch();

@@ -27,6 +27,7 @@ bool streams_bias(const Problem& problem) {
 }
 
 std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
+  if (contest.has_offer(Path::kWgmma)) return std::nullopt;
   const Problem& problem = model.problem();
   // A misaligned tensor will be copied, and the copy can always be mapped.
   const auto mappable = [](const Tensor& tensor, const RowLayout& layout, int32_t columns) {

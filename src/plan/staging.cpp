@@ -19,6 +19,13 @@ void Staging::for_each_tensor(Visit visit) {
   visit(Role::kInput, from.k, staged_.k, k);
   visit(Role::kInput, from.v, staged_.v, v);
   if (from.qv.present()) visit(Role::kInput, from.qv, staged_.qv, out);
+  if (from.has_tangents) {
+    const Gradients& given = from.grad;
+    if (given.dq.present()) visit(Role::kInput, given.dq, staged_.grad.dq, q);
+    if (given.dk.present()) visit(Role::kInput, given.dk, staged_.grad.dk, k);
+    if (given.dv.present()) visit(Role::kInput, given.dv, staged_.grad.dv, v);
+    visit(Role::kResult, given.dout, staged_.grad.dout, out);
+  }
   if (!from.is_backward()) {
     if (from.out.present()) visit(Role::kResult, from.out, staged_.out, out);
     return;

@@ -6,7 +6,8 @@ import textwrap
 import pytest
 import reference
 import torch
-from checks import BF16, FP8, FP32, assert_gradients, assert_output, cases
+from checks import BF16, FP8, FP32, assert_gradient, assert_gradients, assert_output, cases
+from inputs import key_lists
 from programs import run, run_python
 from torch.testing import assert_close
 
@@ -117,13 +118,27 @@ def test_combining_leaves_unused_rows(fa4):
     assert out[:, 0, 0].tolist() == [1, 0, 1, 1, 0]
 
 
+def test_gather_kv_indices(fa4, target):
+    (q, k, v), qv = target.qkv(1, 2, 90, 4, 1, 64, 512), target.randn(1, 2, 4, 512)
+    indices = key_lists(target, (1, 2, 128), 90)
+    leaves, wide = (
+        [x.detach().to(t).requires_grad_() for x in (q, k, v, qv)] for t in (q.dtype, torch.float64)
+    )
+    out, _ = fa4.flash_attn_func(*leaves, gather_kv_indices=indices)
+    exact = reference.attention(*wide[:3], qv=wide[3], indices=indices)
+    assert_output(out, None, exact)
+    for ours, theirs in zip(
+        torch.autograd.grad(out.sum(), leaves), torch.autograd.grad(exact[0].sum(), wide)
+    ):
+        assert_gradient("a gradient", ours, theirs, q.dtype)
+
+
 def test_what_cannot_be_served_raises(fa4):
     x = torch.zeros(1, 2, 1, 8)
     for name, value in dict(
         score_mod=abs,
         score_mod_bwd=abs,
         mask_mod=abs,
-        gather_kv_indices=x,
         scales=fa4.BlockScales(x, x),
     ).items():
         with pytest.raises(oneflash.UnsupportedError, match=name):

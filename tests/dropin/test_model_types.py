@@ -14,6 +14,8 @@ import model_survey  # noqa: E402
 import tiny_models  # noqa: E402
 from model_survey import MATCHES, WITHOUT_US, WRONG  # noqa: E402
 
+from oneflash._torch import transformers as registration  # noqa: E402
+from oneflash._torch.transformers import attend  # noqa: E402
 from oneflash._torch.transformers.attend import onefa_attention  # noqa: E402
 
 OWN_ATTENTION = """bloom mpnet gpt_neox_japanese longformer xglm mvp convbert ibert megatron-bert
@@ -46,9 +48,39 @@ def test_a_model_that_edits_masks_or_adds_keywords(kind):
     assert outcome == MATCHES, detail
 
 
-def test_a_model_with_a_keyword_that_we_do_not_know():
+@pytest.fixture
+def unknown_keyword(monkeypatch):
+    for module in (attend, registration):
+        monkeypatch.setattr(module, "KNOWN_KEYWORDS", attend.KNOWN_KEYWORDS - {"block_indices"})
+
+
+def test_a_model_with_a_keyword_that_we_do_not_know(unknown_keyword):
     outcome, detail = model_survey.survey(require("minimax_m3_vl_text"), **SPARSE)
     assert outcome == WITHOUT_US, detail
+
+
+@pytest.mark.per_device
+@pytest.mark.parametrize(
+    "kind, changes",
+    [
+        ("gemma4_text", dict(global_head_dim=512)),
+        ("deepseek_v32", dict(index_topk=5)),
+        ("glm_moe_dsa", dict(index_topk=5)),
+        ("minimax_m3_vl_text", dict(SPARSE, index_topk_blocks=2)),
+    ],
+)
+def test_wide_and_sparse_models_match_eager_in_gradients_too(target, kind, changes):
+    eager, config, inputs = tiny_models.tiny(require(kind), **changes)
+    ours = tiny_models.build(type(eager), config, "onefa")
+    ours.load_state_dict(eager.state_dict())
+    found = []
+    for model in (eager.to(target.device), ours.to(target.device)):
+        with oneflash.record_plans() as plans:
+            out = model(inputs["input_ids"].to(target.device))[0]
+            out.square().mean().backward()
+        found.append([out, *(x.grad for x in model.parameters())])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+    assert any("indices" in plan.features for plan in plans) == (kind != "gemma4_text")
 
 
 def test_a_model_that_drops_queries():
@@ -88,7 +120,7 @@ def test_an_unknown_keyword_is_refused_unless_the_model_ignores_it():
     assert torch.equal(model(**inputs, temperature=2.0).logits, model(**inputs).logits)
 
 
-def test_a_model_switched_behind_our_back_refuses_its_keyword():
+def test_a_model_switched_behind_our_back_refuses_its_keyword(unknown_keyword):
     model, _, inputs = tiny_models.tiny(require("minimax_m3_vl_text"), **SPARSE)
     model.config._attn_implementation = "onefa"
     with pytest.raises(oneflash.UnsupportedError, match="gives its attention block_indices"):

@@ -38,6 +38,7 @@ void declare(const char* name, const oneflash_tensor& tensor, Access access) {
 
 void declare_attention(const oneflash_attention& call, oneflash_pass pass) {
   const Access results = pass == ONEFLASH_FORWARD ? Access::kWrite : Access::kRead;
+  const Access gradients = pass == ONEFLASH_FORWARD ? Access::kRead : Access::kWrite;
   const bool appends =
       call.k_new.dtype != ONEFLASH_ABSENT && (call.flags & ONEFLASH_MAX_SCORES) == 0;
   const Access cache = appends ? Access::kWrite : Access::kRead;
@@ -46,14 +47,18 @@ void declare_attention(const oneflash_attention& call, oneflash_pass pass) {
   OF_DECLARE(v, cache);
   OF_DECLARE(out, results);
   OF_DECLARE(lse, results);
-  OF_DECLARE(dout, Access::kRead);
-  OF_DECLARE(dq, Access::kWrite);
-  OF_DECLARE(dk, Access::kWrite);
-  OF_DECLARE(dv, Access::kWrite);
-  OF_DECLARE(dlse, Access::kRead);
-  OF_DECLARE(delta, Access::kWrite);
-  OF_DECLARE(dsinks, Access::kWrite);
-  OF_DECLARE(dbias, Access::kWrite);
+  OF_DECLARE(dout, results);
+  OF_DECLARE(dq, gradients);
+  OF_DECLARE(dk, gradients);
+  OF_DECLARE(dv, gradients);
+  OF_DECLARE(dlse, results);
+  OF_DECLARE(delta, gradients);
+  OF_DECLARE(dsinks, gradients);
+  OF_DECLARE(dbias, gradients);
+  OF_DECLARE(indices, Access::kRead);
+  OF_DECLARE(mask_query_lists, Access::kRead);
+  OF_DECLARE(mask_key_lists, Access::kRead);
+  OF_DECLARE(mask_entries, Access::kRead);
   // Every later tensor is only read.
   for (size_t offset = offsetof(oneflash_attention, cu_seqlens_q);
        offset < offsetof(oneflash_attention, user); offset += sizeof(oneflash_tensor)) {

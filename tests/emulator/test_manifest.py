@@ -6,9 +6,10 @@ import re
 import pytest
 from checks import BF16, FP8, FP16, FP32, check, check_cache
 from emulation import activate, kernels, launched_by, needs_emulator
-from inputs import make_cache
+from inputs import key_lists, make_cache
 from plans import candidate, candidates_of, unchecked
 from test_families import CALLS
+from test_tangents import check_tangents
 
 import oneflash
 
@@ -37,6 +38,11 @@ def calls_for(name, target):
     if "short_backward" in name:
         keys = field["r"] - 3
     options = dict(causal=True)
+    if name.endswith("indices"):
+        queries, options["indices"] = 2, key_lists(target, (1, 2, 70), keys)
+    if name.endswith("fine"):
+        blocks = target.ints([[2], [1]])
+        options["mask"] = oneflash.BlockMask.from_blocks(blocks, queries, keys, block_size=64)
     if "sb" in field:
         options["bias"] = target.randn(queries, keys, dtype=dtype)
     elif "_options" in name:
@@ -56,6 +62,9 @@ def calls_for(name, target):
     inputs = target.qkv(
         1, queries, keys, 1, 1, dim - 16 * (dtype == FP8) - 8 * (dtype != FP8), value_dim, dtype
     )
+    if name.endswith("tangents"):
+        yield check_tangents, inputs, options
+        return
     for deterministic in (False, True):
         yield (
             check,
@@ -66,11 +75,15 @@ def calls_for(name, target):
 
 @pytest.mark.parametrize("name", list(filter(ATTENTION.match, kernels())))
 def test_row(name, monkeypatch):
-    backend = name.split("_")[0].replace("decode", "mma")
+    backend = name.split("_")[0].replace("decode", "mma").replace("wgmma", "sm90")
     chips = {"simt": (61,), "sm90": (90,), "mma": (86, 80, 90, 75)}[backend]
     for chip in chips:
         target = activate(backend, chip, monkeypatch)
         for checker, arguments, options in calls_for(name, target):
+            if checker is check_tangents:  # it has one plan
+                if name in launched_by(lambda: checker(*arguments, **options)):  # noqa: B023
+                    return
+                continue
             try:
                 plans = candidates_of(lambda: unchecked(checker, *arguments, **options))  # noqa: B023
             except oneflash.UnsupportedError:

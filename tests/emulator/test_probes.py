@@ -207,6 +207,12 @@ def test_barriers_registers_and_bulk_add(driver):
     same(got, torch.stack([rows.sum(0), rows[-1], pairs.flatten()]))
 
 
+def test_reductions(driver):
+    values = torch.randint(2**32, (32,))
+    got = driver.run("reductions", 32, values.int())
+    assert got[:16].view(torch.int64).tolist() == [-3 * values.sum(), values.max()]
+
+
 def test_a_counter_orders_ordinary_and_bulk_writes(driver):
     need(driver, 90)
     rows = small_integers(2, 32).float()

@@ -49,7 +49,9 @@ class Draws {
                       {sizes.heads, sizes.queries});
     if (!backward && seldom()) call.qv = input(dtype, queries, {sizes.heads, sizes.value_dim});
     draw_options(call, sizes);
-    if (backward) draw_gradients(call);
+    if (seldom()) call.indices = input(integers(), queries, {or_one(sizes.kv_heads), number()});
+    if (!backward && seldom()) call.flags |= ONEFLASH_TANGENTS;
+    if (backward || (call.flags & ONEFLASH_TANGENTS) != 0) draw_gradients(call);
     if (!backward && seldom()) {
       call.flags |= ONEFLASH_MAX_SCORES;
       call.out = {};
@@ -210,8 +212,18 @@ class Draws {
       call.mask = over_scores(ONEFLASH_BOOL, 1);
     } else if (seldom()) {
       call.mask_tiles = over_scores(ONEFLASH_INT32, ONEFLASH_MASK_TILE);
+      if (seldom()) call.flags |= ONEFLASH_FINE_MASK;
+      if (seldom()) list_tiles(call);
       call.mask_bits = maybe(ONEFLASH_INT32, {number(), ONEFLASH_MASK_TILE, 4});
     }
+  }
+
+  void list_tiles(oneflash_attention& call) {
+    const int64_t* shape = call.mask_tiles.shape;
+    call.mask_query_lists = input(ONEFLASH_INT32, {shape[0], shape[1], shape[2], 2});
+    call.mask_key_lists = input(ONEFLASH_INT32, {shape[0], shape[1], shape[3], 2});
+    call.mask_entries = tensor(ONEFLASH_INT32, {number(), 2});
+    call.mask_tiles = {};
   }
 
   void draw_gradients(oneflash_attention& call) {

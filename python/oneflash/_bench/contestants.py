@@ -59,7 +59,7 @@ def _require_dense(work: Workload) -> None:
 
 
 def _require_no_mask(work: Workload) -> None:
-    masked = work.mask is not None or work.bias is not None or work.mask_function
+    masked = work.mask is not None or work.bias is not None or work.mask_function or work.row.listed
     _refuse_if(masked, "takes no mask or bias")
 
 
@@ -68,8 +68,13 @@ def _require_option(work: Workload, *taken: str) -> None:
     _refuse_if(feature in SCORE_OPTIONS and feature not in taken, f"has no {feature}")
 
 
-def _oneflash(work: Workload, build: Any = oneflash) -> Attend:
+def _oneflash(work: Workload, build: Any = oneflash) -> Attend | HeadsFirst:
     row = work.row
+    _refuse_if(
+        build is not oneflash and (row.listed or row.through_flex), "is called as the first release"
+    )
+    if row.through_flex:
+        return _by_flex(work, oneflash.flex_attention)
     options: dict[str, Any] = {"causal": row.causal, **work.feature_options}
     if row.window:
         options["window"] = (row.window - 1, 0)
@@ -104,7 +109,9 @@ def _sdpa(work: Workload, function: Any = scaled_dot_product_attention) -> Heads
     row = work.row
     _require_dense(work)
     _require_option(work, "dropout", "alibi")
-    _refuse_if(row.window or work.mask_function, "takes no sparse mask")
+    _refuse_if(
+        row.window or row.listed or row.through_flex or work.mask_function, "takes no sparse mask"
+    )
     causal = row.causal and row.queries > 1
     _refuse_if(causal and row.queries != row.keys, "aligns a causal mask to the top left")
     _refuse_if(row.latent, "has no kernel for latent attention")
@@ -157,6 +164,7 @@ def _stored(work: Workload) -> Attend:
     row = work.row
     _require_dense(work)
     _require_option(work)
+    _refuse_if(row.listed or row.through_flex, "is not raced on such rows")
     _refuse_if(row.causal and row.queries > row.keys, "gives NaN for a row that sees no key")
     hidden = ~work.visible(torch.arange(row.queries, device=work.device), row.queries, row.keys)
     if work.mask is not None:
@@ -182,7 +190,7 @@ def _score_mod(work: Workload) -> Callable[..., Tensor]:
     return lambda score, batch, head, query, key: score - slopes[head] * (query - key).abs()
 
 
-def _flex(work: Workload) -> HeadsFirst:
+def _by_flex(work: Workload, function: Callable[..., Any]) -> HeadsFirst:
     row = work.row
     _require_dense(work)
     flex = importlib.import_module("torch.nn.attention.flex_attention")
@@ -193,15 +201,26 @@ def _flex(work: Workload) -> HeadsFirst:
         }
     elif row.feature in ("softcap", "alibi"):
         options = {"score_mod": _score_mod(work)}
+    elif row.feature == "distances":
+        last = row.keys - 1
+        return HeadsFirst(
+            lambda q, k, v, table: function(
+                q, k, v, lambda s, b, h, i, j: s + table[h, i - j + last]
+            )
+        )
     else:
-        raise NotApplicable("is raced on sparse masks, softcap and ALiBi only")
+        raise NotApplicable("is raced on sparse masks and score functions only")
+    return HeadsFirst(lambda q, k, v, _: function(q, k, v, **options))
+
+
+def _flex(work: Workload) -> HeadsFirst:
+    flex = importlib.import_module("torch.nn.attention.flex_attention")
     # The backward is timed over one retained graph, which donated buffers would forbid.
     config: Any = importlib.import_module("torch._functorch.config")
     config.donated_buffer = False
     config = importlib.import_module("torch._dynamo.config")
     config.cache_size_limit = 64  # past this limit it would run uncompiled
-    compiled = torch.compile(flex.flex_attention, dynamic=False)
-    return HeadsFirst(lambda q, k, v, _: compiled(q, k, v, **options))
+    return _by_flex(work, torch.compile(flex.flex_attention, dynamic=False))
 
 
 def _out_of(result: Tensor | tuple[Tensor, ...]) -> Tensor:

@@ -44,7 +44,7 @@ def _pack(
     if hasattr(tensors.get("mask"), "tiles"):
         mask = tensors.pop("mask")
         tensors.update(mask_tiles=mask.tiles, mask_bits=mask.bits)
-        flags |= mask._is_sparse * _SPARSE_MASK
+        flags |= mask._hints & _SPARSE_MASK
     q = tensors["q"]
     device = (0, torch.get_num_threads(), 0)
     if q.is_cuda:

@@ -40,7 +40,7 @@ class Pass:
         self.inputs = [self.swap(x) for x in (work.q, work.k, work.v)]
         if direction != "forward":
             self.inputs = [x.detach().requires_grad_() for x in self.inputs]
-            if self.bias is not None and work.row.feature == "learned bias":
+            if self.bias is not None and work.row.feature in ("learned bias", "distances"):
                 self.bias = self.bias.detach().requires_grad_()
                 self.inputs.append(self.bias)
             self.dout = self.swap(work.dout)

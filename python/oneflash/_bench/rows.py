@@ -35,6 +35,8 @@ class Row:
     page: int = 0
     cache_dtype: str = ""
     latent: bool = False  # v is the start of k
+    listed: int = 0  # keys that each query has chosen, at random among those that it sees
+    through_flex: bool = False  # oneflash is called by its flex_attention
     passes: tuple[str, ...] = PASSES
     peers: tuple[str, ...] = ("cudnn", "flash", "fa3", "fa4")
     graphed: bool = False  # replayed from a CUDA graph, as a row over a cache always is
@@ -121,6 +123,40 @@ def _wide() -> Iterator[Row]:
     yield Row("fp32 4096 causal", 2, 4096, 16, 64, dtype="fp32", causal=True, peers=peers)
     yield Row("fp32 d128 2048", 2, 2048, 16, 128, dtype="fp32", peers=peers)
     yield Row("d512", 2, 4096, 4, 512, peers=peers)
+
+
+def _latent() -> Iterator[Row]:
+    yield Row("d512, 8 heads", 1, 8192, 8, 512, peers=("efficient",))
+    yield Row("d512, 16 heads on 2, causal", 1, 8192, 16, 512, kv_heads=2, causal=True, peers=())
+    mla: dict[str, Any] = {"dim": 576, "value_dim": 512, "kv_heads": 1, "latent": True, "peers": ()}
+    for heads, queries in ((16, 1), (128, 1), (128, 2)):
+        name = f"latent decode, {heads} heads x {queries}"
+        yield Row(name, 64, 8192, heads, queries=queries, causal=True, decode=True, page=64, **mla)
+    yield Row("latent prefill", 1, 4096, 64, causal=True, **mla)
+    for heads in (64, 128):
+        yield Row(
+            f"top 2048 of 32k, {heads} heads", 1, 32768, heads, queries=4096, listed=2048, **mla
+        )
+    for listed in (2048, 0):
+        name = f"{'top 2048' if listed else 'all'} of 64k, 48 heads on 4"
+        yield Row(
+            name, 1, 65536, 48, kv_heads=4, queries=4096, causal=True, listed=listed, peers=()
+        )
+
+
+def _flex() -> Iterator[Row]:
+    features = "documents", "global window", "prefix", "neighbourhood", "softcap", "distances"
+    for dim, feature in itertools.product((64, 128), features):
+        yield Row(
+            f"d{dim} {feature}",
+            2,
+            8192,
+            2048 // dim,
+            dim,
+            feature=feature,
+            through_flex=True,
+            peers=("flex",),
+        )
 
 
 def _stored() -> Iterator[Row]:
@@ -248,6 +284,8 @@ def groups(threads: int) -> dict[str, list[Row]]:
         "uneven": _uneven(),
         "fp8": _fp8(),
         "wide": _wide(),
+        "latent": _latent(),
+        "flex": _flex(),
         "stored": _stored(),
         "options": _options(),
         "masks": _masks(),

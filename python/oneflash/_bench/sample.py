@@ -56,11 +56,17 @@ class Sample:
         if "alibi_slopes" in options:
             distance = self.rows[:, None] + keys - queries - torch.arange(keys, device=work.device)
             scores = scores - options["alibi_slopes"][self.head] * distance.abs()
-        if work.bias is not None:
+        if row.feature == "distances" and work.bias is not None:
+            distance = self.rows[:, None] + keys - 1 - torch.arange(keys, device=work.device)
+            scores = scores + work.bias[self.head][distance]
+        elif work.bias is not None:
             scores = scores + self._scores(work.bias)
         weights = scores.exp() * work.visible(self.rows, queries, keys)
         if work.mask is not None:
             weights = weights * self._scores(work.mask)
+        if "indices" in options:
+            chosen = options["indices"][self.entry, self.rows].long()
+            weights = weights * torch.zeros_like(weights).scatter_(1, chosen, 1)
         sink = options["sinks"][self.head].double().exp() if "sinks" in options else 1e-100
         weights = weights / (weights.sum(-1, keepdim=True) + sink)
         if "dropout" in options:

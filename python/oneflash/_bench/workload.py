@@ -29,6 +29,12 @@ def _mask_function(row: Row, device: torch.device) -> MaskFunction | None:
     if row.feature == "prefix":
         prefix = row.keys // 4
         return lambda batch, head, query, key: (key < prefix) | (key <= query)
+    if row.feature == "global window":
+        return lambda batch, head, query, key: (key <= query) & ((key < 64) | (query - key < 1024))
+    if row.feature == "neighbourhood":  # 25 x 25 of an image that is 128 wide
+        return lambda batch, head, query, key: (
+            ((query // 128 - key // 128).abs() <= 12) & ((query % 128 - key % 128).abs() <= 12)
+        )
     if row.feature == "sparse":
         count = math.ceil(row.keys / 128)
         tiles = torch.rand(count, count, device=device) < 0.1 - 0.9 / count
@@ -72,6 +78,8 @@ class Workload:
         self.bias: Tensor | None = None
         if row.feature in ("bias", "learned bias"):
             self.bias = self._randn(1, row.heads, row.queries, row.keys)
+        elif row.feature == "distances":  # the bias's value for each, from the last key's
+            self.bias = self._randn(row.heads, row.queries + row.keys - 1, dtype="fp32")
         elif row.feature == "padding bias":
             lowest = torch.finfo(self.q.dtype).min
             self.bias = (~self._padding()).to(self.q.dtype) * lowest
@@ -95,6 +103,15 @@ class Workload:
         hidden = (torch.arange(1, row.batch + 1) * (row.keys // 2)) // max(row.batch, 8)
         shown = torch.arange(row.keys) < row.keys - hidden[:, None]
         return shown[:, None, None, :].to(self.device)
+
+    def _choose_keys(self) -> Tensor:
+        row = self.row
+        every = torch.arange(row.queries, device=self.device)
+        seen = (self.visible(some, row.queries, row.keys) for some in every.split(256))
+        lists = torch.cat(
+            [(torch.rand(x.shape, device=self.device) * x).topk(row.listed)[1] for x in seen]
+        )
+        return lists.int().expand(row.batch, -1, -1)
 
     def _ints(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -126,6 +143,8 @@ class Workload:
             return {"mask": mask}
         if self.mask is not None:
             return {"mask": self.mask}
+        if row.listed:
+            return {"indices": self._choose_keys()}
         per_head = torch.arange(1, row.heads + 1, device=self.device) / row.heads
         options: dict[str, dict[str, Any]] = {
             "dropout": {"dropout": 0.1, "rng_state": self._ints([1, 2]).long()},
@@ -168,6 +187,8 @@ class Workload:
         row = self.row
 
         def pairs(queries: int, keys: int) -> int:
+            if row.listed:
+                return queries * row.listed
             if self.mask_function is not None:
                 every = torch.arange(queries, device=self.device)
                 return sum(

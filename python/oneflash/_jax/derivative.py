@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
+from oneflash import _latent
 from oneflash._arrays import Arrays
 from oneflash._errors import wrong
 from oneflash._fields import Options, gradients_for
@@ -53,7 +54,14 @@ def _backward(options: Options, _: Any, residuals: Any, cotangents: Arrays) -> t
             arrays["d" + name] = cotangents[name]
     if "dout" not in arrays:
         arrays["dout"] = jnp.zeros_like(saved["out"])
-    found = _run(options, arrays, gradients_for(perturbed))
+    if _latent.can_join(arrays):
+        found = _run(options, _latent.joined(jnp, arrays), gradients_for(perturbed))
+        width = arrays["v"].shape[-1]
+        dq, dk = found["dq"], found["dk"]
+        found.update(dqv=dq[..., :width], dq=dq[..., width:], dk=dk[..., width:])
+        found["dv"] += dk[..., :width]
+    else:
+        found = _run(options, arrays, gradients_for(perturbed))
     inputs = {name: x for name, x in saved.items() if name not in ("out", "lse")}
     return (
         {

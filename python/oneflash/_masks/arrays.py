@@ -61,6 +61,15 @@ def contiguous(array: Array) -> Array:
     return array.contiguous() if is_torch(array) else module_of(array).ascontiguousarray(array)
 
 
+def spread(begins: Any, ends: Any) -> tuple[Any, Any]:
+    """Every integer of some ranges, in order: the index of its range, and itself."""
+    import numpy
+
+    lengths = numpy.maximum(ends - begins, 0)
+    owners = numpy.repeat(numpy.arange(len(lengths)), lengths)
+    return owners, numpy.arange(len(owners)) + (begins - lengths.cumsum() + lengths)[owners]
+
+
 def mark(flags: Array, places: Array) -> None:
     """Sets flags[row, places[row]] to 1."""
     if is_torch(flags):

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from oneflash._abi import MASK_TILE
-from oneflash._arrays import Array
+from oneflash._abi import FINE_MASK, MASK_TILE
+from oneflash._arrays import Array, Arrays
+from oneflash._masks import lists
 from oneflash._masks.arrays import arange, cast, mark, module_of, zeros
-from oneflash._masks.tiles import SPARSE_TILES, VISIBLE, Tiles, blocks_in, pack
+from oneflash._masks.tiles import VISIBLE, Tiles, blocks_in, pack, sparseness
 
 HALF_TILE = MASK_TILE // 2
 _ALL_QUARTERS = 0b1111
 
 
+def _is_used(indices: Array, counts: Array | None, blocks: int) -> Array:
+    used = (indices >= 0) & (indices < blocks)
+    return (
+        used if counts is None else used & (arange(indices, indices.shape[-1]) < counts[..., None])
+    )
+
+
 def listed(indices: Array, counts: Array | None, blocks: int) -> Array:
     """uint8 (..., blocks): 1 for those among the first `counts` of `indices` (..., entries)."""
     *lead, entries = indices.shape
-    used = (indices >= 0) & (indices < blocks)
-    if counts is not None:
-        used = used & (arange(indices, entries) < counts[..., None])
-    places = module_of(indices).where(used, cast(indices, "int64"), blocks)
+    places = module_of(indices).where(
+        _is_used(indices, counts, blocks), cast(indices, "int64"), blocks
+    )
     flags = zeros(indices, (math.prod(lead), blocks + 1), "uint8")
     mark(flags, places.reshape(len(flags), entries))
     return flags.reshape(*lead, blocks + 1)[..., :blocks]
@@ -35,20 +43,78 @@ def _halves(flags: Array, extent: int, size: int) -> tuple[Array, Array]:
     return flags[..., ::2], flags[..., 1::2]
 
 
-def tiles_of_blocks(
-    flags: Array, lengths: tuple[int, int], sizes: tuple[int, int], most_in_a_row: int
-) -> Tiles:
-    """`flags` is (batch, heads, query blocks, key blocks), of sizes that HALF_TILE divides.
+def _state_of(quarters: Array) -> Array:
+    """A tile's quarters give it one of 16 patterns, so the bits do not depend on the blocks."""
+    return module_of(quarters).where(quarters == _ALL_QUARTERS, VISIBLE, quarters + (quarters != 0))
 
-    A tile's quarters give it one of 16 patterns, so the bits do not depend on the flags.
-    """
-    xp = module_of(flags)
+
+def _bits_beside(like: Array) -> Array:
+    half = arange(like, MASK_TILE) // HALF_TILE
+    patterns = arange(like, _ALL_QUARTERS)[1:, None, None]
+    return pack((patterns >> (2 * half[:, None] + half) & 1) != 0)
+
+
+def _fineness(sizes: tuple[int, int]) -> int:
+    return FINE_MASK if sizes[0] % MASK_TILE or sizes[1] % MASK_TILE else 0
+
+
+def tiles_of_flags(flags: Array, lengths: tuple[int, int], sizes: tuple[int, int]) -> Tiles:
+    """`flags` is (batch, heads, query blocks, key blocks), of sizes that HALF_TILE divides."""
     left, right = _halves(flags, lengths[1], sizes[1])
     upper, lower = _halves((left + 2 * right).swapaxes(2, 3), lengths[0], sizes[0])
-    quarters = (upper + 4 * lower).swapaxes(2, 3)
-    table = xp.where(quarters == _ALL_QUARTERS, VISIBLE, quarters + (quarters != 0))
-    half = arange(flags, MASK_TILE) // HALF_TILE
-    patterns = arange(flags, _ALL_QUARTERS)[1:, None, None]
-    bits = pack((patterns >> (2 * half[:, None] + half) & 1) != 0)
-    most_tiles = most_in_a_row * blocks_in(MASK_TILE, sizes[0]) * blocks_in(sizes[1])
-    return Tiles(cast(table, "int32"), bits, min(most_tiles, table.shape[3]) < SPARSE_TILES)
+    table = cast(_state_of((upper + 4 * lower).swapaxes(2, 3)), "int32")
+    hints = _fineness(sizes) | sparseness(math.prod(table.shape), table.shape)
+    return Tiles({"mask_tiles": table, "mask_bits": _bits_beside(flags)}, hints)
+
+
+def _tile_and_halves(blocks: Array, extent: int, size: int, second: int) -> tuple[Array, Array]:
+    """Where blocks lie: 1 stands for a tile's first half, and `second` for its other."""
+    if size == MASK_TILE:
+        return blocks, 1 + second
+    is_last = blocks == blocks_in(extent, size) - 1  # which stands for the rest of its tile too
+    return blocks // 2, module_of(blocks).where(blocks % 2 == 1, second, 1 + second * is_last)
+
+
+def _lists_of_blocks(
+    indices: Array,
+    used: Array,
+    lengths: tuple[int, int],
+    sizes: tuple[int, int],
+    shape: Sequence[int],
+) -> Arrays:
+    """A tile has an entry for each of its blocks, all with its whole state."""
+    xp = module_of(indices)
+    row, rows = _tile_and_halves(
+        arange(indices, indices.shape[2])[:, None], lengths[0], sizes[0], 4
+    )
+    column, columns = _tile_and_halves(cast(indices, "int64"), lengths[1], sizes[1], 2)
+    lead = arange(indices, shape[0] * shape[1]).reshape(*shape[:2], 1, 1)
+    places = xp.where(used, (lead * shape[2] + row) * shape[3] + column, math.prod(shape))
+    marked = (places * 16 + rows * columns).reshape(-1)
+    marked = marked[marked.argsort()]
+    places = marked // 16
+    first, end = xp.searchsorted(places, places), xp.searchsorted(places, places + 1)
+    quarters = places * 0
+    for bit in range(4):
+        has = marked >> bit & 1
+        so_far = has.cumsum(0)
+        quarters = quarters + (so_far[end - 1] > (so_far - has)[first]) * (1 << bit)
+    return lists.of_tiles(places, _state_of(quarters), shape)
+
+
+def tiles_of_blocks(
+    indices: Array, counts: Array | None, lengths: tuple[int, int], sizes: tuple[int, int]
+) -> Tiles:
+    """`indices` is ([[batch,] heads,] query blocks, entries), for blocks of 64 or 128."""
+    blocks, widen = blocks_in(lengths[1], sizes[1]), (None,) * (4 - indices.ndim)
+    shape = (*indices[widen].shape[:2], *map(blocks_in, lengths))
+    listed_blocks = math.prod(indices.shape)
+    if lists.are_smaller(listed_blocks, shape):
+        used = _is_used(indices, counts, blocks)[widen]
+        arrays = _lists_of_blocks(indices[widen], used, lengths, sizes, shape)
+        arrays["mask_bits"] = _bits_beside(indices)
+    else:
+        arrays = tiles_of_flags(listed(indices, counts, blocks)[widen], lengths, sizes).arrays
+    fills_tiles = counts is None and 2 * indices.shape[-1] > blocks
+    hints = sparseness(min(listed_blocks, math.prod(shape)), shape)
+    return Tiles(arrays, hints | (0 if fills_tiles else _fineness(sizes)))

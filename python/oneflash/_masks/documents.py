@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from oneflash._abi import MASK_TILE
-from oneflash._masks.tiles import Builder, batches, pack, pad, spread
+from oneflash._masks.arrays import spread
+from oneflash._masks.tiles import Builder, batches, pack, pad
 
 _ROWS_AT_ONCE = 16  # of tiles
 _TILES_AT_ONCE = 64  # their bools fit a core's cache

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from oneflash._abi import MASK_TILE
-from oneflash._masks.tiles import Builder, pack, spread
+from oneflash._masks.arrays import spread
+from oneflash._masks.tiles import Builder, pack
 
 _PIECES_AT_ONCE = 1024
 
@@ -28,7 +29,7 @@ def add_ranges(builder: Builder, batch: int, ranges: Any, queries: int, keys: in
     top, left = rows * MASK_TILE, columns * MASK_TILE
     whole = (pieces[0] <= top) & (pieces[1] >= numpy.minimum(top + MASK_TILE, queries))
     whole &= (pieces[2] <= left) & (key_end(pieces, top) >= numpy.minimum(left + MASK_TILE, keys))
-    width = builder.table.shape[3]
+    width = builder.shape[3]
     places = rows * width + columns
     shown = numpy.unique(places[whole])
     builder.show((batch, 0), *numpy.divmod(shown, width))

@@ -1,4 +1,4 @@
-"""mask_tiles and mask_bits of the C interface, and how they are collected."""
+"""A mask in the tiles of the C interface, and how they are collected."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from oneflash._abi import MASK_TILE
-from oneflash._arrays import Array
+from oneflash._abi import MASK_TILE, SPARSE_MASK
+from oneflash._arrays import Array, Arrays
+from oneflash._masks import lists
 from oneflash._masks.arrays import beside, cast, contiguous, host, module_of
 
 HIDDEN, VISIBLE, FIRST_PARTIAL = 0, 1, 2
@@ -17,17 +18,16 @@ _GATHER_BYTES = 0x0102040810204080  # a product with it has the low bit of byte 
 
 
 class Tiles(NamedTuple):
-    table: Array
-    bits: Array
-    is_sparse: bool
+    arrays: Arrays  # mask_bits, and mask_tiles or the three of lists.py
+    hints: int  # flags of the C interface
 
 
 def blocks_in(extent: int, size: int = MASK_TILE) -> int:
     return -(-extent // size)
 
 
-def is_sparse(shown: int, table: Array) -> bool:
-    return shown < SPARSE_TILES * math.prod(table.shape[:3])
+def sparseness(shown: int, shape: Sequence[int]) -> int:
+    return SPARSE_MASK if shown < SPARSE_TILES * math.prod(shape[:3]) else 0
 
 
 def pack(visible: Array) -> Array:
@@ -48,15 +48,6 @@ def pad(array: Array, axis: int, multiple: int = MASK_TILE) -> Array:
     return xp.concatenate([array, xp.broadcast_to(edge, tuple(shape))], axis)
 
 
-def spread(begins: Any, ends: Any) -> tuple[Any, Any]:
-    """Every integer of some ranges, in order: the index of its range, and itself."""
-    import numpy
-
-    lengths = numpy.maximum(ends - begins, 0)
-    owners = numpy.repeat(numpy.arange(len(lengths)), lengths)
-    return owners, numpy.arange(len(owners)) + (begins - lengths.cumsum() + lengths)[owners]
-
-
 def batches(count: int, size: int) -> Iterator[slice]:
     return (slice(first, min(first + size, count)) for first in range(0, count, size))
 
@@ -70,13 +61,16 @@ class Builder:
     def __init__(self, shape: Sequence[int]) -> None:
         import numpy
 
-        self.table = numpy.zeros((*shape[:2], *map(blocks_in, shape[2:])), numpy.int32)
+        self.shape = (*shape[:2], *map(blocks_in, shape[2:]))
         self.patterns: dict[bytes, int] = {}
-        self.shown = 0
+        self.found = [numpy.zeros((2, 0), numpy.int64)]  # places in the table, and their states
 
-    def show(self, entry: tuple[int, int], rows: Any, columns: Any) -> None:
-        self.table[entry][rows, columns] = VISIBLE
-        self.shown += len(rows)
+    def show(self, entry: tuple[int, int], rows: Any, columns: Any, states: Any = VISIBLE) -> None:
+        import numpy
+
+        line = (entry[0] * self.shape[1] + entry[1]) * self.shape[2] + rows.astype(numpy.int64)
+        pairs = numpy.stack(numpy.broadcast_arrays(line * self.shape[3] + columns, states))
+        self.found.append(pairs[:, pairs[1] != HIDDEN].astype(numpy.int64))
 
     def add_bits(self, entry: tuple[int, int], rows: Any, columns: Any, bits: Any) -> None:
         blank = bytes(MASK_TILE * WORDS * 4)
@@ -86,8 +80,7 @@ class Builder:
             whole[each] if each in whole else FIRST_PARTIAL + known.setdefault(each, len(known))
             for each in (tile.tobytes() for tile in bits)
         ]
-        self.table[entry][rows, columns] = states
-        self.shown += len(states) - states.count(HIDDEN)
+        self.show(entry, rows, columns, states)
 
     def add_dense(self, entry: tuple[int, int], top: int, left: int, visible: Array) -> None:
         """A bool matrix from tile (top, left). Only its partly visible tiles leave its device."""
@@ -110,5 +103,12 @@ class Builder:
         # One blank pattern stands in for none, so that the array always has an address.
         stored = bytearray().join(self.patterns) or bytearray(MASK_TILE * WORDS * 4)
         bits = numpy.frombuffer(stored, "<i4").reshape(-1, MASK_TILE, WORDS)
-        sparse = is_sparse(self.shown, self.table)
-        return Tiles(beside(like, self.table), beside(like, bits), sparse)
+        places, states = numpy.concatenate(self.found, 1)
+        if lists.are_smaller(len(places), self.shape):
+            order = places.argsort()
+            arrays = lists.of_tiles(places[order], states[order], self.shape)
+        else:
+            arrays = {"mask_tiles": numpy.zeros(self.shape, numpy.int32)}
+            arrays["mask_tiles"].reshape(-1)[places] = states
+        arrays = {name: beside(like, x) for name, x in {**arrays, "mask_bits": bits}.items()}
+        return Tiles(arrays, sparseness(len(places), self.shape))

@@ -11,28 +11,30 @@ from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
 from oneflash._block_mask import BlockMask
+from oneflash._masks.tiles import Tiles
 
 
 @dataclasses.dataclass(frozen=True)
 class _Context:
     shape: tuple[int, ...]
-    is_sparse: bool = dataclasses.field(compare=False)  # a hint, so any mask of the shape will do
+    names: tuple[str, ...]
+    hints: int = dataclasses.field(compare=False)  # so any mask of the shape and form will do
 
 
 def _flatten(mask: BlockMask) -> tuple[list[Any], _Context]:
-    return [mask.tiles, mask.bits], _Context(mask.shape, mask._is_sparse)
+    arrays = mask._arrays()
+    return list(arrays.values()), _Context(mask.shape, tuple(arrays), mask._hints)
 
 
 def _flatten_with_keys(mask: BlockMask) -> tuple[list[Any], _Context]:
     arrays, context = _flatten(mask)
-    return list(zip(map(pytree.GetAttrKey, ("tiles", "bits")), arrays)), context
+    keys = (pytree.GetAttrKey(name.removeprefix("mask_")) for name in context.names)
+    return list(zip(keys, arrays)), context
 
 
 def _unflatten(arrays: Iterable[Any], context: _Context) -> BlockMask:
-    tiles, bits = arrays
-    mask = BlockMask(tiles, bits, context.shape)
-    mask._is_sparse = context.is_sparse
-    return mask
+    tiles = Tiles(dict(zip(context.names, arrays)), context.hints)
+    return BlockMask._with_shape(tiles, context.shape)
 
 
 def register() -> None:
@@ -41,8 +43,12 @@ def register() -> None:
         _flatten,
         _unflatten,
         serialized_type_name="oneflash.BlockMask",
-        to_dumpable_context=lambda context: [list(context.shape), context.is_sparse],
-        from_dumpable_context=lambda saved: _Context(tuple(saved[0]), saved[1]),
+        to_dumpable_context=lambda context: [
+            list(context.shape),
+            list(context.names),
+            context.hints,
+        ],
+        from_dumpable_context=lambda saved: _Context(tuple(saved[0]), tuple(saved[1]), saved[2]),
         flatten_with_keys_fn=_flatten_with_keys,
     )
     fx_pytree.register_pytree_flatten_spec(BlockMask, lambda mask, _: _flatten(mask)[0])

@@ -14,16 +14,14 @@ from oneflash._arrays import Arrays
 from oneflash._axes import source_of
 from oneflash._errors import wrong
 from oneflash._fields import Options
+from oneflash._masks import lists
 from oneflash._masks.tiles import FIRST_PARTIAL, VISIBLE
 from oneflash._torch.arrays import TORCH
+from oneflash._torch.derivatives import require_differentiable
 
 # In a block. A second derivative holds about a dozen tensors of that size.
 MOST_SCORES = {"cpu": 2**19, "cuda": 2**24}
 _DROPOUT_STEPS = 2**15  # the share is rounded to a multiple of its inverse
-_KNOWN = {
-    *("q", "k", "v", "out", "lse", "dout", "dlse", "bias", "sinks", "alibi_slopes", "rng_state"),
-    *("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "mask", "mask_tiles", "mask_bits"),
-}
 
 
 class Span(NamedTuple):
@@ -62,10 +60,9 @@ class Blocks:
     """Of a call that the library has accepted. Lengths and offsets are read on the host."""
 
     def __init__(self, options: Options, arrays: Arrays, dtype: torch.dtype) -> None:
-        for name, x in arrays.items():
-            if name not in _KNOWN or (name in "qkv" and x.itemsize == 1):
-                found = f"has dtype {x.dtype}" if name in _KNOWN else "is given"
-                raise wrong(_abi.UnsupportedError, name, f"{found}, so the call has no derivative")
+        require_differentiable(arrays)
+        if "mask_entries" in arrays:
+            arrays = {**arrays, "mask_tiles": lists.table_of(arrays)}
         self.options, self.arrays, self.dtype = options, arrays, dtype
         self.device = arrays["q"].device
         _, self.heads, _, dim = self._heads_first("q", arrays["q"]).shape

@@ -146,20 +146,7 @@ def _derive(
     ]
 
 
-def tangent(options: Options, arrays: Arrays, direction: Arrays) -> Sequence[Tensor]:
-    """Forward mode: the tangents of out and lse, contiguous and of their types.
-
-    `arrays` are a forward call's, with its out and lse. `direction` has the tangents of some of q,
-    k, v, bias and sinks. All are plain tensors, and autograd knows nothing of this function.
-    """
-    return _derive(options, arrays, [direction], OUTPUTS)
-
-
 def derive(options: Options, arrays: Arrays, wanted: Sequence[str]) -> Sequence[Tensor]:
     """A call with at least one direction."""
-    arrays, directions = split_directions(arrays)
     with torch.autocast(arrays["q"].device.type, enabled=False):
-        if len(directions) > 1 or not set(wanted) <= set(OUTPUTS):
-            return _derive(options, arrays, directions, wanted)
-        found = dict(zip(OUTPUTS, tangent(options, arrays, directions[0])))
-    return [found[name] for name in wanted]
+        return _derive(options, *split_directions(arrays), wanted)

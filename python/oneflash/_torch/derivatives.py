@@ -31,12 +31,27 @@ from oneflash._arrays import Arrays
 from oneflash._axes import field_of
 from oneflash._errors import wrong
 from oneflash._fields import Options, gradients_for
+from oneflash._masks import lists
 from oneflash._torch.schemas import BACKWARD
 
 Gradients = tuple[Tensor, ...]
 
 OUTPUTS = ("out", "lse")
 _COTANGENTS = ("dout", "dlse")
+_OF_DIFFERENTIABLE_CALLS = {
+    *("q", "k", "v", "out", "lse", "dout", "dlse", "bias", "sinks", "alibi_slopes", "rng_state"),
+    *("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "mask", "mask_tiles", "mask_bits"),
+    *lists.NAMES,
+}
+
+
+def require_differentiable(arrays: Arrays) -> None:
+    """Beyond the first gradient."""
+    for name, x in arrays.items():
+        is_known = name in _OF_DIFFERENTIABLE_CALLS
+        if not is_known or (name in "qkv" and x.itemsize == 1):
+            found = f"has dtype {x.dtype}" if is_known else "is given"
+            raise wrong(UnsupportedError, name, f"{found}, so the call has no such derivative")
 
 
 def in_forward_mode() -> bool:
@@ -85,14 +100,21 @@ def unflatten(values: Sequence[Any]) -> tuple[Options, Arrays, tuple[str, ...]]:
 
 
 def derive(
-    options: Options, arrays: Arrays, directions: Sequence[Arrays], wanted: Sequence[str]
+    options: Options,
+    arrays: Arrays,
+    directions: Sequence[Arrays],
+    wanted: Sequence[str],
+    known: Sequence[Tensor] = (),
 ) -> Arrays:
-    """The `wanted` results of a call with these directions."""
+    """The `wanted` results of a call with these directions. `known` ones spare the work."""
     arrays = {name: x.detach() if name in OUTPUTS else x for name, x in arrays.items()}
     if "dlse" in arrays and "dout" not in arrays:
         arrays["dout"] = torch.zeros_like(arrays["out"])
     for number, direction in enumerate(directions, 1):
         arrays.update({f"{name}'{number}": x for name, x in direction.items()})
+    if known:
+        details = options, tuple(arrays), wanted
+        return dict(zip(wanted, record(Derived, lambda _: known, details, arrays.values())))
     return dict(zip(wanted, torch.ops.oneflash.derivative(*flatten(options, arrays, wanted))))
 
 
@@ -141,7 +163,12 @@ def _is_differentiable(key: str) -> bool:
 
 
 def push_forward(
-    ctx: Any, options: Options, names: Sequence[str], wanted: Sequence[str], tangents: Sequence[Any]
+    ctx: Any,
+    options: Options,
+    names: Sequence[str],
+    wanted: Sequence[str],
+    tangents: Sequence[Any],
+    known: Sequence[Tensor] = (),
 ) -> Arrays:
     """The body of a node's jvp. It has saved the tensors of `names`, which `tangents` follow."""
     changes = {name: x for name, x in zip(names, tangents) if x is not None}
@@ -156,7 +183,7 @@ def push_forward(
         plain, directions = split_directions(dict(zip(names, primals)))
         terms = []
         if of_inputs := _without_cotangents(split_directions(changes)[0]):
-            terms.append(derive(options, plain, [*directions, of_inputs], wanted))
+            terms.append(derive(options, plain, [*directions, of_inputs], wanted, known))
         for index in range(len(directions)):
             own = {field_of(key): x for key, x in changes.items() if key.endswith(f"'{index + 1}")}
             if own:

@@ -56,7 +56,8 @@ class Pass(_calls.Call):
         if direction == "backward" and _get_deterministic_algorithms():
             options = options._replace(flags=options.flags | _abi.DETERMINISTIC)
         super().__init__(TORCH, direction, options, arrays, wanted, strides)
-        written = [] if options.flags & _abi.MAX_SCORES else written_by(direction, arrays)
+        only_reads = options.flags & (_abi.MAX_SCORES | _abi.TANGENTS)
+        written = [] if only_reads else written_by(direction, arrays)
         self.written = [index for index, name in enumerate(arrays) if name in written]
 
     def launch(self, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from oneflash import _calls
+from oneflash import _calls, _latent
 from oneflash._arrays import Arrays
 from oneflash._calls import Strides
 from oneflash._errors import wrong
 from oneflash._fields import Options, describe_result, gradients_for
 from oneflash._overlap import OverlapCheck, overlap_error
-from oneflash._torch import sharding
+from oneflash._torch import forward_mode, sharding
 from oneflash._torch.arrays import TORCH, are_plain, require_strided
 from oneflash._torch.derivatives import (
     OUTPUTS,
@@ -166,14 +166,16 @@ class Attention(torch.autograd.Function):
 class _AttentionWithTangents(Attention):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        results = Attention.forward(ctx, call, *tensors)
+        results = Attention.forward(ctx, call[:3], *tensors)
         ctx.save_for_forward(*tensors, *results)
+        ctx.known_tangents = call[3]
         return results
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         options, names = ctx.derivative.options, ctx.derivative.names
-        return tuple(push_forward(ctx, options, names, OUTPUTS, tangents).values())
+        known, ctx.known_tangents = ctx.known_tangents, None
+        return tuple(push_forward(ctx, options, names, OUTPUTS, tangents, known).values())
 
 
 # Attention.apply, less the Python that prepares it for torch.func.
@@ -305,8 +307,22 @@ def attend_as_operator(options: Options, arrays: Arrays) -> Sequence[Tensor]:
     return results
 
 
+def _may_be_differentiated(arrays: Arrays) -> bool:
+    tensors = arrays.values()
+    return all(isinstance(x, Tensor) for x in tensors) and (
+        is_transformed() or needs_gradient(tensors)
+    )
+
+
 def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[Tensor]:
     """The forward pass. Returns out, and then lse at least if it is wanted."""
+    if (
+        "qv" in arrays
+        and "out" not in arrays
+        and _may_be_differentiated(arrays)
+        and _latent.can_join(arrays)
+    ):
+        arrays = _latent.joined(torch, arrays)
     return attend_directly(options, arrays, want_lse) or attend_as_operator(options, arrays)
 
 
@@ -322,15 +338,24 @@ def max_scores(options: Options, arrays: Arrays) -> Tensor:
     return largest
 
 
-def record_gradient(compute: Forward, options: Options, arrays: Arrays) -> Sequence[Tensor]:
+def record_gradient(
+    compute: Forward, options: Options, arrays: Arrays, may_fuse: bool = True
+) -> Sequence[Tensor]:
     """For an operator's autograd kernel, where `compute` passes the call on."""
     tensors = list(arrays.values())
     _refuse_learned_slopes(arrays)  # vmap's tensors hide it from the caller
-    node = _AttentionWithTangents if is_transformed() else Attention
-    if node is Attention and not needs_gradient(tensors):
-        return compute(tensors)
-    details = Derivative(options, arrays, ("", *arrays)), True
-    results: Sequence[Tensor] = record(node, compute, details, tensors)
+    details: tuple[Any, ...] = Derivative(options, arrays, ("", *arrays)), True
+    results: Sequence[Tensor]
+    if is_transformed():
+        fused = forward_mode.with_tangents(options, arrays) if may_fuse else ()
+        passed_on = (lambda _: fused[:2]) if fused else compute
+        results = record(_AttentionWithTangents, passed_on, (*details, fused[2:]), tensors)
+    else:
+        results = (
+            record(Attention, compute, details, tensors)
+            if needs_gradient(tensors)
+            else compute(tensors)
+        )
     return results
 
 

@@ -26,6 +26,8 @@ def _lengths(x: Tensor, offsets: Tensor | None, rows_axis: int) -> list[int]:
 def _scores(named: Mapping[str, Any]) -> int:
     """Of one head, over the batch."""
     q, k = named["q"], named["k"]
+    if (indices := named.get("indices")) is not None:
+        return int(indices.numel() // max(indices.shape[-2], 1))
     axis = 2 if named.get("heads_first") else 1
     queries = _lengths(q, named.get("cu_seqlens_q"), axis)
     keys = _lengths(k, named.get("cu_seqlens_k"), axis)

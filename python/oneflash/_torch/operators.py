@@ -12,7 +12,7 @@ from torch import Tensor
 from oneflash import _abi, _calls
 from oneflash._arrays import Arrays
 from oneflash._fields import Options, describe_result
-from oneflash._torch import batching, blockwise, derivatives, dispatch, flops
+from oneflash._torch import batching, blockwise, derivatives, dispatch, flops, forward_mode
 from oneflash._torch.arrays import TORCH
 from oneflash._torch.direct import Pass, find_untraced_pass
 from oneflash._torch.schemas import BACKWARD, FORWARD
@@ -100,9 +100,33 @@ def _fake_backward(wanted: str, *values: Any) -> list[Tensor]:
 
 def _derivative(*values: Any) -> Sequence[Tensor]:
     options, arrays, wanted = derivatives.unflatten(values)
-    if values[2]:
+    plain, directions = derivatives.split_directions(arrays)
+    if not directions:
+        return _run("backward", options, arrays, wanted)
+    if len(directions) > 1 or not set(wanted) <= set(_OUT_AND_LSE):
         return blockwise.derive(options, arrays, wanted)
-    return _run("backward", options, arrays, wanted)
+    tangents = forward_mode.run(options, plain, directions[0])[2:]
+    return [tangents[_OUT_AND_LSE.index(name)] for name in wanted]
+
+
+def _with_tangents(*values: Any) -> Sequence[Tensor]:
+    options, arrays, _ = derivatives.unflatten(values)
+    plain, (direction,) = derivatives.split_directions(arrays)
+    return forward_mode.run(options, plain, direction)
+
+
+def _record_with_tangents(keyset: Any, *values: Any) -> list[Tensor]:
+    """The results and their tangents get the nodes that two calls would have given them."""
+    options, arrays, _ = derivatives.unflatten(values)
+    results = _below_autograd(torch.ops.oneflash.with_tangents.default, keyset, values)(())
+    plain, directions = derivatives.split_directions(arrays)
+    out, lse = dispatch.record_gradient(lambda _: results[:2], options, plain, may_fuse=False)
+    call = {**plain, "out": out, "lse": lse}
+    return [
+        out,
+        lse,
+        *derivatives.derive(options, call, directions, _OUT_AND_LSE, results[2:]).values(),
+    ]
 
 
 def _fake_derivative(*values: Any) -> list[Tensor]:
@@ -188,6 +212,13 @@ _DERIVATIVE_PARAMETERS = f"(str wanted, str keys, Tensor[] directions, {BACKWARD
 define(
     "oneflash::derivative", f"{_DERIVATIVE_PARAMETERS} -> Tensor[]", _derivative, _fake_derivative
 )
+define(
+    "oneflash::with_tangents",
+    f"{_DERIVATIVE_PARAMETERS} -> Tensor[]",
+    _with_tangents,
+    _fake_derivative,
+)
+_library.impl("with_tangents", _record_with_tangents, "Autograd", with_keyset=True)
 _library.impl("derivative", _record_derivative, "Autograd", with_keyset=True)
 for _key, _rule in {
     "FuncTorchBatched": batching.under_func_vmap,

@@ -46,6 +46,13 @@ OF_DEVICE FragmentBits<kSize> kept_bits(const DropoutStream& stream, uint32_t th
   return kept;
 }
 
+template <int kSize, bool kRowsAreKeys>
+OF_DEVICE FragmentBits<kSize> kept_bits(const Dropout& dropout,
+                                        const ScorePlace<kRowsAreKeys>& place) {
+  return kept_bits<kSize>(DropoutStream::of(dropout, place.batch, place.head), dropout.threshold,
+                          place);
+}
+
 // The same as masks for a packed operand: more registers than bits, but half the instructions.
 template <int kSteps>
 struct KeptMasks {

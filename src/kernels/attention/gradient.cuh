@@ -99,10 +99,17 @@ OF_DEVICE void renormalise(float (&probs)[kSize], const Problem& problem,
   }
 }
 
+// A huge row's factor, from the sum of its P.
+OF_DEVICE float row_factor(const Problem& problem, int32_t head, float lse_log2, float sum) {
+  sum += ptx::exp2(ptx::min(sink_of(problem, head) - lse_log2, 0.0F));
+  // A sum that is further below 1 than rounding explains has keys in another call.
+  return sum > ptx::max(ptx::exp2(-rounding_of(lse_log2)), 0.25F) ? ptx::reciprocal(sum) : 1.0F;
+}
+
 // What a block's work needs besides its fragments.
-template <bool kRowsAreKeys>
+template <bool kRowsAreKeys, typename Place = ScorePlace<kRowsAreKeys>>
 struct GradientBlock {
-  ScorePlace<kRowsAreKeys> place;
+  Place place;
   RowReach reach;
   int32_t mask_state;
   bool huge;              // some lse is; the same in the whole warp
@@ -116,12 +123,12 @@ OF_PORTABLE constexpr bool subtracts_delta_first(Features features) {
 }
 
 // The first half of `softmax_backward`. It touches `dp` only if `subtracts_delta_first`.
-template <Features kFeatures, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Stats,
+template <Features kFeatures, bool kWantsDs, int kSize, typename Block, typename Stats,
           typename Bias>
 OF_DEVICE void recompute_probs(float (&scores)[kSize], float (&dp)[kSize], const Problem& problem,
-                               const GradientBlock<kRowsAreKeys>& block, const Stats& stats,
+                               const Block& block, const Stats& stats,
                                const FragmentBits<kSize>& kept, const Bias& bias) {
-  const ScorePlace<kRowsAreKeys>& place = block.place;
+  const auto& place = block.place;
   if constexpr (subtracts_delta_first(kFeatures) && kWantsDs) {
     if (problem.dropout.active()) kept.fill_others(dp, 0.0F);
     OF_UNROLL
@@ -171,17 +178,14 @@ OF_DEVICE void compute_ds(const float (&p)[kSize], float (&dp)[kSize], const Sta
 // Turns `scores` into P and, with `kWantsDs`, `dp` into the gradient of the scaled scores. Calls
 // `done(i)` as soon as values i and i + 1 are ready, so that rounding them frees their registers.
 // Returns the scores that dropout keeps, if it is active: P has neither its zeros nor its scale.
-template <Features kFeatures, bool kWantsDs, int kSize, bool kRowsAreKeys, typename Stats,
+template <Features kFeatures, bool kWantsDs, int kSize, typename Block, typename Stats,
           typename Done>
 OF_DEVICE FragmentBits<kSize> softmax_backward(float (&scores)[kSize], float (&dp)[kSize],
-                                               const Problem& problem,
-                                               const GradientBlock<kRowsAreKeys>& block,
+                                               const Problem& problem, const Block& block,
                                                const Stats& stats, Done done) {
   FragmentBits<kSize> kept{};
   if (kFeatures.has(Feature::kDropout) && problem.dropout.active()) {
-    const DropoutStream stream =
-        DropoutStream::of(problem.dropout, block.place.batch, block.place.head);
-    kept = kept_bits<kSize>(stream, problem.dropout.threshold, block.place);
+    kept = kept_bits<kSize>(problem.dropout, block.place);
   }
   recompute_probs<kFeatures, kWantsDs>(scores, dp, problem, block, stats, kept, BiasInPlace{});
   compute_ds<kFeatures, kWantsDs>(scores, dp, stats, done);

@@ -75,9 +75,8 @@ OF_DEVICE void for_each_bias(const Tensor& bias, const ScorePlace<kRowsAreKeys>&
 
 // Where a kernel gets the bias from, unless it has a quicker way: straight from global memory.
 struct BiasInPlace {
-  template <int kSize, bool kRowsAreKeys, typename Visit>
-  OF_DEVICE void for_each(const Problem& problem, const ScorePlace<kRowsAreKeys>& place,
-                          Visit visit) const {
+  template <int kSize, typename Place, typename Visit>
+  OF_DEVICE void for_each(const Problem& problem, const Place& place, Visit visit) const {
     for_each_bias<kSize>(problem.bias, place, visit);
   }
 };
@@ -95,10 +94,9 @@ OF_PORTABLE constexpr bool rewrites_scores(const Problem& problem, float scale) 
 // Applies the mods of `kFeatures` that the problem has. Returns the factor that is still
 // due to put the scores in units of log 2. `with_slope(i, slope)` gets any derivative that is
 // not 1.
-template <Features kFeatures, int kSize, bool kRowsAreKeys, typename Bias, typename WithSlope>
+template <Features kFeatures, int kSize, typename Place, typename Bias, typename WithSlope>
 OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem, float scale,
-                                 const ScorePlace<kRowsAreKeys>& place, const Bias& bias,
-                                 WithSlope with_slope) {
+                                 const Place& place, const Bias& bias, WithSlope with_slope) {
   if (kFeatures.has(Feature::kSoftcap) && problem.softcap != 0.0F) {
     apply_softcap(scores, scale, problem.softcap, with_slope);
     scale = problem.softcap;
@@ -115,14 +113,20 @@ OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem,
   return scale * kLog2E;
 }
 
-// The same for the forward, where the factor is positive.
-template <Features kFeatures, int kSize, typename Bias = BiasInPlace>
-OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem, float scale,
-                                 const ScorePlace<false>& place, const Bias& bias = {}) {
-  scale = apply_score_mods<kFeatures>(scores, problem, scale, place, bias, [](int, float) {});
-  if (!OF_RARELY(scale <= 0.0F)) return scale;
-  scale_scores(scores, scale);
+// Applies a factor that is not positive. Returns what is still due.
+template <int kSize>
+OF_DEVICE float made_positive(float (&scores)[kSize], float factor) {
+  if (!OF_RARELY(factor <= 0.0F)) return factor;
+  scale_scores(scores, factor);
   return 1.0F;
+}
+
+// `apply_score_mods` for the forward, where the factor is positive.
+template <Features kFeatures, int kSize, typename Place, typename Bias = BiasInPlace>
+OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem, float scale,
+                                 const Place& place, const Bias& bias = {}) {
+  return made_positive(
+      scores, apply_score_mods<kFeatures>(scores, problem, scale, place, bias, [](int, float) {}));
 }
 
 }  // namespace oneflash::attention

@@ -62,9 +62,17 @@ class Softmax {
         true, [] { return false; }, [&] { return scale; }, scores, scale, shrink, emit);
   }
 
-  // The same, but with one branch before the exponentials of an ordinary block. If `unusual`, which
-  // it must be while `unsettled()`, then P is all zero if `is_hidden()`. Otherwise
-  // `adjust()` may rewrite the scores, and returns their scale.
+  // The same with the true running max, so that P is at most 1, and is handed over once.
+  template <int kSize, typename Shrink, typename Emit>
+  OF_DEVICE void exact_step(float (&scores)[kSize], float scale, Shrink shrink, Emit emit) {
+    static_assert(!kFp8 && !kAnticipates);
+    unsettled_ = true;
+    step(scores, scale, shrink, emit);
+  }
+
+  // As `step`, but with one branch before the exponentials of an ordinary block. If `unusual`,
+  // which it must be while `unsettled()`, then P is all zero if `is_hidden()`. Otherwise `adjust()`
+  // may rewrite the scores, and returns their scale.
   template <int kSize, typename IsHidden, typename Adjust, typename Shrink, typename Emit>
   OF_DEVICE void step_if(bool unusual, IsHidden is_hidden, Adjust adjust, float (&scores)[kSize],
                          float scale, Shrink shrink, Emit emit) {

@@ -24,14 +24,18 @@ OF_DEVICE Band band_of(const Problem& problem, const Sequence& sequence) {
 template <KernelSpec kSpec>
 struct Walk {
   static constexpr bool kByKeys = kSpec.rows_are_keys();
-  static_assert(!kSpec.has(Feature::kBlockMask) ||
-                (kMaskTile % kSpec.rows == 0 && kMaskTile % kSpec.columns == 0));
+  // With indices, columns are positions in a list, or heads, and masks act on single scores.
+  static constexpr bool kIndexed = kSpec.has(Feature::kIndices);
+  static constexpr bool kSkipsTiles = kSpec.has(Feature::kBlockMask) && !kIndexed;
+  static constexpr bool kSkipsQuarters = kSkipsTiles && kSpec.rows <= 64 && kSpec.columns <= 64;
+  static_assert(!kSkipsTiles || (kMaskTile % kSpec.rows == 0 && kMaskTile % kSpec.columns == 0));
 
   Range blocks;
   int32_t block;
   int32_t head;  // the query head
   int32_t first_head;
   int32_t mask_state;
+  int32_t unseen_end = INT32_MAX;  // of the entries of a listed mask that may still come
 
   // Stands before the first block.
   OF_DEVICE static Walk over(const Problem& problem, const WorkItem& item, Range seen) {
@@ -42,7 +46,8 @@ struct Walk {
 
   // Returns false after the last block, which is the end of the walk. The whole warp takes part.
   OF_DEVICE bool advance(const Problem& problem, const WorkItem& item) {
-    if constexpr (kSpec.has(Feature::kBlockMask)) {
+    if constexpr (kSkipsTiles) {
+      if (problem.tile_mask.is_listed()) return advance_to_listed(problem, item);
       if (problem.tile_mask.tiles.present()) return advance_to_shown(problem, item);
     }
     if (kByKeys && goes_by_heads(problem)) {
@@ -74,11 +79,12 @@ struct Walk {
       const int32_t own_head = first_head + steps % heads(problem);
       const int32_t row_tile = item.row / kMaskTile;
       const int32_t column_tile = own_block * kSpec.columns / kMaskTile;
-      const int32_t state =
+      int32_t state =
           own_block < blocks.begin
               ? TileMask::kHidden
-              : tile_state(problem.tile_mask, item.batch, own_head,
-                           kByKeys ? column_tile : row_tile, kByKeys ? row_tile : column_tile);
+              : state_in_table(problem.tile_mask, item.batch, own_head,
+                               kByKeys ? column_tile : row_tile, kByKeys ? row_tile : column_tile);
+      state = state_of_block(problem.tile_mask, state, item.row, own_block);
       const uint32_t shown = ptx::ballot(state != TileMask::kHidden);
       const int lane = shown != 0 ? ptx::lowest_set_bit(shown) : 31;
       block = ptx::shuffle(own_block, lane);
@@ -89,11 +95,55 @@ struct Walk {
     return false;
   }
 
-  OF_DEVICE static bool goes_by_heads(const Problem& problem) {
-    return problem.window.left < problem.keys.longest &&
-           (!kSpec.has(Feature::kBlockMask) || !problem.tile_mask.tiles.present());
+  // Each lane looks at one of the next 32 entries. Heads have lists of their own, so they take
+  // turns.
+  OF_DEVICE bool advance_to_listed(const Problem& problem, const WorkItem& item) {
+    constexpr int32_t kBlocksInTile = kMaskTile / kSpec.columns;
+    const TileMask& mask = problem.tile_mask;
+    if (kByKeys && block == blocks.end) head = first_head;
+    for (;;) {
+      const Range list = listed_entries(mask, kByKeys, item.batch, head, item.row / kMaskTile);
+      unseen_end = min_of(unseen_end, list.end);
+      const int32_t index = unseen_end - 1 - tile::lane();
+      const TileMask::Entry entry = index >= list.begin ? mask.entries[index] : TileMask::Entry{-1};
+      const int32_t first = clamp_to(entry.tile, -1, kMaxSequence / kMaskTile) * kBlocksInTile;
+      const int32_t own_block = min_of(first + kBlocksInTile, block) - 1;
+      const uint32_t reached = ptx::ballot(first < block);
+      const int lane = reached != 0 ? ptx::lowest_set_bit(reached) : 32;
+      unseen_end -= lane;
+      if (reached == 0) continue;
+      block = ptx::shuffle(own_block, lane);
+      if (block >= blocks.begin) {
+        mask_state = state_of_block(mask, checked_state(mask, ptx::shuffle(entry.state, lane)),
+                                    item.row, block);
+        if (mask_state != TileMask::kHidden) return true;
+      } else {
+        if (!kByKeys || blocks.empty() || ++head == first_head + heads(problem)) return false;
+        block = blocks.end;
+        unseen_end = INT32_MAX;
+      }
+    }
   }
-  OF_DEVICE static int32_t heads(const Problem& problem) { return kByKeys ? problem.group : 1; }
+
+  // From that of its tile.
+  OF_DEVICE static int32_t state_of_block(const TileMask& mask, int32_t state, int32_t row,
+                                          int32_t block) {
+    if (!kSkipsQuarters || mask.quarters == nullptr || state < TileMask::kFirstPartial)
+      return state;
+    const int32_t row_half = row / 64 % 2;
+    const int32_t column_half = block * kSpec.columns / 64 % 2;
+    const int32_t quarter = kByKeys ? 2 * column_half + row_half : 2 * row_half + column_half;
+    const int32_t own = mask.quarters[state - TileMask::kFirstPartial] >> 2 * quarter & 3;
+    return own < TileMask::kFirstPartial ? own : state;
+  }
+
+  OF_DEVICE static bool goes_by_heads(const Problem& problem) {
+    if (kSkipsTiles && problem.tile_mask.tiles.present()) return problem.tile_mask.is_listed();
+    return problem.window.left < problem.keys.longest;
+  }
+  OF_DEVICE static int32_t heads(const Problem& problem) {
+    return kByKeys && !kIndexed ? problem.group : 1;
+  }
 };
 
 }  // namespace oneflash::attention

@@ -1,5 +1,6 @@
 // The backward pass on any engine, as a kernel that owns rows of dq and kernels that own rows of dk
-// and dv. Each recomputes the scores that it needs, so the result always repeats.
+// and dv. Each recomputes the scores that it needs, so the result always repeats. With
+// indices, rows of dk and dv belong to no tile, and are scattered.
 #pragma once
 
 #include "kernels/blockwise/engine.cuh"
@@ -16,13 +17,16 @@ class Backward {
 
   OF_DEVICE static void run(const Params& params) {
     Task task;
-    if (task.claim<kSpec>(params)) Backward(params, task).differentiate();
+    if (!task.claim<kSpec>(params) || (renormalises(params) && !has_huge_row(params.problem, task)))
+      return;
+    Backward(params, task).differentiate();
   }
 
  private:
   using Products = typename Engine::Products;
   static_assert(kSpec.rows == 16 * kSpec.warps);
   static constexpr bool kByKeys = kSpec.rows_are_keys();
+  static constexpr bool kIndexed = Layout::kIndexed;
   static constexpr bool kWantsDs = kSpec.dq || kSpec.dk;
   static constexpr int kScores = kSpec.columns / 2;
   using Probs = typename Products::template Probs<kScores>;
@@ -30,13 +34,38 @@ class Backward {
   OF_DEVICE Backward(const Params& params, const Task& task)
       : params_(params), task_(task), warp_row_(16 * warp_index()) {}
 
-  OF_DEVICE int32_t lane_row() const { return task_.item.row + warp_row_ + tile::lane_row(); }
+  // From the tile's first.
+  OF_DEVICE int lane_row() const { return warp_row_ + tile::lane_row(); }
+
+  // The launches of the dq kernel that make something else; see Params.
+  OF_DEVICE static bool renormalises(const Params& params) {
+    return kIndexed && kSpec.dq && params.row_factors.present();
+  }
+  OF_DEVICE bool scatters_dbias() const {
+    return kIndexed && kSpec.dq && params_.scatters[0].present();
+  }
+  OF_DEVICE bool measures_delta() const {
+    return kSpec.has(Feature::kCenterKeys) && params_.measures_delta;
+  }
+
+  // Every warp gets the same answer.
+  OF_DEVICE static bool has_huge_row(const Problem& problem, const Task& task) {
+    bool found = false;
+    for (int row = tile::lane(); row < kSpec.rows; row += 32) {
+      const GqaPacking::Row own = task.row_at<kSpec>(row);
+      const float lse =
+          QueryStats::read(problem, task.item.sequence.queries, own.token, own.head).lse;
+      found |= attention::is_huge(attention::lse_log2_of(lse));
+    }
+    return ptx::any(found);
+  }
 
   OF_DEVICE auto stats_reader() const {
     if constexpr (kByKeys) {
-      return ColumnStatsReader<kSpec.columns>(ptx::shared_memory<typename Layout::Shared>().stats);
+      return ColumnStatsReader<kSpec.columns, kIndexed>(
+          ptx::shared_memory<typename Layout::Shared>().stats);
     } else {
-      return RowStatsReader(params_, task_.item, lane_row());
+      return RowStatsReader::of<kSpec>(params_, task_, lane_row());
     }
   }
 
@@ -50,7 +79,7 @@ class Backward {
       if constexpr (kByKeys) reader.fetch(problem, task_, progress.next());
     }
     const Range seen = task_.seen_by<kSpec>(warp_row_, 16);
-    const auto reach = attention::RowReach::of<kByKeys>(task_.band, lane_row());
+    const auto reach = task_.reach_of<kSpec>(lane_row());
 
     while (progress.advance(problem, task_)) {
       if constexpr (kByKeys) {
@@ -65,19 +94,16 @@ class Backward {
       Probs p[1];
       Probs ds[1];
       if (active) {
-        const attention::GradientBlock<kByKeys> work{
-            {task_.item.batch, block.head, lane_row(), block.column, task_.band},
-            reach,
-            block.mask_state,
-            reader.huge(),
-            kSpec.dq && params_.measures_delta};
+        auto place = task_.place_of<kSpec>(problem, lane_row(), block);
+        const attention::GradientBlock<kByKeys, decltype(place)> work{
+            place, reach, block.mask_state, reader.huge(), measures_delta() || scatters_dbias()};
         const auto kept = attention::softmax_backward<kSpec.features, kWantsDs>(
             scores[0], dp[0], problem, work, reader.stats(), [](int /*i*/) {});
         if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
           kept.fill_others(scores[0], 0.0F);
         }
-        if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias)) {
-          use_ds(dp[0], work.place);
+        if constexpr (kSpec.dq) {
+          use_ds(scores[0], dp[0], place);
         }
         set_probs(p[0], scores[0]);
         set_probs(ds[0], dp[0]);
@@ -85,49 +111,90 @@ class Backward {
       if constexpr (kSpec.dv) engine.template sum<1>(dv_, p, progress, active);
       if constexpr (kWantsDs) engine.template sum<0>(dqk_, ds, progress, active);
     }
+    if constexpr (kSpec.dq) {
+      if (renormalises(params_)) return write_row_factors(reader.stats());
+    }
     epilogue();
   }
 
-  OF_DEVICE void use_ds(const float (&ds)[kScores], const attention::ScorePlace<false>& place) {
+  template <typename Place>
+  OF_DEVICE void use_ds(const float (&p)[kScores], const float (&ds)[kScores], const Place& place) {
     const Tensor& dbias = params_.problem.grad.dbias;
-    if (params_.measures_delta) {
+    if (measures_delta() || renormalises(params_)) {
       OF_UNROLL
-      for (int i = 0; i < kScores; ++i) measured_[tile::half_of(i)] += ds[i];
+      for (int i = 0; i < kScores; ++i)
+        measured_[tile::half_of(i)] += renormalises(params_) ? p[i] : ds[i];
+    } else if constexpr (kIndexed) {
+      if (scatters_dbias()) scatter_dbias(ds, place);
     } else if (kSpec.has(Feature::kDbias) && dbias.present() && task_.slice == 0) {
       attention::write_bias_gradient(ds, dbias, params_.dbias_is_shared, place);
+    }
+  }
+
+  OF_DEVICE void scatter_dbias(const float (&ds)[kScores],
+                               const attention::IndexedPlace<false>& place) const {
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const GqaPacking::Row row = task_.row_at<kSpec>(lane_row() + 8 * half);
+      if (!row.exists) continue;
+      common::ScatterRow(params_.scatters[0], place.batch, row.token, row.head).add([&](auto add) {
+        OF_UNROLL
+        for (int n = 0; n < kScores / 2; ++n) {
+          const int i = tile::index_of(half, n);
+          if (place.counts(i)) add(place.key(i), ds[i]);
+        }
+      });
+    }
+  }
+
+  template <int kSize>
+  OF_DEVICE void write(int which, const Tensor& result, int32_t columns, const float (&sums)[kSize],
+                       float factor) const {
+    if constexpr (kIndexed && kByKeys) {
+      scatter_rows<kSpec, Products>(params_.scatters[which], columns, task_, lane_row(), sums,
+                                    factor);
+    } else {
+      store_rows<kSpec, Products>(result, columns, task_, lane_row(), sums, {factor, factor});
     }
   }
 
   OF_DEVICE void epilogue() const {
     const Problem& problem = params_.problem;
     const Gradients& grad = problem.grad;
-    if (kSpec.has(Feature::kCenterKeys) && params_.measures_delta) return write_delta();
-    if constexpr (kSpec.dv) {
-      const float factor = problem.dropout.keep_scale;
-      store_rows<kSpec, Products>(grad.dv, problem.value_dim, task_, warp_row_ + tile::lane_row(),
-                                  dv_[0], {factor, factor});
-    }
-    if constexpr (kWantsDs) {
-      store_rows<kSpec, Products>(kSpec.dq ? grad.dq : grad.dk, problem.head_dim, task_,
-                                  warp_row_ + tile::lane_row(), dqk_[0],
-                                  {problem.scale, problem.scale});
+    if (measures_delta()) return write_delta();
+    if (scatters_dbias()) return;
+    if constexpr (kSpec.dv)
+      write(1, grad.dv, problem.value_dim, dv_[0], problem.dropout.keep_scale);
+    if constexpr (kWantsDs)
+      write(0, kSpec.dq ? grad.dq : grad.dk, problem.head_dim, dqk_[0], problem.scale);
+  }
+
+  // Calls `visit(half, token, head, sum)` in one lane for each of the rows that exist.
+  template <typename Visit>
+  OF_DEVICE void for_each_measured(Visit visit) const {
+    OF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float sum = tile::quad_sum(measured_[half]);
+      const GqaPacking::Row row = task_.row_at<kSpec>(lane_row() + 8 * half);
+      if (tile::lane_column() != 0 || !row.exists) continue;
+      visit(half, task_.item.sequence.queries.start + row.token, row.head, sum);
     }
   }
 
   OF_DEVICE void write_delta() const {
     const Gradients& grad = params_.problem.grad;
-    const SequenceSpan& span = task_.item.sequence.queries;
-    OF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      float delta = tile::quad_sum(measured_[half]);
-      const int32_t row = lane_row() + 8 * half;
-      if (tile::lane_column() != 0 || row >= span.length) continue;
-      const int32_t token = span.start + row;
-      if (grad.dlse.present()) {
-        delta -= *grad.dlse.at<const float>(span.entry, token, task_.item.head);
-      }
-      *grad.delta.at<float>(span.entry, token, task_.item.head) = delta;
-    }
+    const int32_t entry = task_.item.sequence.queries.entry;
+    for_each_measured([&](int /*half*/, int32_t token, int32_t head, float delta) {
+      if (grad.dlse.present()) delta -= *grad.dlse.at<const float>(entry, token, head);
+      *grad.delta.at<float>(entry, token, head) = delta;
+    });
+  }
+
+  OF_DEVICE void write_row_factors(const attention::RowStats& stats) const {
+    for_each_measured([&](int half, int32_t token, int32_t head, float sum) {
+      *params_.row_factors.at<float>(task_.item.sequence.queries.entry, token, head) =
+          attention::row_factor(params_.problem, head, stats.lses[half], sum);
+    });
   }
 
   const Params& params_;
@@ -135,7 +202,7 @@ class Backward {
   int warp_row_;
   float dqk_[1][kWantsDs ? Layout::kQkSlice / 2 : 1] = {};
   float dv_[1][kSpec.dv ? Layout::kVdoSlice / 2 : 1] = {};
-  float measured_[2] = {};  // see Params::measures_delta
+  float measured_[2] = {};  // of dS, or of P
 };
 
 }  // namespace oneflash::blockwise

@@ -1,6 +1,9 @@
 // An engine feeds operands through shared memory and multiplies them with a back end's `Products`.
 // For each block, every thread calls `score` and then `sum` for V or dO and for
 // Q or K, as far as the kernel has those results. A warp that is not `active` only helps to load.
+//
+// `score` gives S and then qv's scores, dP, or in forward mode the tangent of S. There `sum` takes
+// two results and two weights: O += P V, and O' += P' V + P V'.
 #pragma once
 
 #include <type_traits>
@@ -21,6 +24,8 @@ class ResidentEngine {
 
   OF_DEVICE void start(const Block& block) {
     loader_.template load_rows<typename L::RowsQk>(at(0), 0);
+    if (L::kTangents)
+      loader_.template load_rows<typename L::RowsQk>(at(L::RowsQk::kBytes), kTangent);
     if (!L::kForward) loader_.template load_rows<typename L::RowsVdo>(at(L::kRowsVdoAt), 1);
     load<L::kForward ? 0 : 1>(block);
     if constexpr (kStartsWithValues) load<1>(block);
@@ -34,6 +39,7 @@ class ResidentEngine {
     if (!has_values_) load<L::kForward ? 1 : 0>(progress.current());
     has_values_ = false;
     if constexpr (!L::kForward) {
+      static_assert(!Products::kNeedsAllWarps);
       if (active) {
         Products::template add_scores<typename L::RowsVdo, typename L::ColumnsVdo>(
             second, at(L::kRowsVdoAt), warp_row_, at(L::kColumnsVdoAt));
@@ -41,19 +47,42 @@ class ResidentEngine {
       settle();
       if (!kSpec.dv && progress.has_next()) load<1>(progress.next());
     }
-    if (active) {
+    if (!active) return;
+    const auto add = [&](Scores& scores, int row_copy, int column_copy) {
       Products::template add_scores<typename L::RowsQk, typename L::ColumnsQk>(
-          first, at(0), warp_row_, at(L::kColumnsQkAt));
+          scores, at(row_copy * L::RowsQk::kBytes), warp_row_,
+          at(L::kColumnsQkAt + column_copy * L::ColumnsQk::kBytes));
+    };
+    if constexpr (L::kTangents) {
+      Products::begin(first, second);
+      add(first, 0, 0);
+      add(second, 1, 0);
+      add(second, 0, 1);
+      Products::finish(first, second);
+    } else {
+      Products::begin(first);
+      add(first, 0, 0);
+      Products::finish(first);
     }
   }
 
   template <int kWhich, typename Sums, typename Probs>
-  OF_DEVICE void sum(Sums& sums, const Probs& probs, const Progress<kSpec>& progress, bool active) {
+  OF_DEVICE void sum(Sums& sums, Probs& probs, const Progress<kSpec>& progress, bool active) {
     if (L::kForward || (kWhich == 0 && kSpec.dv)) {
       settle();
       if (progress.has_next()) load<1 - kWhich>(progress.next());
     }
-    if (active) Products::template add_sum<Columns<kWhich>>(sums, 0, probs, columns_at(kWhich));
+    if (!active) return;
+    using Values = Columns<kWhich>;
+    Products::begin(sums, probs);
+    if constexpr (L::kTangents) {
+      Products::template add_sum<Values>(sums[0], 0, probs[0], columns_at(kWhich));
+      Products::template add_sum<Values>(sums[1], 0, probs[1], columns_at(kWhich));
+      Products::template add_sum<Values>(sums[1], 0, probs[0], columns_at(kWhich) + Values::kBytes);
+    } else {
+      Products::template add_sum<Values>(sums, 0, probs, columns_at(kWhich));
+    }
+    Products::finish(sums, probs);
   }
 
  private:
@@ -74,6 +103,7 @@ class ResidentEngine {
   // Completes the loads, and frees the buffer that was last in use.
   OF_DEVICE static void settle() {
     ptx::copy_wait<0>();
+    Products::publish();
     ptx::sync_block();
   }
 
@@ -81,6 +111,10 @@ class ResidentEngine {
   OF_DEVICE void load(const Block& block) const {
     loader_.template load_columns<Columns<kWhich>>(columns_at(kWhich), kWhich, block,
                                                    kWhich * slice_ * kSpec.slice);
+    if constexpr (L::kTangents) {
+      loader_.template load_columns<Columns<kWhich>>(columns_at(kWhich) + Columns<kWhich>::kBytes,
+                                                     kWhich + kTangent, block);
+    }
     ptx::copy_commit();
   }
 
@@ -104,8 +138,11 @@ class PanelEngine {
         slice_(task.slice),
         warp_row_(warp_row),
         qk_steps_(panels_of(params.operands[kQuerySide][0])),
-        score_steps_(qk_steps_ +
-                     (kSpec.dv && !kSpec.dk ? 0 : panels_of(params.operands[kQuerySide][1]))) {}
+        score_steps_(L::kTangents ? 3 * qk_steps_
+                                  : qk_steps_ + (kSpec.dv && !kSpec.dk
+                                                     ? 0
+                                                     : panels_of(params.operands[kQuerySide][1]))) {
+  }
 
   OF_DEVICE void start(const Block& block) { load(block); }
 
@@ -130,10 +167,17 @@ class PanelEngine {
   OF_DEVICE void sum(Sums& sums, const Probs& probs, const Progress<kSpec>& progress, bool active) {
     using Pair = tile::SwizzledTile<Panel::kRows, 2 * tile::kPanelWidth>;
     OF_UNROLL
-    for (int step = 0; step < kSumSteps; ++step) {
+    for (int step = 0; step < (L::kTangents ? 2 : 1) * kSumSteps; ++step) {
       const unsigned char* columns = take_step(progress);
-      if (active) {
-        Products::template add_sum<Pair>(sums, 2 * step * kPanelColumns, probs, columns);
+      if (!active) continue;
+      const int first = 2 * (step % kSumSteps) * kPanelColumns;
+      if constexpr (!L::kTangents) {
+        Products::template add_sum<Pair>(sums, first, probs, columns);
+      } else if (step < kSumSteps) {
+        Products::template add_sum<Pair>(sums[0], first, probs[0], columns);
+        Products::template add_sum<Pair>(sums[1], first, probs[1], columns);
+      } else {
+        Products::template add_sum<Pair>(sums[1], first, probs[0], columns);
       }
     }
   }
@@ -143,7 +187,9 @@ class PanelEngine {
   using Panel = typename L::Panel;
   static constexpr int kPanelColumns = tile::kPanelWidth / L::kElementBytes;
   static constexpr int kSumSteps = kSpec.slice / (2 * kPanelColumns);
-  static constexpr int kVdoSumSteps = L::kForward || kSpec.dv ? kSumSteps : 0;
+  static constexpr int kVdoSumSteps = L::kTangents              ? 2 * kSumSteps
+                                      : L::kForward || kSpec.dv ? kSumSteps
+                                                                : 0;
   static constexpr int kQkSumSteps = kSpec.dq || kSpec.dk ? kSumSteps : 0;
 
   OF_DEVICE static int panels_of(const Operand& operand) {
@@ -167,23 +213,45 @@ class PanelEngine {
     return loaded;
   }
 
+  // The operands of the step that is to load, and its first column.
+  struct Step {
+    int rows;
+    int columns;
+    int column;
+  };
+
+  OF_DEVICE Step step_of_scores() const {
+    if constexpr (L::kTangents) {  // Q K^T, Q' K^T and Q K'^T
+      const int product = step_ / qk_steps_;
+      return {product % 2 * kTangent, product / 2 * kTangent, step_ % qk_steps_ * kPanelColumns};
+    }
+    const int which = step_ >= qk_steps_ ? 1 : 0;
+    return {which, which, (step_ - which * qk_steps_) * kPanelColumns};
+  }
+
+  OF_DEVICE Step step_of_sums() const {
+    const int step = step_ - score_steps_;
+    const int skipped = L::kTangents ? kSumSteps : kVdoSumSteps;
+    const bool is_first = step < skipped;
+    return {0,
+            is_first       ? 1
+            : L::kTangents ? 1 + kTangent
+                           : 0,
+            slice_ * kSpec.slice + (step - (is_first ? 0 : skipped)) * 2 * kPanelColumns};
+  }
+
   OF_DEVICE void load(const Block& block) const {
-    const int sum_step = step_ - score_steps_;
-    const bool scoring = sum_step < 0;
-    const int which = (scoring ? step_ >= qk_steps_ : sum_step < kVdoSumSteps) ? 1 : 0;
-    int column = (step_ - which * qk_steps_) * kPanelColumns;
+    const bool scoring = step_ < score_steps_;
+    const Step step = scoring ? step_of_scores() : step_of_sums();
     unsigned char* target = stage();
-    if (scoring) {
-      OF_NO_UNROLL
-      for (int panel = 0; panel < L::kRowPanels; ++panel, target += Panel::kBytes) {
-        loader_.template load_rows<Panel>(target, which, panel * Panel::kRows, column);
-      }
-    } else {
-      column = slice_ * kSpec.slice + (sum_step - (1 - which) * kVdoSumSteps) * 2 * kPanelColumns;
+    OF_NO_UNROLL
+    for (int panel = 0; scoring && panel < L::kRowPanels; ++panel, target += Panel::kBytes) {
+      loader_.template load_rows<Panel>(target, step.rows, panel * Panel::kRows, step.column);
     }
     OF_NO_UNROLL
     for (int panel = 0; panel < (scoring ? 1 : 2); ++panel, target += Panel::kBytes) {
-      loader_.template load_columns<Panel>(target, which, block, column + panel * kPanelColumns);
+      loader_.template load_columns<Panel>(target, step.columns, block,
+                                           step.column + panel * kPanelColumns);
     }
     ptx::copy_commit();
   }

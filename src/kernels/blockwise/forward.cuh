@@ -1,10 +1,9 @@
 // The forward pass, on any engine. A warp owns whole rows, in one or two fragments of 16.
 #pragma once
 
-#include "kernels/attention/partial_row.cuh"
 #include "kernels/blockwise/engine.cuh"
 #include "kernels/blockwise/results.cuh"
-#include "kernels/blockwise/scales.cuh"
+#include "kernels/blockwise/softmax_step.cuh"
 
 namespace oneflash::blockwise {
 
@@ -45,21 +44,17 @@ class Forward {
     const Range seen = task_.seen_by<kSpec>(warp_row_, kWarpRows);
     const Range clear = task_.band.seen_by_all<false>(task_.tokens_of<kSpec>(warp_row_, kWarpRows));
     for (Softmax& softmax : softmax_) softmax.reset();
-    if (kSpec.has(Feature::kDropout) && problem_.dropout.active()) {
-      dropout_ = DropoutStream::of(problem_.dropout, task_.item.batch, task_.item.head);
-    }
+    dropout_ = dropout_stream<kSpec>(problem_, task_);
 
     while (progress.advance(problem_, task_)) {
       const Block& block = progress.current();
-      const bool active = progress.touches(seen);
+      const bool active = Products::kNeedsAllWarps || progress.touches(seen);
       float scores[kFragments][kScores] = {};
       float qv_scores[kFragments][kScores] = {};
       engine.score(scores, qv_scores, progress, active);
       Probs probs[kFragments];
       if (active) {
-        const bool masked =
-            block.column < clear.begin || block.column + kSpec.columns > clear.end ||
-            (kSpec.has(Feature::kBlockMask) && block.mask_state != TileMask::kVisible);
+        const bool masked = needs_mask<kSpec>(block, clear);
         OF_UNROLL
         for (int fragment = 0; fragment < kFragments; ++fragment) {
           if (has_qv) add_qv<kSpec>(scores[fragment], qv_scores[fragment], problem_, task_);
@@ -82,59 +77,33 @@ class Forward {
 
   OF_DEVICE void softmax_step(int fragment, const Block& block, bool masked, float scale,
                               float (&scores)[kScores], Probs& probs) {
-    const GqaPacking::Row first = task_.row_at<kSpec>(lane_row(fragment));
-    const GqaPacking::Row second = task_.row_at<kSpec>(lane_row(fragment) + 8);
-    const attention::ScorePlace<false> place{task_.item.batch,
-                                             first.head,
-                                             first.token,
-                                             block.column,
-                                             task_.band,
-                                             second.token - first.token,
-                                             second.head - first.head};
+    const auto place = task_.place_of<kSpec>(problem_, lane_row(fragment), block);
     scale = attention::apply_score_mods<kSpec.features>(scores, problem_, scale, place);
     if (masked) {
       attention::hide_unseen<kSpec.has(Feature::kBlockMask)>(
-          scores, attention::RowReach::of<false>(place.band, place.row, place.row_step),
-          problem_.tile_mask, block.mask_state, place);
+          scores, task_.reach_of<kSpec>(lane_row(fragment)), problem_.tile_mask, block.mask_state,
+          place);
     }
     softmax_[fragment].step(
         scores, scale,
         [&](const float(&factor)[2]) { tile::scale_rows(output_[fragment], factor); },
         [&](int i, float first, float second) { probs.set_pair(i, first, second); });
     if (kSpec.has(Feature::kDropout) && problem_.dropout.active()) {
-      attention::for_each_dropout<kScores>(dropout_, problem_.dropout.threshold, place,
-                                           [&](int i, bool kept) {
-                                             if (!kept) probs.clear(i);
-                                           });
+      for_each_dropped<kScores>(problem_.dropout, dropout_, place, [&](int i) { probs.clear(i); });
     }
   }
 
   OF_DEVICE void store_partial(const SplitKv& split_kv, int fragment) const {
-    OF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_row(fragment) + 8 * half;
-      const bool exists = task_.row_at<kSpec>(row).exists;
-      float* target = attention::partial_row<kSpec>(split_kv, task_.split.partial(), row);
-      tile::store_row_unrounded(target, exists, kSpec.value_dim, output_[fragment], half, 1.0F);
-      attention::store_partial_stats<kSpec>(target, exists, softmax_[fragment], half);
-    }
+    for_each_partial_row<kSpec>(
+        split_kv, task_, lane_row(fragment), [&](float* target, bool exists, int half) {
+          tile::store_row_unrounded(target, exists, kSpec.value_dim, output_[fragment], half, 1.0F);
+          attention::store_partial_stats<kSpec>(target, exists, softmax_[fragment], half);
+        });
   }
 
   OF_DEVICE void epilogue(int fragment) const {
-    const SequenceSpan& span = task_.item.sequence.queries;
-    const Softmax& softmax = softmax_[fragment];
-    const bool writes_lse = problem_.lse.present() && task_.slice == 0 && tile::lane_column() == 0;
     float factor[2];
-    OF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const GqaPacking::Row row = task_.row_at<kSpec>(lane_row(fragment) + 8 * half);
-      const attention::RowResult result = attention::finish_row(
-          problem_, row.head, softmax.running_max(half), softmax.row_sum(half));
-      factor[half] = result.factor * descale<kSpec>(problem_.v_descale, problem_, task_);
-      if (writes_lse && row.exists) {
-        *problem_.lse.at<float>(span.entry, span.start + row.token, row.head) = result.lse;
-      }
-    }
+    finish_rows<kSpec>(problem_, task_, lane_row(fragment), softmax_[fragment], factor);
     store_rows<kSpec, Products>(problem_.out, problem_.value_dim, task_, lane_row(fragment),
                                 output_[fragment], factor);
   }

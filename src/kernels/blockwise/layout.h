@@ -8,11 +8,15 @@
 //   dq        queries   Q, dO            K, V
 //   dk, dv    keys      K, V             Q, dO
 //
+// In forward mode, operands 2 and 3 are the tangents of 0 and 1. With indices, a tile has one
+// query, whose heads take the place of the queries; see core/key_list.h.
+//
 // Results wider than a kernel's registers are cut into slices, each with a thread block of its own
 // that computes the scores again.
 #pragma once
 
 #include "core/schedule.h"
+#include "kernels/common/scatter.h"
 #include "kernels/spec.h"
 #include "kernels/tile/swizzle.h"
 
@@ -33,20 +37,28 @@ struct Operand {
 
 inline constexpr int kQuerySide = 0;
 inline constexpr int kKeySide = 1;
+inline constexpr int kTail = 2;     // see wgmma/layout.h
+inline constexpr int kTangent = 2;  // from an operand's number to its tangent's
 
 struct Params {
   Problem problem;
   Schedule schedule;
-  Operand operands[2][2];  // by side, then qk and vdo
+  Operand operands[2][4];  // by side, then by number
   uint32_t first_item;     // of this launch
   int32_t slices;
   Divisor heads;  // these three spare a short, dense kernel its divisions
   Divisor tiles;  // of a sequence
   Divisor group;
-  bool measures_delta;   // the dq kernel sums P * dP into delta
-  bool dbias_is_shared;  // several scores add into each element of dbias
-  Tensor row_factors;    // what simt/renormalise.cuh writes
-  float* dq_sums;        // the fused kernel's; null if another kernel produces dq
+  bool measures_delta;      // the dq kernel sums P * dP into delta
+  bool dbias_is_shared;     // several scores add into each element of dbias
+  bool values_are_in_keys;  // see wgmma/layout.h
+  Tensor row_factors;       // what simt/renormalise.cuh writes
+  float* dq_sums;           // the fused kernel's; null if another kernel produces dq
+
+  // With indices. The dq kernel fills `row_factors`, if it is given, in place of dq; or with a
+  // first scatter it makes dbias alone. Those of the other kernels are for dk and dv.
+  common::Scatter scatters[2];
+  int32_t list_tiles;  // for a query and key head
 };
 
 // Each query's lse and delta, where queries are columns: for this block and for the next.
@@ -78,6 +90,8 @@ struct Shape : DefaultLayout {
   static constexpr int kBlocksPerMultiprocessor = kSpec.blocks;
   static constexpr int kElementBytes = bytes_of(kSpec.dtype);
   static constexpr int kStatsColumns = kByKeys ? kSpec.columns : 0;
+  static constexpr bool kIndexed = kSpec.has(Feature::kIndices);
+  static constexpr bool kTangents = kSpec.has(Feature::kTangents);
 
   // The columns that a thread block holds of dq or dk, and of out or dv.
   static constexpr int kQkSlice = kSpec.slice != 0 ? kSpec.slice : kSpec.head_dim;
@@ -97,10 +111,11 @@ struct ResidentLayout : Shape<kSpec> {
   using ColumnsVdo = typename S::template Tile<kSpec.columns, S::kVdoSlice>;
   static_assert(S::kForward || kSpec.slice == 0);
 
-  static constexpr int kRowsVdoAt = RowsQk::kBytes;
+  static constexpr int kCopies = S::kTangents ? 2 : 1;  // a tangent follows its operand
+  static constexpr int kRowsVdoAt = kCopies * RowsQk::kBytes;
   static constexpr int kColumnsQkAt = kRowsVdoAt + (S::kForward ? 0 : RowsVdo::kBytes);
-  static constexpr int kColumnsVdoAt = kColumnsQkAt + ColumnsQk::kBytes;
-  using Shared = SharedTiles<kColumnsVdoAt + ColumnsVdo::kBytes, S::kStatsColumns>;
+  static constexpr int kColumnsVdoAt = kColumnsQkAt + kCopies * ColumnsQk::kBytes;
+  using Shared = SharedTiles<kColumnsVdoAt + kCopies * ColumnsVdo::kBytes, S::kStatsColumns>;
 };
 
 // Nothing stays: every operand passes through two stages in panels, so heads may have any size.

@@ -7,43 +7,84 @@
 
 namespace oneflash::blockwise {
 
-template <KernelSpec kSpec>
+// The rows of a tile lie at even steps, or are looked up: keys in pages, keys in a list, or the
+// heads of a query that has a list. `kThreads` adjacent threads share the work.
+template <KernelSpec kSpec, int kThreads = Shape<kSpec>::kThreads>
 class Loader {
+  // Eight threads take a row of a panel.
+  static constexpr int kPassRows = kThreads / 8;
+
  public:
   using S = Shape<kSpec>;
 
+  // Where a warp's rows of a tile start. Lane l has number l % 4 of pass l / 4, of each 8 passes.
+  template <int kRows>
+  struct LookedUp {
+    int64_t offset[ceil_div(kRows, 8 * kPassRows)];
+  };
+
   OF_DEVICE Loader(const Params& params, const Task& task) : params_(params), task_(task) {}
 
-  // `which` is 0 for Q or K, and 1 for V or dO. `row` counts from the task's first.
+  // `which` is an operand's number. `row` counts from the task's first.
   template <typename Tile>
   OF_DEVICE void load_rows(unsigned char* target, int which, int row = 0, int column = 0) const {
-    const SequenceSpan& span = task_.item.rows(S::kByKeys);
-    load<Tile, false, kSpec.split_kv>(target, params_.operands[S::kRowSide][which], span,
-                                      task_.item.head, task_.item.row + row, column);
+    const Operand& operand = params_.operands[S::kRowSide][which];
+    if constexpr (S::kIndexed) {
+      const int32_t first = S::kByKeys ? task_.first_position + row : row;
+      load<Tile>(target, operand, look_up<Tile::kRows, S::kByKeys>(operand.tensor, first), column);
+    } else {
+      load<Tile, kSpec.split_kv>(target, operand, task_.item.rows(S::kByKeys), task_.item.head,
+                                 task_.item.row + row, column);
+    }
   }
 
   template <typename Tile>
   OF_DEVICE void load_columns(unsigned char* target, int which, const Block& block,
                               int column = 0) const {
-    const int32_t head = S::kByKeys ? block.head : params_.group.quotient(task_.item.head);
-    load<Tile, kSpec.has(Feature::kPaged)>(target, params_.operands[S::kColumnSide][which],
-                                           task_.item.rows(!S::kByKeys), head, block.column,
-                                           column);
+    load_columns<Tile>(target, which, block, find_columns<Tile::kRows>(which, block), column);
+  }
+
+  // Its two halves, between which a producer can wait for the target.
+  template <int kRows>
+  OF_DEVICE LookedUp<kRows> find_columns(int which, const Block& block) const {
+    if (!looks_up_columns()) return {};
+    return look_up<kRows, !S::kByKeys>(params_.operands[S::kColumnSide][which].tensor,
+                                       block.column);
+  }
+  template <typename Tile>
+  OF_DEVICE void load_columns(unsigned char* target, int which, const Block& block,
+                              const LookedUp<Tile::kRows>& found, int column) const {
+    const Operand& operand = params_.operands[S::kColumnSide][which];
+    if (looks_up_columns()) return load<Tile>(target, operand, found, column);
+    load<Tile, false>(target, operand, task_.item.rows(!S::kByKeys),
+                      S::kByKeys ? block.head : kv_head(), block.column, column);
   }
 
  private:
-  // Eight threads take a row of a panel.
-  static constexpr int kPassRows = S::kThreads / 8;
   static constexpr int kPieceColumns = 16 / S::kElementBytes;
   static constexpr int kPanelColumns = 8 * kPieceColumns;
   static constexpr bool kGathers = kSpec.has(Feature::kAnyLayout);
   static constexpr bool kWidens = kGathers || kSpec.has(Feature::kFp8);
+  // In the place of an offset.
+  static constexpr int64_t kNoRow = INT64_MIN;
+  static constexpr int64_t kNoPage = INT64_MIN + 1;
+
+  OF_DEVICE static int thread() {
+    // Forward mode has no registers in which to keep the addresses of four operands.
+    if (S::kTangents) return ptx::thread_index() / 32 * 32 + ptx::fresh_lane();
+    return kThreads == S::kThreads ? ptx::thread_index() : ptx::thread_index() % kThreads;
+  }
+  OF_DEVICE int32_t kv_head() const {
+    return S::kByKeys ? task_.item.head : params_.group.quotient(task_.item.head);
+  }
+  OF_DEVICE bool looks_up_columns() const {
+    return S::kIndexed || (kSpec.has(Feature::kPaged) && params_.problem.cache.paged());
+  }
 
   // From a thread's place in pass 0. Four rows on, the swizzle has moved it by 64 bytes either way.
   OF_DEVICE static int pass_offset(int pass) {
     const int rows = pass * kPassRows;
-    const int thread = ptx::thread_index();
-    const int moved = rows % 8 == 0 ? 0 : ((thread ^ thread / 8) & 4) == 0 ? 64 : -64;
+    const int moved = rows % 8 == 0 ? 0 : ((thread() ^ thread() / 8) & 4) == 0 ? 64 : -64;
     return rows * tile::kPanelWidth + moved;
   }
 
@@ -55,52 +96,97 @@ class Loader {
   };
 
   // Pages that the tile does not see are not looked up.
-  OF_DEVICE Row paged_row(const Tensor& tensor, int32_t head, int32_t key, int column) const {
-    if (!task_.seen.contains(key)) return {0, false, false};
+  OF_DEVICE int64_t key_offset(const Tensor& tensor, int32_t position) const {
+    const int32_t key = S::kIndexed ? task_.list.key_at(position) : position;
+    if (S::kIndexed ? key == KeyList::kSkipped : !task_.seen.contains(key)) return kNoRow;
     const KeySlot slot = locate_key(params_.problem, task_.item.sequence.keys, key);
-    return {tensor.offset(slot.entry, slot.row, head, column), slot.valid, !slot.valid};
+    return slot.valid ? tensor.offset(slot.entry, slot.row, kv_head()) : kNoPage;
   }
 
-  template <typename Tile, bool kMayBePaged, bool kPacked = false>
+  OF_DEVICE int64_t head_offset(const Tensor& tensor, int32_t number) const {
+    const SequenceSpan& span = task_.item.sequence.queries;
+    if (number >= task_.heads.size()) return kNoRow;
+    return tensor.offset(span.entry, span.start + task_.item.row, task_.heads.begin + number);
+  }
+
+  template <int kRows, bool kOfKeys>
+  OF_DEVICE LookedUp<kRows> look_up(const Tensor& tensor, int32_t first) const {
+    LookedUp<kRows> found;
+    int row = tile::lane() / 4 * kPassRows + thread() / 32 * 4 + tile::lane() % 4;
+    OF_UNROLL
+    for (int64_t& offset : found.offset) {
+      offset = row >= kRows ? kNoRow
+               : kOfKeys    ? key_offset(tensor, first + row)
+                            : head_offset(tensor, first + row);
+      row += 8 * kPassRows;
+    }
+    return found;
+  }
+
+  template <typename Tile>
+  OF_DEVICE static void load(unsigned char* target, const Operand& operand,
+                             const LookedUp<Tile::kRows>& found, int first_column) {
+    constexpr int kPasses = Tile::kRows / kPassRows;
+    static_assert(kPasses * kPassRows == Tile::kRows && kPasses <= 16);
+    const int column = first_column + thread() % 8 * kPieceColumns;
+    const int room = operand.columns - column;
+    target += Tile::offset(thread() / 8, thread() % 8 * 16);
+    const auto row_of = [&](int pass) {
+      const int64_t own = pass < 8 ? found.offset[0] : found.offset[(kPasses - 1) / 8];
+      const int64_t offset = ptx::shuffle(own, pass % 8 * 4 + tile::lane() / 8);
+      const bool exists = offset > kNoPage;
+      return Row{(exists ? offset : 0) + column * (kGathers ? operand.tensor.column_stride : 1),
+                 exists, offset == kNoPage};
+    };
+    const bool spoiled =
+        kSpec.has(Feature::kPaged) &&
+        ptx::any(found.offset[0] == kNoPage || found.offset[(kPasses - 1) / 8] == kNoPage);
+    if (!spoiled && (!kWidens || operand.route == Route::kCopy)) {
+      OF_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass)
+        copy<Tile>(target, pass, operand.tensor, row_of(pass), room);
+    } else {
+      OF_NO_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const Row source = row_of(pass);
+        if (operand.route == Route::kCopy && !source.spoiled) {
+          copy<Tile>(target, pass, operand.tensor, source, room);
+        } else {
+          convert<Tile>(target, pass, operand, source, room);
+        }
+      }
+    }
+  }
+
+  template <typename Tile, bool kPacked>
   OF_DEVICE void load(unsigned char* target, const Operand& operand, const SequenceSpan& span,
                       int32_t head, int32_t first_row, int first_column) const {
     static_assert(Tile::kRows % kPassRows == 0);
     constexpr int kPasses = Tile::kRows / kPassRows;
     const Tensor& tensor = operand.tensor;
-    const int thread = ptx::thread_index();
-    const int32_t row = first_row + thread / 8;
-    const int column = first_column + thread % 8 * kPieceColumns;
+    const int32_t row = first_row + thread() / 8;
+    const int column = first_column + thread() % 8 * kPieceColumns;
     const int room = operand.columns - column;
-    target += Tile::offset(thread / 8, thread % 8 * 16);
+    target += Tile::offset(thread() / 8, thread() % 8 * 16);
     const int64_t offset = tensor.offset(span.entry, span.start + row, head) +
                            column * (kGathers ? tensor.column_stride : 1);
-    const auto plain_row = [&](int pass) {
+    const auto row_of = [&](int pass) {
       if constexpr (kPacked) {
-        const GqaPacking::Row place = task_.row_at<kSpec>(thread / 8 + pass * kPassRows);
+        const GqaPacking::Row place = task_.row_at<kSpec>(thread() / 8 + pass * kPassRows);
         return Row{tensor.offset(span.entry, span.start + place.token, place.head) + column,
                    place.exists};
       }
       return Row{offset + pass * kPassRows * tensor.row_stride,
                  pass * kPassRows < span.length - row};
     };
-    const bool paged = kMayBePaged && params_.problem.cache.paged();
-
-    if (!paged && (!kWidens || operand.route == Route::kCopy)) {
+    if (!kWidens || operand.route == Route::kCopy) {
       OF_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        copy<Tile>(target, pass, tensor, plain_row(pass), room);
-      }
-    } else if constexpr (kMayBePaged || kWidens) {
+      for (int pass = 0; pass < kPasses; ++pass)
+        copy<Tile>(target, pass, tensor, row_of(pass), room);
+    } else {
       OF_NO_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const Row source =
-            paged ? paged_row(tensor, head, row + pass * kPassRows, column) : plain_row(pass);
-        if (operand.route == Route::kCopy && !source.spoiled) {
-          copy<Tile>(target, pass, tensor, source, room);
-        } else {
-          convert<Tile>(target, pass, operand, source, room);
-        }
-      }
+      for (int pass = 0; pass < kPasses; ++pass)
+        convert<Tile>(target, pass, operand, row_of(pass), room);
     }
   }
 

@@ -16,7 +16,7 @@ struct MaxScores {
     Task task;
     if (!task.claim<kSpec>(params)) return;
     const int warp_row = 16 * warp_index();
-    const int32_t row = task.item.row + warp_row + tile::lane_row();
+    const int32_t row = warp_row + tile::lane_row();
     float tops[2] = {-kInfinity, -kInfinity};
     walk(params, task, warp_row, row, tops);
     const SequenceSpan& span = task.item.sequence.queries;
@@ -24,8 +24,9 @@ struct MaxScores {
     for (int half = 0; half < 2; ++half) {
       float top = max_or_nan(tops[half], ptx::shuffle_xor(tops[half], 1));
       top = max_or_nan(top, ptx::shuffle_xor(top, 2));
-      if (tile::lane_column() != 0 || row + 8 * half >= span.length) continue;
-      *params.problem.lse.at<float>(span.entry, span.start + row + 8 * half, task.item.head) = top;
+      const GqaPacking::Row own = task.row_at<kSpec>(row + 8 * half);
+      if (tile::lane_column() != 0 || !own.exists) continue;
+      *params.problem.lse.at<float>(span.entry, span.start + own.token, own.head) = top;
     }
   }
 
@@ -42,7 +43,7 @@ struct MaxScores {
     const bool has_qv = problem.qv.present();
     const float scale = score_scale<kSpec>(problem, task, has_qv);
     const Range seen = task.seen_by<kSpec>(warp_row, 16);
-    const auto reach = attention::RowReach::of<false>(task.band, row);
+    const auto reach = task.reach_of<kSpec>(row);
     while (progress.advance(problem, task)) {
       const Block& block = progress.current();
       const bool active = progress.touches(seen);
@@ -51,8 +52,7 @@ struct MaxScores {
       engine.score(scores, qv_scores, progress, active);
       if (!active) continue;
       if (has_qv) add_qv<kSpec>(scores[0], qv_scores[0], problem, task);
-      const attention::ScorePlace<false> place{task.item.batch, task.item.head, row, block.column,
-                                               task.band};
+      const auto place = task.place_of<kSpec>(problem, row, block);
       const float due = attention::apply_score_mods<kSpec.features>(
           scores[0], problem, scale, place, attention::BiasInPlace{}, [](int, float) {});
       attention::scale_scores(scores[0], due / kLog2E);

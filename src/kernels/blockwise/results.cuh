@@ -1,9 +1,23 @@
 // P or dS on its way into a GEMM, and the epilogue.
 #pragma once
 
-#include "kernels/blockwise/task.cuh"
+#include "kernels/attention/partial_row.cuh"
+#include "kernels/blockwise/scales.cuh"
+#include "kernels/common/scatter.cuh"
 
 namespace oneflash::blockwise {
+
+// What a back end's `Products` have unless they say otherwise: each warp multiplies by itself, and
+// a product is complete when its function returns.
+struct SynchronousProducts {
+  static constexpr bool kNeedsAllWarps = false;
+
+  // After a thread's loads have arrived, before the barrier.
+  OF_DEVICE static void publish() {}
+  // Round a series of products, with the registers that they use.
+  OF_DEVICE static void begin(auto&... /*registers*/) {}
+  OF_DEVICE static void finish(auto&... /*registers*/) {}
+};
 
 // A fragment that stays float32.
 template <int kSize>
@@ -15,6 +29,7 @@ struct FloatProbs {
     value[i + 1] = second;
   }
   OF_DEVICE void clear(int i) { value[i] = 0.0F; }
+  OF_DEVICE float rounded(int i) const { return value[i]; }
 };
 
 template <typename Probs, int kSize>
@@ -23,18 +38,66 @@ OF_DEVICE void set_probs(Probs& probs, const float (&fragment)[kSize]) {
   for (int i = 0; i < kSize; i += 2) probs.set_pair(i, fragment[i], fragment[i + 1]);
 }
 
-// Writes a lane's two rows, from row `row` of the tile, to the task's slice of `tensor`, each times
-// its factor.
+// Writes a lane's two rows, from row `row` of the tile, each times its factor. They start at
+// `column` of the task's slice of `tensor`.
 template <KernelSpec kSpec, typename Products, int kSize>
 OF_DEVICE void store_rows(const Tensor& tensor, int32_t columns, const Task& task, int32_t row,
-                          const float (&sums)[kSize], const float (&factor)[2]) {
+                          const float (&sums)[kSize], const float (&factor)[2], int column = 0) {
   const SequenceSpan& span = task.item.rows(kSpec.rows_are_keys());
-  const int column = task.slice * kSpec.slice;
+  column += task.slice * kSpec.slice;
   OF_UNROLL
   for (int half = 0; half < 2; ++half) {
     const GqaPacking::Row own = task.row_at<kSpec>(row + 8 * half);
     Products::store_row(tensor, tensor.offset(span.entry, span.start + own.token, own.head, column),
                         own.exists ? columns - column : 0, sums, half, factor[half]);
+  }
+}
+
+// The same for keys from a list, whose gradients many tiles add to.
+template <KernelSpec kSpec, typename Products, int kSize>
+OF_DEVICE void scatter_rows(const common::Scatter& scatter, int32_t columns, const Task& task,
+                            int32_t row, const float (&sums)[kSize], float factor) {
+  const SequenceSpan& span = task.item.sequence.keys;
+  OF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int32_t key = task.list.key_at(task.first_position + row + 8 * half);
+    if (key == KeyList::kSkipped) continue;
+    common::ScatterRow(scatter, span.entry, span.start + key, task.item.head).add([&](auto add) {
+      OF_UNROLL
+      for (int n = 0; n < kSize / 2; ++n) {
+        const int column = task.slice * kSpec.slice + Products::column_of_sum(n);
+        if (column < columns) add(column, sums[tile::index_of(half, n)] * factor);
+      }
+    });
+  }
+}
+
+// Writes the lse of a lane's two rows, and finds what their output must be multiplied by.
+template <KernelSpec kSpec, typename Softmax>
+OF_DEVICE void finish_rows(const Problem& problem, const Task& task, int32_t row,
+                           const Softmax& softmax, float (&factor)[2]) {
+  const SequenceSpan& span = task.item.sequence.queries;
+  const bool writes_lse = problem.lse.present() && task.slice == 0 && tile::lane_column() == 0;
+  OF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const GqaPacking::Row own = task.row_at<kSpec>(row + 8 * half);
+    const attention::RowResult result =
+        attention::finish_row(problem, own.head, softmax.running_max(half), softmax.row_sum(half));
+    factor[half] = result.factor * descale<kSpec>(problem.v_descale, problem, task);
+    if (writes_lse && own.exists) {
+      *problem.lse.at<float>(span.entry, span.start + own.token, own.head) = result.lse;
+    }
+  }
+}
+
+// In the place of those two, where the task is a split. Calls `store(target, exists, half)`.
+template <KernelSpec kSpec, typename Store>
+OF_DEVICE void for_each_partial_row(const SplitKv& split_kv, const Task& task, int32_t row,
+                                    Store store) {
+  OF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    store(attention::partial_row<kSpec>(split_kv, task.split.partial(), row + 8 * half),
+          task.row_at<kSpec>(row + 8 * half).exists, half);
   }
 }
 

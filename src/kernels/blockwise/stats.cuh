@@ -21,16 +21,21 @@ struct QueryStats {
 // Where rows are queries, a lane keeps those of its two.
 class RowStatsReader {
  public:
-  OF_DEVICE RowStatsReader(const Params& params, const WorkItem& item, int32_t row) {
+  // `row` is the lane's first of the tile.
+  template <KernelSpec kSpec>
+  OF_DEVICE static RowStatsReader of(const Params& params, const Task& task, int row) {
+    RowStatsReader reader;
+    attention::RowStats& stats = reader.stats_;
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {
+      const GqaPacking::Row own = task.row_at<kSpec>(row + 8 * half);
       const QueryStats read =
-          QueryStats::read(params.problem, item.sequence.queries, row + 8 * half, item.head);
-      const bool exists = row + 8 * half < item.sequence.queries.length;
-      stats_.lses[half] = exists ? attention::lse_log2_of(read.lse) : kInfinity;
-      stats_.deltas[half] = params.measures_delta ? 0.0F : read.delta;
+          QueryStats::read(params.problem, task.item.sequence.queries, own.token, own.head);
+      stats.lses[half] = own.exists ? attention::lse_log2_of(read.lse) : kInfinity;
+      stats.deltas[half] = params.measures_delta ? 0.0F : read.delta;
     }
-    huge_ = ptx::any(attention::is_huge(stats_.lses[0]) || attention::is_huge(stats_.lses[1]));
+    reader.huge_ = ptx::any(attention::is_huge(stats.lses[0]) || attention::is_huge(stats.lses[1]));
+    return reader;
   }
 
   OF_DEVICE const attention::RowStats& stats() const { return stats_; }
@@ -43,14 +48,16 @@ class RowStatsReader {
 
 // Where columns are queries, a thread fetches one query's a block ahead and then publishes them in
 // shared memory. A barrier must come between publishing and use.
-template <int kColumns>
+template <int kColumns, bool kIndexed = false>
 class ColumnStatsReader {
  public:
   OF_DEVICE explicit ColumnStatsReader(StatsBuffers<kColumns>& buffers) : buffers_(buffers) {}
 
   OF_DEVICE void fetch(const Problem& problem, const Task& task, const Block& block) {
-    fetched_ = QueryStats::read(problem, task.item.sequence.queries,
-                                block.column + ptx::thread_index() % kColumns, block.head);
+    const int32_t column = block.column + ptx::thread_index() % kColumns;
+    fetched_ = QueryStats::read(
+        problem, task.item.sequence.queries, kIndexed ? task.item.row : column,
+        kIndexed ? min_of(task.heads.begin + column, task.heads.end - 1) : block.head);
   }
 
   OF_DEVICE void publish() {
@@ -70,7 +77,7 @@ class ColumnStatsReader {
     bool found = false;
     OF_UNROLL
     for (int first = 0; first < kColumns; first += 32) {
-      found |= attention::is_huge(buffers_.lses[buffer_][first + tile::lane()]);
+      found |= attention::is_huge(buffers_.lses[buffer_][first + tile::lane() % kColumns]);
     }
     return ptx::any(found);
   }

@@ -1,7 +1,7 @@
 // A thread block's share of the work, and its progress through it.
 #pragma once
 
-#include "kernels/attention/gradient.cuh"
+#include "kernels/attention/indexed.cuh"
 #include "kernels/attention/walk.cuh"
 #include "kernels/blockwise/layout.h"
 
@@ -22,6 +22,12 @@ OF_DEVICE WorkItem dense_item(const Params& params, int32_t tile_rows) {
           {span(params.problem.queries.rows), span(params.problem.keys.rows)}};
 }
 
+struct Block {
+  int32_t column;
+  int32_t head;  // the query head
+  int32_t mask_state;
+};
+
 struct Task {
   WorkItem item;
   int32_t slice;
@@ -29,6 +35,11 @@ struct Task {
   Range seen;  // the columns that any of the tile's rows see, as far as they are this split's
   const GqaPacking* packing;
   KeySplit split;
+
+  // With indices, the item's row is the query.
+  KeyList list;
+  int32_t first_position;  // in the list, where rows are keys
+  Range heads;             // the group's, or where rows are heads those of the tile
 
   template <KernelSpec kSpec>
   OF_DEVICE static Task of(const Problem& problem, const WorkItem& item, int32_t slice,
@@ -41,6 +52,7 @@ struct Task {
   // Returns false if this thread block has nothing to do.
   template <KernelSpec kSpec>
   OF_DEVICE bool claim(const Params& params) {
+    if constexpr (Shape<kSpec>::kIndexed) return claim_query<kSpec>(params);
     if constexpr (kSpec.is_dense()) {
       *this = of<kSpec>(params.problem, dense_item(params, kSpec.rows), 0);
       return true;
@@ -58,9 +70,45 @@ struct Task {
     return item.has_work(kSpec.rows_are_keys());
   }
 
+  // Key heads change slowest, so that the keys in use fit L2 best.
+  template <KernelSpec kSpec>
+  OF_DEVICE bool claim_query(const Params& params) {
+    const Problem& problem = params.problem;
+    const RowLayout& layout = problem.queries;
+    uint32_t rest = params.first_item + ptx::block_index() / params.slices;
+    const auto take = [&](uint32_t count) {
+      const uint32_t place = rest % count;
+      rest /= count;
+      return static_cast<int32_t>(place);
+    };
+    const int32_t first = take(params.list_tiles) * kSpec.rows;
+    const int32_t token = take(layout.rows);
+    const int32_t batch = sequence_at(layout, problem.batch, take(layout.entries), token);
+    const auto kv_head = static_cast<int32_t>(rest);
+    const Sequence sequence = locate(problem, batch);
+    const int32_t query = token - sequence.queries.start;
+    if (!sequence.valid() || !Range{0, sequence.queries.length}.contains(query)) return false;
+    constexpr bool kByKeys = kSpec.rows_are_keys();
+    const Range group{kv_head * problem.group + (kByKeys ? 0 : first),
+                      (kv_head + 1) * problem.group};
+    *this = {{batch, kByKeys ? kv_head : group.begin, query, sequence},
+             static_cast<int32_t>(ptx::block_index() % params.slices),
+             {problem.window, sequence.queries.length, sequence.keys.length},
+             {0, kByKeys ? problem.group : problem.index_count},
+             nullptr,
+             {},
+             KeyList::of(problem, sequence, query, kv_head),
+             first,
+             group};
+    return true;
+  }
+
   // The token in its sequence, and the head, of row `row` of the tile.
   template <KernelSpec kSpec>
   OF_DEVICE GqaPacking::Row row_at(int row) const {
+    if constexpr (Shape<kSpec>::kIndexed) {
+      return {item.row, min_of(heads.begin + row, heads.end - 1), row < heads.size()};
+    }
     const GqaPacking::Row place =
         kSpec.split_kv ? packing->row(row) : GqaPacking::Row{row, 0, true};
     const int32_t token = item.row + place.token;
@@ -78,15 +126,56 @@ struct Task {
   // The columns that any of them see.
   template <KernelSpec kSpec>
   OF_DEVICE Range seen_by(int first, int count) const {
+    if constexpr (Shape<kSpec>::kIndexed) {
+      const int32_t rows = kSpec.rows_are_keys() ? list.count - first_position : heads.size();
+      return first < rows ? seen : Range{0, 0};
+    }
     const Range rows = tokens_of<kSpec>(first, count);
     return rows.empty() ? Range{0, 0} : band.seen_by_any<kSpec.rows_are_keys()>(rows);
   }
-};
 
-struct Block {
-  int32_t column;
-  int32_t head;  // the query head
-  int32_t mask_state;
+  // Of a block's scores, for the lane whose first row of the tile is `row`. The whole warp takes
+  // part.
+  template <KernelSpec kSpec>
+  OF_DEVICE auto place_of(const Problem& problem, int row, const Block& block) const {
+    constexpr bool kByKeys = kSpec.rows_are_keys();
+    if constexpr (Shape<kSpec>::kIndexed) {
+      const int32_t column = block.column + tile::lane_column();
+      bool skips = kByKeys;
+      OF_UNROLL
+      for (int n = 0; n < (kByKeys ? 0 : kSpec.columns); n += 32) {
+        skips |= list.key_at(block.column + n + tile::lane()) == KeyList::kSkipped;
+      }
+      return attention::IndexedPlace<kByKeys>{problem,
+                                              list,
+                                              item.batch,
+                                              item.row,
+                                              band.shift(),
+                                              heads.begin + (kByKeys ? column : row),
+                                              kByKeys ? first_position + row : column,
+                                              heads.end - 1,
+                                              !ptx::any(skips)};
+    } else {
+      const GqaPacking::Row first = row_at<kSpec>(row);
+      const GqaPacking::Row second = row_at<kSpec>(row + 8);
+      return attention::ScorePlace<kByKeys>{item.batch,
+                                            kByKeys ? block.head : first.head,
+                                            first.token,
+                                            block.column,
+                                            band,
+                                            second.token - first.token,
+                                            second.head - first.head};
+    }
+  }
+
+  // What that lane's rows see by position. A list has none of the other keys.
+  template <KernelSpec kSpec>
+  OF_DEVICE attention::RowReach reach_of(int row) const {
+    if constexpr (Shape<kSpec>::kIndexed) return {};
+    const int32_t first = row_at<kSpec>(row).token;
+    return attention::RowReach::of<kSpec.rows_are_keys()>(band, first,
+                                                          row_at<kSpec>(row + 8).token - first);
+  }
 };
 
 // The block in hand, and the one that is loaded meanwhile.

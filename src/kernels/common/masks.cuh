@@ -63,6 +63,31 @@ struct MaskTiles {
   }
 };
 
+// Makes TileMask::quarters. A warp takes a pattern.
+template <KernelSpec kSpec>
+struct MaskQuarters {
+  using Layout = PlainLayout<kSpec>;
+  using Params = MaskQuartersParams;
+
+  OF_DEVICE static void run(const Params& params) {
+    constexpr int kWords = kMaskTile / 32;
+    for (int64_t index = grid_thread() / 32; index < params.count; index += grid_threads() / 32) {
+      uint32_t states = 0;
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        const int row = quarter / 2 * 64 + 2 * tile::lane();
+        const uint32_t* words = params.bits + (index * kMaskTile + row) * kWords + quarter % 2 * 2;
+        const bool shows = ptx::any((words[0] | words[1] | words[kWords] | words[kWords + 1]) != 0);
+        const bool hides =
+            ptx::any((words[0] & words[1] & words[kWords] & words[kWords + 1]) != ~0U);
+        const int32_t whole = shows ? TileMask::kVisible : TileMask::kHidden;
+        states |= static_cast<uint32_t>(shows && hides ? TileMask::kFirstPartial : whole)
+                  << 2 * quarter;
+      }
+      if (tile::lane() == 0) params.quarters[index] = static_cast<uint8_t>(states);
+    }
+  }
+};
+
 // A warp looks at one tile of a per-key bias. It is hidden if its keys can get no weight: if all
 // are -inf, or so far below some other key that no score could make up for it.
 template <KernelSpec kSpec>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/schedule.h"
+#include "kernels/common/scatter.h"
 #include "kernels/spec.h"
 
 namespace oneflash::common {
@@ -97,6 +98,13 @@ struct CopyParams {
   int32_t source_columns;
 };
 
+struct RoundSumsParams {
+  Scatter scatter;
+  Tensor destination;
+  Extents extents;
+  bool interleaved;  // each 16 columns of the sums are in the order 0 8 1 9 2 10 ...
+};
+
 // What one launch of a preliminary kernel does; see plan/preliminary.h. Heads are counted through
 // the whole batch, and each is cut into pieces.
 struct Portion {
@@ -138,6 +146,12 @@ struct MaskTilesParams {
   int32_t keys;
   int32_t* tiles;
   uint32_t* bits;
+};
+
+struct MaskQuartersParams {
+  const uint32_t* bits;
+  int32_t count;
+  uint8_t* quarters;
 };
 
 struct PaddingTilesParams {

@@ -4,6 +4,7 @@
 #include "kernels/blockwise/backward.cuh"
 #include "kernels/blockwise/forward.cuh"
 #include "kernels/blockwise/max_scores.cuh"
+#include "kernels/blockwise/tangent.cuh"
 #include "kernels/mma/products.cuh"
 
 namespace oneflash::mma {
@@ -21,6 +22,12 @@ using WideForward = blockwise::Forward<kSpec, blockwise::PanelEngine<kSpec, Prod
 template <KernelSpec kSpec>
 using WideBackward =
     blockwise::Backward<kSpec, blockwise::PanelEngine<kSpec, Products<kSpec.dtype>>>;
+
+template <KernelSpec kSpec>
+using Tangent = blockwise::Tangent<kSpec, blockwise::ResidentEngine<kSpec, Products<kSpec.dtype>>>;
+
+template <KernelSpec kSpec>
+using WideTangent = blockwise::Tangent<kSpec, blockwise::PanelEngine<kSpec, Products<kSpec.dtype>>>;
 
 template <KernelSpec kSpec>
 using MaxScores = blockwise::MaxScores<kSpec, Products<kSpec.dtype>>;

@@ -7,13 +7,15 @@ set(_mma_backward      KERNEL mma::Backward     LAYOUT blockwise::ResidentLayout
 set(_mma_wide_forward  KERNEL mma::WideForward  LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
 set(_mma_wide_backward KERNEL mma::WideBackward LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
 set(_mma_max_scores    KERNEL mma::MaxScores    LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
+set(_mma_forward_tangents      KERNEL mma::Tangent     LAYOUT blockwise::ResidentLayout SOURCE mma/attention.cuh)
+set(_mma_wide_forward_tangents KERNEL mma::WideTangent LAYOUT blockwise::PanelLayout    SOURCE mma/attention.cuh)
 set(_mma_short_forward ${_mma_forward})
 set(_mma_fused KERNEL mma::FusedBackward LAYOUT mma::FusedLayout SOURCE mma/fused_backward.cuh)
 set(_mma_short_backward ${_mma_fused})
 set(_mma_fused_f32 KERNEL mma::FusedFloatBackward LAYOUT mma::FusedFloatLayout SOURCE mma/fused_float.cuh)
 
 # The features of each family: those of all its rows, and those of the rows that end in "options".
-# A "dense" row has none that needs an index array.
+# A "dense" row has none that needs an index array. One for "indices" has the options too.
 set(_plain_mma_forward ${caches})
 set(_plain_mma_backward deterministic center_keys dbias)
 set(_plain_mma_wide_forward ${caches} qv)
@@ -26,24 +28,31 @@ set(_options_mma_wide_forward ${_options_mma_forward})
 set(_options_mma_max_scores ${_options_mma_forward})
 
 function(_oneflash_mma_rows family dtype least greatest)
-  set(source ${_${family}})
-  if(DEFINED _${family}_${dtype})
-    set(source ${_${family}_${dtype}})
-  endif()
   foreach(spec IN LISTS ARGN)
+    set(source ${_${family}})
+    if(DEFINED _${family}_${dtype})
+      set(source ${_${family}_${dtype}})
+    endif()
     set(features ${sequences} chunk ${_plain_${family}})
     if(spec MATCHES " dense$")
       set(features window sinks ${_plain_${family}} TAG dense)
     elseif(spec MATCHES " dense_bias$")
       set(features window sinks ${_plain_${family}} bias TAG dense_bias)
-    elseif(spec MATCHES " options$")
+    elseif(spec MATCHES " tangents$")
+      set(source ${_${family}_tangents})
+      set(features ${sequences} score_mods ${masks} tangents TAG tangents)
+    elseif(spec MATCHES " (options|indices)$")
+      set(tag ${CMAKE_MATCH_1})
+      if(tag STREQUAL "indices")
+        list(APPEND features indices)
+      endif()
       list(APPEND features score_mods ${masks} ${_options_${family}})
       if(family MATCHES "^mma_(forward|wide_forward|max_scores)" AND NOT dtype STREQUAL "f32")
         list(APPEND features fp8 mixed_types)  # it is widened to 16 bits, but no further
       endif()
-      list(APPEND features TAG options)
+      list(APPEND features TAG ${tag})
     endif()
-    string(REGEX REPLACE " (dense|dense_bias|options)$" "" spec "${spec}")
+    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents)$" "" spec "${spec}")
     if(NOT spec MATCHES "dq=1")
       list(REMOVE_ITEM features ${_plain_mma_backward})
     endif()
@@ -154,6 +163,21 @@ _oneflash_mma_16(mma_wide_backward 75 999
   "dq=1 rows=128 columns=64 warps=8 slice=256 options"
   "dk=1 rows=128 columns=64 warps=8 slice=256 options"
   "dv=1 rows=128 columns=64 warps=8 slice=256 options")
+
+_oneflash_mma_16(mma_forward 80 999 "${d128} rows=64 columns=32 warps=4 tangents")
+_oneflash_mma_16(mma_wide_forward 75 999 "rows=128 columns=64 warps=8 slice=128 tangents")
+
+# A tile's rows, or where those are keys its columns, are the heads of one query.
+_oneflash_mma_16(mma_forward 80 999
+  "${d128} rows=16 columns=32 warps=1 indices"
+  "head_dim=256 value_dim=256 rows=16 columns=32 warps=1 indices")
+_oneflash_mma_16(mma_backward 80 999
+  "dq=1 ${d128} rows=16 columns=32 warps=1 indices"
+  "dk=1 dv=1 ${d128} rows=64 columns=16 warps=4 indices")
+_oneflash_mma_16(mma_wide_forward 80 999 "rows=64 columns=64 warps=4 slice=256 indices")
+_oneflash_mma_16(mma_wide_backward 80 999
+  "dq=1 rows=64 columns=64 warps=4 slice=256 indices"
+  "dk=1 dv=1 rows=64 columns=64 warps=4 slice=128 indices")
 
 _oneflash_mma_rows(mma_forward f32 80 999
   "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 options")

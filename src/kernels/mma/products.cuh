@@ -8,7 +8,7 @@ namespace oneflash::mma {
 
 // float16 and bfloat16.
 template <DType kType>
-struct Products {
+struct Products : blockwise::SynchronousProducts {
   template <int kSize>
   struct Probs {
     uint32_t pair[kSize / 2];
@@ -17,7 +17,10 @@ struct Products {
       pair[i / 2] = tile::pack_pair<kType>(first, second);
     }
     OF_DEVICE void clear(int i) { pair[i / 2] &= i % 2 == 0 ? 0xFFFF0000U : 0x0000FFFFU; }
+    OF_DEVICE float rounded(int i) const { return tile::unpack_pair<kType>(pair[i / 2], i % 2); }
   };
+
+  OF_DEVICE static int column_of_sum(int n) { return tile::lane_column() + n / 2 * 8 + n % 2; }
 
   template <typename Rows, typename Columns, int kFragments, int kSize>
   OF_DEVICE static void add_scores(float (&scores)[kFragments][kSize], const unsigned char* rows,
@@ -59,7 +62,7 @@ struct Products {
 // product of the two low ones is dropped. Tensor cores truncate whenever they accumulate, so they
 // sum only short runs, the small terms apart from the large, and ordinary additions do the rest.
 template <>
-struct Products<DType::kF32> {
+struct Products<DType::kF32> : blockwise::SynchronousProducts {
   template <int kSize>
   using Probs = blockwise::FloatProbs<kSize>;
 

@@ -54,6 +54,10 @@ OF_DEVICE void add_to_global(float* target, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(target), "f"(value) : "memory");
 }
 
+OF_DEVICE void add_to_global(int64_t* target, int64_t value) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
+}
+
 // The same for two neighbours, aligned to 8 bytes.
 OF_DEVICE void add_pair_to_global(float* target, float first, float second) {
   if constexpr (kArchitecture >= 90) {
@@ -63,6 +67,11 @@ OF_DEVICE void add_pair_to_global(float* target, float first, float second) {
     add_to_global(target, first);
     add_to_global(target + 1, second);
   }
+}
+
+// A relaxed atomic maximum.
+OF_DEVICE void raise_in_global(uint32_t* target, uint32_t value) {
+  asm volatile("red.global.max.u32 [%0], %1;" ::"l"(target), "r"(value) : "memory");
 }
 
 // Closes a group of copies.

@@ -4,6 +4,7 @@
 #include "kernels/blockwise/backward.cuh"
 #include "kernels/blockwise/forward.cuh"
 #include "kernels/blockwise/max_scores.cuh"
+#include "kernels/blockwise/tangent.cuh"
 #include "kernels/simt/products.cuh"
 
 namespace oneflash::simt {
@@ -16,6 +17,9 @@ using Forward = blockwise::Forward<kSpec, Engine<kSpec>>;
 
 template <KernelSpec kSpec>
 using Backward = blockwise::Backward<kSpec, Engine<kSpec>>;
+
+template <KernelSpec kSpec>
+using Tangent = blockwise::Tangent<kSpec, Engine<kSpec>>;
 
 template <KernelSpec kSpec>
 using MaxScores = blockwise::MaxScores<kSpec, Products>;

@@ -59,7 +59,7 @@ class BiasGradient {
     const int32_t row = task.item.row + warp_row + tile::lane_row();
     Engine<kSpec> engine(params, task, warp_row);
     engine.start(progress.next());
-    const blockwise::RowStatsReader reader(params, task.item, row);
+    const auto reader = blockwise::RowStatsReader::of<kSpec>(params, task, row - task.item.row);
     const auto reach = attention::RowReach::of<false>(task.band, row);
     while (progress.advance(problem, task)) {
       const blockwise::Block& block = progress.current();

@@ -21,6 +21,17 @@ _oneflash_simt_kernels(simt_backward Backward attention ""
   "dk=1 dv=1 rows=64 warps=4 slice=64"
   "dk=1 dv=1 rows=64 warps=4 slice=128")
 
+_oneflash_simt_kernels(simt_forward Tangent attention "tangents;TAG;tangents" "rows=64 warps=4 slice=64")
+
+set(indices indices TAG indices)
+_oneflash_simt_kernels(simt_forward Forward attention "${forward_only};${indices}"
+  "rows=64 warps=4 slice=128")
+_oneflash_simt_kernels(simt_max_scores MaxScores attention "${forward_only};max_scores;${indices}"
+  "rows=64 warps=4")
+_oneflash_simt_kernels(simt_backward Backward attention "deterministic;center_keys;${indices}"
+  "dq=1 rows=64 warps=4 slice=128"
+  "dk=1 dv=1 rows=64 warps=4 slice=64")
+
 _oneflash_simt_kernels(simt_bias_gradient BiasGradient bias_gradient
   "deterministic;center_keys;dbias;exact_dbias"
   "dq=1 rows=64 warps=4")

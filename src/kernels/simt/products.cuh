@@ -6,7 +6,7 @@
 
 namespace oneflash::simt {
 
-struct Products {
+struct Products : blockwise::SynchronousProducts {
   template <int kSize>
   using Probs = blockwise::FloatProbs<kSize>;
 
@@ -61,6 +61,9 @@ struct Products {
       }
     }
   }
+
+  // The column of value `n` of a half of a sum.
+  OF_DEVICE static int column_of_sum(int n) { return 2 * tile::lane_column() + n / 4 * 16 + n % 4; }
 
   // Writes one half of `sums`, times `factor`, to the first `columns` from `offset`.
   template <int kSize>

@@ -99,13 +99,10 @@ class Renormalise {
     const SequenceSpan& span = item.sequence.queries;
     for (int half = 0; half < 2; ++half) {
       const float lse = stats.lses[half];
-      const float sink = ptx::min(attention::sink_of(problem, item.head) - lse, 0.0F);
-      const float sum = tile::quad_sum(sums[half]) + ptx::exp2(sink);
-      // A sum that is further below 1 than rounding explains has keys in another call.
-      const bool is_whole = sum > ptx::max(ptx::exp2(-attention::rounding_of(lse)), 0.25F);
+      const float sum = tile::quad_sum(sums[half]);
       if (!attention::is_huge(lse) || tile::lane_column() != 0) continue;
       *params.row_factors.at<float>(span.entry, span.start + row + 8 * half, item.head) =
-          is_whole ? ptx::reciprocal(sum) : 1.0F;
+          attention::row_factor(problem, item.head, lse, sum);
     }
   }
 

@@ -5,29 +5,13 @@
 
 #include "kernels/attention/partial_row.cuh"
 #include "kernels/ptx/matrix.cuh"
-#include "kernels/ptx/wgmma.cuh"
 #include "kernels/sm90/planner.cuh"
+#include "kernels/tile/async_registers.cuh"
 
 namespace oneflash::sm90 {
 
-template <typename T, int kSize>
-OF_DEVICE void pin_all(T (&values)[kSize]) {
-  OF_UNROLL
-  for (int i = 0; i < kSize; ++i) {
-    if constexpr (std::is_array_v<T>) {
-      pin_all(values[i]);
-    } else {
-      ptx::pin(values[i]);
-    }
-  }
-}
-
-// Waits for all but the newest `kPending` products, after which `results` may be used.
-template <int kPending, typename... Results>
-OF_DEVICE void await_gemms(Results&... results) {
-  ptx::wgmma_wait<kPending>();
-  (pin_all(results), ...);
-}
+using tile::await_gemms;
+using tile::pin_all;
 
 // `kWhich` is kQk or kVdo.
 template <KernelSpec kSpec, int kWhich>

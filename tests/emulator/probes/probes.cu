@@ -252,6 +252,15 @@ struct Pipeline : Probe<384> {
   }
 };
 
+// Every lane adds a 64-bit number to one sum, and raises one maximum.
+struct Reductions : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    const uint32_t value = params.in[ptx::thread_index()];
+    ptx::add_to_global(reinterpret_cast<int64_t*>(params.out), -int64_t{value} * 3);
+    ptx::raise_in_global(params.out + 2, value);
+  }
+};
+
 // Three warps work on a row in turn, told by a counter: one writes it, the next adds to it in bulk,
 // and the last copies it.
 struct Counter : Probe<96> {
@@ -327,6 +336,7 @@ struct Wgmma : Probe<128> {
 
 OF_PROBE(lanes, Lanes)
 OF_PROBE(math, Math)
+OF_PROBE(reductions, Reductions)
 OF_PROBE(widen_e4m3, WidenE4m3)
 #if OF_PROBED_ARCHITECTURE >= 75
 OF_PROBE(load_matrices, LoadMatrices)

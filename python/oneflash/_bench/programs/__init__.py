@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oneflash._bench.programs import calls, layers
+from oneflash._bench.programs import calls, extras, layers
 from oneflash._bench.programs.program import Program
 from oneflash._bench.timing import Job, Timer
 
@@ -17,7 +17,7 @@ _LIKENESS = 0.05  # the relative error that several layers in bfloat16 stay with
 
 
 def select(device: torch.device, only: Sequence[str] | None) -> list[Program]:
-    found = [*calls.programs(device), *layers.programs(device)]
+    found = [*calls.programs(device), *layers.programs(device), *extras.programs(device)]
     if importlib.util.find_spec("transformers"):
         from oneflash._bench.programs import models
 

@@ -158,8 +158,9 @@ class _Run:
         given = {**given, "alibi_slopes": self.slopes}
         if tiles:
             rows = slice(piece.rows.start // MASK_TILE, blocks_in(piece.rows.stop))
-            table = tiles.table if piece is self.whole else piece.of_heads(tiles.table)[:, :, rows]
-            given.update(mask_tiles=table, mask_bits=tiles.bits)
+            given.update(tiles.arrays)
+            if piece is not self.whole:
+                given["mask_tiles"] = piece.of_heads(tiles.arrays["mask_tiles"])[:, :, rows]
         arrays: Arrays = {name: x for name, x in given.items() if x is not None}
         shift = piece.rows.start - piece.keys.start
         window = (None if left is None else left - shift, None if right is None else right + shift)
@@ -170,7 +171,7 @@ class _Run:
             top_left=True,
             causal=window[1] == 0,
             window=None if window in ((None, None), (None, 0)) else window,
-            flags=flags | (_abi.SPARSE_MASK if tiles and tiles.is_sparse else 0),
+            flags=flags | (tiles.hints if tiles else 0),
         )
         tensors = list(arrays.values())
         if self.table is None:

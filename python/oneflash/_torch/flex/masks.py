@@ -19,8 +19,8 @@ from oneflash._masks.tiles import (
     Tiles,
     batches,
     blocks_in,
-    is_sparse,
     pack,
+    sparseness,
 )
 from oneflash._torch.flex.evaluation import at_distances, evaluate
 from oneflash._torch.flex.expression import BATCH, HEAD, Expression
@@ -150,13 +150,14 @@ def _as_tiles(mask: FlexMask, states: Tensor, shape: Shape, may_wait: bool) -> T
     own = torch.arange(len(places), dtype=torch.int32, device=device) + FIRST_PARTIAL
     own = own.masked_fill((words == -1).all(1), VISIBLE).masked_fill((words == 0).all(1), HIDDEN)
     table.view(-1).scatter_(0, places, own)
-    return Tiles(table, bits, may_wait and is_sparse(int(table.count_nonzero()), table))
+    hints = sparseness(int(table.count_nonzero()), table.shape) if may_wait else 0
+    return Tiles({"mask_tiles": table, "mask_bits": bits}, hints)
 
 
 def convert(mask: FlexMask, shape: Shape, may_wait: bool) -> KernelMask:
     states = block_states(mask, shape)
     if mask.is_only_blocks:
         flags, sizes = states.clamp(max=1), (mask.block_size[0], mask.block_size[1])
-        return KernelMask(tiles=blocks.tiles_of_blocks(flags, shape[2:], sizes, flags.shape[3]))
+        return KernelMask(tiles=blocks.tiles_of_flags(flags, shape[2:], sizes))
     window = _as_window(mask, states, shape) if may_wait else None
     return window or KernelMask(tiles=_as_tiles(mask, states, shape, may_wait))

@@ -131,6 +131,8 @@ def attend(options: Options, arrays: Arrays, want_lse: bool, why: str) -> tuple[
     """As dispatch.attend, for the options that flash-attn has and a dense `mask` of four axes."""
     q = arrays["q"]
     require_strided(arrays)
+    if "indices" in arrays:
+        refuse("gather_kv_indices", why)
     if q.dtype != torch.float64 and not is_traced() and are_plain(arrays.values()):
         _check(options, arrays)
     is_dense = q.ndim == 4 and not any(name in arrays for name in ragged.INDICES)

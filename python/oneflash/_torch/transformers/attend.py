@@ -15,7 +15,7 @@ from oneflash._torch.transformers.compact_mask import CompactMask
 from oneflash._torch.transformers.model_code import habits, uses_keyword
 
 _APPLIED = """query key value attention_mask dropout scaling is_causal softcap s_aux sinks
-    position_bias indices head_mask"""
+    position_bias indices block_indices head_mask"""
 # The mask says the same as the first line. The rest do not bear on the result.
 _HARMLESS = """sliding_window position_ids cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k
     output_attentions output_hidden_states output_router_logits return_dict use_cache
@@ -48,12 +48,33 @@ def _is_causal_without_mask(module: torch.nn.Module, is_causal: bool | None) -> 
     return bool(is_causal)
 
 
-def _selected(indices: Tensor, keys: int) -> Tensor:
-    """A mask from each query's list of keys, (batch, [heads,] queries, count). -1 is none."""
-    lists = indices[:, None] if indices.ndim == 3 else indices
+def _keys_of_blocks(module: torch.nn.Module, blocks: Tensor) -> Tensor:
+    size = getattr(getattr(module, "config", None), "index_block_size", None)
+    if not isinstance(size, int):
+        raise UnsupportedError(
+            f"{type(module).__name__} gives its attention block_indices, but its config has no "
+            'index_block_size: use attn_implementation="eager"'
+        )
+    steps = torch.arange(size, dtype=torch.int32, device=blocks.device)
+    return (blocks.int()[..., None] * size + steps).flatten(-2)
+
+
+def _gathers(lists: Tensor, q: Tensor, k: Tensor) -> bool:
+    """Whether to pass the lists on, and not a mask.
+
+    A GPU multiplies about 128 rows by a key in the time that it takes to gather it for one query.
+    """
+    (queries, heads), (keys, key_heads) = q.shape[1:3], k.shape[1:3]
+    is_dense = q.is_cuda and queries >= 256 and keys * heads < 128 * lists.shape[3] * key_heads
+    return lists.shape[1] in (1, key_heads) and not is_dense
+
+
+def _selected(lists: Tensor, heads: int, keys: int) -> Tensor:
+    """A mask from each query's list of keys, (batch, groups of heads, queries, count)."""
     lists = torch.where((lists >= 0) & (lists < keys), lists, keys).long()
     chosen = lists.new_zeros((*lists.shape[:-1], keys + 1), dtype=torch.bool)
-    return chosen.scatter(-1, lists, True)[..., :keys]
+    chosen = chosen.scatter(-1, lists, True)[..., :keys]
+    return chosen.repeat_interleave(heads // lists.shape[1], 1) if lists.shape[1] > 1 else chosen
 
 
 def _under_compact_mask(q: Tensor, k: Tensor, v: Tensor, mask: CompactMask, **options: Any) -> Any:
@@ -89,6 +110,7 @@ def onefa_attention(
     sinks: Tensor | None = None,
     indices: Tensor | None = None,
     head_mask: Tensor | None = None,
+    block_indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, rows, dim), and gives (batch, queries, heads, dim) and no weights."""
@@ -96,6 +118,8 @@ def onefa_attention(
         _check_keywords(module, others)
     if others.get("output_attentions") and not torch.compiler.is_compiling():
         _logger.warning_once('"onefa" has no attention weights to output: use "eager" for them')
+    if block_indices is not None:
+        indices = _keys_of_blocks(module, block_indices)
     mask, bias = attention_mask, position_bias
     queries, keys = query.shape[2], key.shape[2]
     if dropout and not getattr(module, "training", True):
@@ -140,8 +164,12 @@ def onefa_attention(
                 bias = mask if bias is None else mask + bias
                 mask = None
         if indices is not None:
-            selected = _selected(indices, keys)
-            mask = selected if mask is None else mask & selected
+            lists = indices[:, None] if indices.ndim == 3 else indices
+            if _gathers(lists, q, k):
+                options["indices"] = lists.transpose(1, 2)
+            else:
+                selected = _selected(lists, q.shape[2], keys)
+                mask = selected if mask is None else mask & selected
         # top_left, since a static cache's unfilled rows come after the queries.
         result = attention(q, k, v, causal=causal, top_left=True, mask=mask, bias=bias, **options)
 

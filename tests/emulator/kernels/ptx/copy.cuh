@@ -19,6 +19,10 @@ OF_EXPORTED void copy_commit();
 OF_EXPORTED void prefetch_line(const void* source);
 
 inline void add_to_global(float* target, float value) { *target += value; }
+inline void add_to_global(int64_t* target, int64_t value) { *target += value; }
+inline void raise_in_global(uint32_t* target, uint32_t value) {
+  *target = value > *target ? value : *target;
+}
 // NOLINTNEXTLINE(readability-non-const-parameter): it is written through the cast
 inline void add_pair_to_global(float* target, float first, float second) {
   struct alignas(8) Pair {

@@ -16,7 +16,7 @@ from oneflash._abi import UnsupportedError
 from oneflash._arrays import require_torch
 from oneflash._errors import ARGUMENT_ERRORS, reword
 from oneflash._options import Window
-from oneflash._torch import dispatch, dropin, handover
+from oneflash._torch import dropin, handover
 
 from .block_sparsity import BlockSparseTensorsTorch, _as_mask
 
@@ -25,6 +25,7 @@ _NAMES = {
     "window": "window_size",
     "block_table": "page_table",
     "sinks": "learnable_sink",
+    "indices": "gather_kv_indices",
     **{f"{name}_descale": f"scales.{name}" for name in "qkv"},
 }
 _LATENT_WIDTH = 512
@@ -65,8 +66,6 @@ def _refuse_what_is_upstreams_alone(named: dict[str, Any]) -> None:
                 f"{name} is a CuTe-DSL program, which oneflash cannot run: give oneflash.attention "
                 "a mask or a bias"
             )
-    if named.get("gather_kv_indices") is not None:
-        raise UnsupportedError("oneflash does not take gather_kv_indices")
     scales = named.get("scales")
     if isinstance(scales, BlockScales):
         raise UnsupportedError("scales is a BlockScales: dequantise MXFP8 inputs first")
@@ -82,11 +81,12 @@ def _describe(named: dict[str, Any], window: Window, why: str | None = None) -> 
     if q is None and qv is not None:  # only the latent part of the scores
         q, k, qv, scales = qv, v, None, scales._replace(k=scales.v)
     require_torch(q=q, k=k, v=v)
-    if qv is not None and dispatch.needs_gradient((q, k, v, qv)):  # qv itself is forward only
-        q, k, qv = torch.cat([q, qv], -1), torch.cat([k, v], -1), None
     tensors: dict[str, Any] = {
         name: named.get(name) for name in ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k")
     }
+    if (indices := named.get("gather_kv_indices")) is not None:
+        require_torch(gather_kv_indices=indices)
+        tensors["indices"] = indices[..., None, :] if indices.ndim == q.ndim - 1 else indices
     if (lists := named.get("block_sparse_tensors")) is not None:
         if named.get("page_table") is not None or (
             why and any(x is not None for x in tensors.values())

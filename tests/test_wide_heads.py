@@ -1,0 +1,73 @@
+"""Heads of 512, and latent attention's of 576 with values of 512."""
+
+import pytest
+import torch
+from checks import BF16, CAUSAL, FP16, FP32, cases, check, check_cache
+from inputs import latent, make_cache, new_keys
+from plans import check_plans, launches, plans_of
+
+import oneflash
+
+
+def check_wide(target, checker, *arguments, **options):
+    """On Hopper, by the kernels that are meant for it."""
+    plans = plans_of(lambda: checker(*arguments, **options))
+    assert target.backend != "sm90" or all(launches(plan, "wgmma_wide") for plan in plans)
+
+
+@CAUSAL
+@cases("dims, dtype", [((512,), BF16), ((576, 512), FP16), ((320, 264), BF16), ((64, 512), FP16)])
+def test_values_of_their_own(target, dims, dtype, causal):
+    check_wide(target, check, *target.qkv(1, 70, 200, 2, 1, *dims, dtype=dtype), causal=causal)
+
+
+@cases("dim", [512, 576])
+def test_values_in_the_keys(target, dim):
+    check_wide(target, check, *latent(target, 1, 70, 330, 2, dim), causal=True)
+
+
+def test_a_window_and_sinks_on_packed_sequences(target):
+    offsets = target.offsets([70, 0, 9]), target.offsets([100, 5, 40])
+    q, k, v = target.qkv(None, 81, 150, 2, 2, 512)
+    q[79:] = k[145:] = v[145:] = torch.nan
+    sinks = target.randn(2, dtype=FP32)
+    check_wide(target, check, q, k, v, *offsets, window=(30, 0), sinks=sinks, through_lse=True)
+
+
+def test_scores_that_keep_rising(target):
+    q, k, v = target.qkv(1, 9, 260, 1, 1, 512, dtype=FP16)
+    q[..., 0], k[0, :, 0, 0] = 16, torch.arange(260, 0, -1) * 0.25
+    check_wide(target, check, q, k, v, normal=False)
+
+
+@cases("dims", [(64, 512), (24, 40)])
+def test_qv_has_gradients(target, dims):
+    check(*target.qkv(1, 40, 70, 2, 1, *dims), qv=target.randn(1, 40, 2, dims[1]), causal=True)
+
+
+@cases("page, heads, queries", [(64, 128, 1), (5, 24, 3), (None, 64, 2)])
+def test_latent_decode(target, page, heads, queries):
+    (k, _, lengths), where = make_cache(target, [200, 1], 210, page, 1, 576, room=queries)
+    q = target.randn(2, queries, heads, 576)
+    check_wide(target, check_cache, q, k, k[..., :512], lengths, causal=True, **where)
+    added = new_keys(target, 2, queries, 1, 576)
+    where.update(k=added["k"][..., 512:], v=added["v"][..., :512], qv=q[..., :512])
+    check_wide(target, check_cache, q[..., 512:], k[..., 512:], k[..., :512], lengths, **where)
+
+
+def split_wide_keys(target):
+    def is_split(plan):
+        return launches(plan, "wgmma_wide") and plan.splits != 1 and plan.packed_heads > 1
+
+    check_plans(is_split, check, *latent(target, 1, 2, 600, 20), backward=False, most=1)
+    cache, where = make_cache(target, [600, 9], 600, 16, 1, 512)
+    check_plans(is_split, check_cache, target.randn(2, 1, 8, 512), *cache, **where, most=1)
+
+
+def test_a_page_that_does_not_exist_spoils_its_sequence(target):
+    if target.refuses_bad_indices:
+        pytest.skip("it raises")
+    (k, _, lengths), where = make_cache(target, [130, 130], 130, 16, 1, 576)
+    where["block_table"][0, 3] = 2**30
+    out = oneflash.cache_attention(target.randn(2, 5, 64, 576), k, k[..., :512], lengths, **where)
+    assert out[0].isnan().all() and not out[1].isnan().any()
