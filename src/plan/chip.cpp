@@ -21,8 +21,8 @@ bool is_small_turing(const ChipProperties& chip) {
 
 int find_times_row(const Kernel& kernel) {
   std::string name = kernel.name;
-  for (const std::string_view type : {"_bf16", "_f16"}) {
-    if (const size_t at = name.find(type); at != std::string::npos) name.erase(at, type.size());
+  for (const std::string_view part : {"_bf16", "_f16", "_masks"}) {
+    if (const size_t at = name.find(part); at != std::string::npos) name.erase(at, part.size());
   }
   const auto* found = std::ranges::find(tuning::kKernelTimes, name, &tuning::KernelTimes::name);
   return found == std::end(tuning::kKernelTimes) ? -1

@@ -36,7 +36,8 @@ namespace oneflash::plan::tuning {
   X(kOptionsMegascore, 6.89) /* what dropout or a score mod adds, on one multiprocessor */
 
 // On one multiprocessor: a step, which is one block of columns for one tile of rows, and what
-// starting and finishing the tile adds. Names are the manifest's, without a 16-bit type.
+// starting and finishing the tile adds. Names are the manifest's, without a 16-bit type. A kernel
+// tagged "masks" has the times of its plain twin.
 struct KernelTimes {
   std::string_view name;
   double step;

@@ -52,7 +52,7 @@ def add_to(bench: argparse.ArgumentParser) -> None:
         "groups",
         nargs="*",
         metavar="GROUP",
-        help=f"any of: sweep, programs, {', '.join(rows.groups(1))} "
+        help=f"any of: sweep, programs, jax, {', '.join(rows.groups(1))} "
         "(default: grid model decode; on a CPU, small)",
     )
     add("--seed", type=int, help="of the sweep (default: 0)")

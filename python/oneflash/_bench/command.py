@@ -35,8 +35,9 @@ from oneflash._bench.race import race_row
 from oneflash._bench.report import Run
 from oneflash._bench.rows import Row
 
-_TURNS = {"sweep": 3, "programs": 15}
-_SWEEP_TURN_SECONDS = 0.002
+_TURNS = {"sweep": 3, "programs": 15, "jax": 3}
+# Waiting for JAX's last result takes about half a millisecond.
+_TURN_SECONDS = {"sweep": 0.002, "jax": 0.1}
 
 
 def _require_known(option: str, given: Iterable[str], known: Iterable[str]) -> None:
@@ -82,7 +83,7 @@ def _select_rows(
     arguments: argparse.Namespace, on_gpu: bool, has_programs: bool
 ) -> dict[str, list[Row]]:
     known = rows.groups(torch.get_num_threads())
-    known.update(sweep=_draw_sweep(arguments), programs=[])
+    known.update({name: [] for name in programs.GROUPS}, sweep=_draw_sweep(arguments))
     _require_known("a group", arguments.groups, known)
     for_gpu = ["chip"] if arguments.report else ["grid", "model", "decode"]
     default = for_gpu if on_gpu else ["small"]
@@ -113,14 +114,17 @@ def _select_rows(
     return selected
 
 
-def _select_programs(arguments: argparse.Namespace, device: torch.device) -> list[Program]:
-    if "programs" not in arguments.groups:
-        return []
-    if arguments.groups == ["programs"] and not arguments.shape:
+def _select_programs(
+    arguments: argparse.Namespace, device: torch.device
+) -> dict[str, list[Program]]:
+    groups = [group for group in arguments.groups if group in programs.GROUPS]
+    if groups and groups == arguments.groups and not arguments.shape:
         for option in ("passes", "peers", "variant", "chart"):
             if getattr(arguments, option) is not None:
-                raise ValueError(f"--{option} is given, but does not apply to the group programs")
-    return programs.select(device, arguments.only)
+                raise ValueError(
+                    f"--{option} is given, but does not apply to the group {groups[0]}"
+                )
+    return {group: programs.select(group, device, arguments.only) for group in groups}
 
 
 def _start_run(timer: timing.Timer, ours: Sequence[Contestant]) -> Run:
@@ -155,8 +159,10 @@ def _require_sound_outputs(arguments: argparse.Namespace) -> None:
     for (one, path), (other, same) in itertools.combinations(paths, 2):
         if path and same and path.resolve() == same.resolve():
             raise ValueError(f"{one} and {other} are both {str(path)!r}, but must differ")
-    if arguments.report and (arguments.variant or "programs" in arguments.groups):
-        raise ValueError("--report is given, but takes neither --variant nor the group programs")
+    if arguments.report and (arguments.variant or programs.GROUPS.keys() & arguments.groups):
+        raise ValueError(
+            "--report is given, but takes neither --variant nor the group programs or jax"
+        )
     if arguments.report == Path(REPORT) and arguments.report.exists():
         raise ValueError(f"--report is {REPORT!r}, but that exists: move it, or name another file")
 
@@ -171,14 +177,12 @@ def _save(run: Run, arguments: argparse.Namespace, finished: bool = False) -> No
 
 
 def _timer(device: torch.device, arguments: argparse.Namespace, group: str = "") -> timing.Timer:
-    brief = group == "sweep"
-    turn_seconds = _SWEEP_TURN_SECONDS if brief else None
     return timing.Timer(
         device,
         turns=arguments.turns or _TURNS.get(group, timing.Timer.turns),
         pauses=not arguments.sustained,
-        turn_seconds=arguments.turn_ms / 1000 if arguments.turn_ms else turn_seconds,
-        drops_slow_peers=brief,
+        turn_seconds=arguments.turn_ms / 1000 if arguments.turn_ms else _TURN_SECONDS.get(group),
+        drops_slow_peers=group == "sweep",
     )
 
 
@@ -215,7 +219,7 @@ def main(arguments: argparse.Namespace) -> int:
         torch.set_num_threads(arguments.threads)
     _require_sound_outputs(arguments)
     jobs = _select_programs(arguments, device)
-    selected = _select_rows(arguments, device.type == "cuda", bool(jobs))
+    selected = _select_rows(arguments, device.type == "cuda", any(jobs.values()))
     ours = [contestants.variant(text) for text in arguments.variant or ["oneflash"]]
     if len({contestant.name for contestant in ours}) < len(ours):
         raise ValueError(f"--variant is {arguments.variant}, but the names must differ")
@@ -238,9 +242,10 @@ def main(arguments: argparse.Namespace) -> int:
             _race_group(run, group, members, ours, _timer(device, arguments, group), arguments)
     if selected:
         print(*report.summary_lines(run), sep="\n")
-    for result in programs.race(jobs, _timer(device, arguments, "programs")):
-        run.setdefault("programs", []).append(result)
-        print(programs.line(result), flush=True)
+    for group, members_of_group in jobs.items():
+        for result in programs.race(members_of_group, _timer(device, arguments, group)):
+            run.setdefault("programs", []).append(result)
+            print(programs.line(result), flush=True)
     _save(run, arguments, finished=True)
     if arguments.report:
         print(f"Wrote {arguments.report}.")

@@ -65,7 +65,7 @@ class Pass:
         if self.direction != "forward":
             sample.check_gradients(
                 lambda dout: [
-                    self.swap(x) for x in torch.autograd.grad(out, self.inputs, self.swap(dout))
+                    self.swap(x) for x in torch.autograd.grad(out, self.inputs, self.swap(dout))[:3]
                 ]
             )
 

@@ -29,7 +29,15 @@ class Job:
     call: Callable[[], object]
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     is_peer: bool = False
+    wait: Callable[[Any], object] | None = None  # for a result that is made outside torch's stream
     turns: list[float] = dataclasses.field(default_factory=list)
+
+    def repeat(self, count: int) -> None:
+        for _ in range(count - 1):
+            self.call()
+        last = self.call()
+        if self.wait:
+            self.wait(last)
 
     @property
     def seconds(self) -> float:
@@ -57,16 +65,14 @@ class Timer:
     def pause_seconds(self) -> float:
         return _PAUSE_IN_TURNS * self.turn * self.pauses
 
-    def _time(self, call: Callable[[], object], count: int) -> float:
+    def _time(self, job: Job, count: int) -> float:
         if self.device.type == "cpu":
             began = time.perf_counter()
-            for _ in range(count):
-                call()
+            job.repeat(count)
             return (time.perf_counter() - began) / count
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        for _ in range(count):
-            call()
+        job.repeat(count)
         end.record()
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000 / count
@@ -75,10 +81,10 @@ class Timer:
         estimates = []
         for job in jobs:
             with job.context():
-                estimate = self._time(job.call, 1)
+                estimate = self._time(job, 1)
                 for count in (3, 10):  # a first call is slow, and so is a GPU that stood idle
                     if count * estimate < self.turn:
-                        estimate = self._time(job.call, count)
+                        estimate = self._time(job, count)
                 estimates.append(estimate)
         racing = list(zip(jobs, estimates))
         for _ in range(self.turns):
@@ -86,8 +92,8 @@ class Timer:
                 with job.context():
                     time.sleep(self.pause_seconds)
                     if estimate < 0.1:  # a longer call warms itself
-                        job.call()
-                    job.turns.append(self._time(job.call, max(round(self.turn / estimate), 1)))
+                        job.repeat(1)
+                    job.turns.append(self._time(job, max(round(self.turn / estimate), 1)))
             if self.drops_slow_peers:
                 best = min((job.seconds for job in jobs if job.is_peer), default=0.0)
                 racing = [

@@ -123,6 +123,19 @@ struct RowReach {
   }
 };
 
+// Each byte holds a row of an 8 x 8 matrix of bits, whose number is the lane's `row`. Transposes
+// all four.
+OF_DEVICE uint32_t transpose_bits(uint32_t word, int row) {
+  OF_UNROLL
+  for (int step = 1; step < 8; step *= 2) {
+    const uint32_t low = step == 1 ? 0x55555555U : step == 2 ? 0x33333333U : 0x0F0F0F0FU;
+    const uint32_t other = ptx::shuffle_xor(word, 4 * step);
+    word = (row & step) != 0 ? (word & ~low) | (other >> step & low)
+                             : (word & low) | (other << step & ~low);
+  }
+  return word;
+}
+
 // The bits of a block that lies in one tile of the call's mask, whose entry is `state`.
 template <int kSize, bool kRowsAreKeys>
 OF_DEVICE FragmentBits<kSize> tile_mask_bits(const TileMask& mask, int32_t state,
@@ -132,13 +145,19 @@ OF_DEVICE FragmentBits<kSize> tile_mask_bits(const TileMask& mask, int32_t state
   if (state < TileMask::kFirstPartial) {
     visible.word[0][0] = visible.word[1][0] = state == TileMask::kVisible ? ~0U : 0U;
   } else if constexpr (kRowsAreKeys) {
-    // The lane's two keys share a word.
-    const uint32_t* words = tile_bits(mask, state, place.query(0)) + place.row % kMaskTile / 32;
-    OF_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      const uint32_t word = words[tile::column_of(i) * (kMaskTile / 32)] >> place.row % 32;
-      visible.set_if(i, (word >> 8 * tile::half_of(i) & 1U) != 0);
-    }
+    // The warp's 16 keys are two bytes of a query's row. Of each 32 queries, the lane reads the one
+    // whose bit the lanes with its columns will find at place `row` of a byte.
+    const int row = ptx::fresh_lane() / 4;
+    const int32_t query = place.query(0) + row / 2 * 8 + row % 2;
+    const auto* keys = reinterpret_cast<const uint16_t*>(tile_bits(mask, state, query)) +
+                       place.row % kMaskTile / 16;
+    const auto read = [&](int n) -> uint32_t {
+      return 16 * n < kSize ? keys[2 * kMaskTile * n] : 0;
+    };
+    const uint32_t first = transpose_bits(read(0) | read(1) << 16, row);
+    const uint32_t second = kSize > 32 ? transpose_bits(read(2) | read(3) << 16, row) : 0;
+    visible.word[0][0] = ptx::permute_bytes(first, second, 0x6420);
+    visible.word[1][0] = ptx::permute_bytes(first, second, 0x7531);
   } else {
     OF_UNROLL
     for (int half = 0; half < 2; ++half) {

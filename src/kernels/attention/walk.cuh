@@ -36,6 +36,8 @@ struct Walk {
   int32_t first_head;
   int32_t mask_state;
   int32_t unseen_end = INT32_MAX;  // of the entries of a listed mask that may still come
+  int32_t state_ahead = 0;         // of the lane's step among the 32 last read from a table
+  int32_t steps_passed = 32;       // of those
 
   // Stands before the first block.
   OF_DEVICE static Walk over(const Problem& problem, const WorkItem& item, Range seen) {
@@ -73,26 +75,38 @@ struct Walk {
  private:
   // Each lane looks at one of the next 32 steps.
   OF_DEVICE bool advance_to_shown(const Problem& problem, const WorkItem& item) {
-    while (block >= blocks.begin) {
-      const int32_t steps = (kByKeys ? head - first_head : 0) + 1 + tile::lane();
-      const int32_t own_block = block - steps / heads(problem);
-      const int32_t own_head = first_head + steps % heads(problem);
-      const int32_t row_tile = item.row / kMaskTile;
-      const int32_t column_tile = own_block * kSpec.columns / kMaskTile;
-      int32_t state =
-          own_block < blocks.begin
-              ? TileMask::kHidden
-              : state_in_table(problem.tile_mask, item.batch, own_head,
-                               kByKeys ? column_tile : row_tile, kByKeys ? row_tile : column_tile);
-      state = state_of_block(problem.tile_mask, state, item.row, own_block);
-      const uint32_t shown = ptx::ballot(state != TileMask::kHidden);
-      const int lane = shown != 0 ? ptx::lowest_set_bit(shown) : 31;
-      block = ptx::shuffle(own_block, lane);
-      if (kByKeys) head = ptx::shuffle(own_head, lane);
-      mask_state = ptx::shuffle(state, lane);
+    if (!kSkipsQuarters) steps_passed = 32;  // larger blocks can afford to read, and save registers
+    for (;;) {
+      if (steps_passed == 32) {
+        if (block < blocks.begin) return false;
+        state_ahead = moved(problem, 1 + tile::lane()).state_in_table(problem, item);
+        steps_passed = 0;
+      }
+      const uint32_t shown = ptx::ballot(state_ahead != TileMask::kHidden) >> steps_passed;
+      const int32_t steps = shown != 0 ? ptx::lowest_set_bit(shown) + 1 : 32 - steps_passed;
+      *this = moved(problem, steps);
+      steps_passed += steps;
+      mask_state = ptx::shuffle(state_ahead, steps_passed - 1);
       if (shown != 0) return true;
     }
-    return false;
+  }
+
+  OF_DEVICE Walk moved(const Problem& problem, int32_t steps) const {
+    Walk later = *this;
+    steps += kByKeys ? head - first_head : 0;
+    later.block -= steps / heads(problem);
+    if (kByKeys) later.head = first_head + steps % heads(problem);
+    return later;
+  }
+
+  OF_DEVICE int32_t state_in_table(const Problem& problem, const WorkItem& item) const {
+    if (block < blocks.begin) return TileMask::kHidden;
+    const int32_t row_tile = item.row / kMaskTile;
+    const int32_t column_tile = block * kSpec.columns / kMaskTile;
+    const int32_t state = oneflash::state_in_table(problem.tile_mask, item.batch, head,
+                                                   kByKeys ? column_tile : row_tile,
+                                                   kByKeys ? row_tile : column_tile);
+    return state_of_block(problem.tile_mask, state, item.row, block);
   }
 
   // Each lane looks at one of the next 32 entries. Heads have lists of their own, so they take

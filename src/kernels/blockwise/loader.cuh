@@ -21,6 +21,14 @@ class Loader {
   template <int kRows>
   struct LookedUp {
     int64_t offset[ceil_div(kRows, 8 * kPassRows)];
+
+    // Where one warp loads the whole tile.
+    OF_DEVICE bool lacks_rows() const {
+      bool lacks = false;
+      OF_UNROLL
+      for (const int64_t each : offset) lacks |= each == kNoRow;
+      return ptx::any(lacks);
+    }
   };
 
   OF_DEVICE Loader(const Params& params, const Task& task) : params_(params), task_(task) {}
@@ -143,14 +151,16 @@ class Loader {
         ptx::any(found.offset[0] == kNoPage || found.offset[(kPasses - 1) / 8] == kNoPage);
     if (!spoiled && (!kWidens || operand.route == Route::kCopy)) {
       OF_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass)
-        copy<Tile>(target, pass, operand.tensor, row_of(pass), room);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const Row source = row_of(pass);
+        copy<Tile>(target, pass, address_of(operand.tensor, source.offset), source.exists, room);
+      }
     } else {
       OF_NO_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
         const Row source = row_of(pass);
         if (operand.route == Route::kCopy && !source.spoiled) {
-          copy<Tile>(target, pass, operand.tensor, source, room);
+          copy<Tile>(target, pass, address_of(operand.tensor, source.offset), source.exists, room);
         } else {
           convert<Tile>(target, pass, operand, source, room);
         }
@@ -170,19 +180,24 @@ class Loader {
     target += Tile::offset(thread() / 8, thread() % 8 * 16);
     const int64_t offset = tensor.offset(span.entry, span.start + row, head) +
                            column * (kGathers ? tensor.column_stride : 1);
+    const int32_t rows_left = span.length - row;
     const auto row_of = [&](int pass) {
       if constexpr (kPacked) {
         const GqaPacking::Row place = task_.row_at<kSpec>(thread() / 8 + pass * kPassRows);
         return Row{tensor.offset(span.entry, span.start + place.token, place.head) + column,
                    place.exists};
       }
-      return Row{offset + pass * kPassRows * tensor.row_stride,
-                 pass * kPassRows < span.length - row};
+      return Row{offset + pass * kPassRows * tensor.row_stride, pass * kPassRows < rows_left};
     };
     if (!kWidens || operand.route == Route::kCopy) {
+      const unsigned char* source = address_of(tensor, offset);
+      const int64_t pass_bytes = kPassRows * S::kElementBytes * tensor.row_stride;
       OF_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass)
-        copy<Tile>(target, pass, tensor, row_of(pass), room);
+      for (int pass = 0; pass < kPasses; ++pass, source += pass_bytes) {
+        const Row own = row_of(pass);
+        copy<Tile>(target, pass, kPacked ? address_of(tensor, own.offset) : source, own.exists,
+                   room);
+      }
     } else {
       OF_NO_UNROLL
       for (int pass = 0; pass < kPasses; ++pass)
@@ -190,16 +205,18 @@ class Loader {
     }
   }
 
+  OF_DEVICE static const unsigned char* address_of(const Tensor& tensor, int64_t offset) {
+    return static_cast<const unsigned char*>(tensor.data) + offset * S::kElementBytes;
+  }
+
   template <typename Tile>
-  OF_DEVICE static void copy(unsigned char* target, int pass, const Tensor& tensor, const Row& row,
-                             int room) {
-    const auto* source =
-        static_cast<const unsigned char*>(tensor.data) + row.offset * S::kElementBytes;
+  OF_DEVICE static void copy(unsigned char* target, int pass, const unsigned char* source,
+                             bool exists, int room) {
     OF_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
       const int byte = panel * tile::kPanelWidth;
       ptx::copy_async(ptx::shared_address(target) + pass_offset(pass) + panel * Tile::kPanelBytes,
-                      source + byte, row.exists && panel * kPanelColumns < room);
+                      source + byte, exists && panel * kPanelColumns < room);
     }
   }
 

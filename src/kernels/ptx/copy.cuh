@@ -44,6 +44,12 @@ OF_DEVICE void copy_async_once(uint32_t destination, const void* source, bool pr
   }
 }
 
+// Brings the 32 bytes round an address into L1, which no prefetch instruction does. Four bytes at
+// `scratch` are overwritten.
+OF_DEVICE void prefetch_to_l1(uint32_t scratch, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(scratch), "l"(source));
+}
+
 // Asks L2 for the 128 bytes round an address.
 OF_DEVICE void prefetch_line(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));

@@ -279,7 +279,7 @@ struct Layout : DefaultLayout {
     uint64_t sweeper_ended;
     uint32_t first_unswept;
     std::conditional_t<kStagesKeyBias, KeyBias, NoBuffers> key_bias;
-    alignas(16) uint32_t discarded[4];  // takes the results of idle rows
+    alignas(16) uint32_t discarded[4];  // takes the results of idle rows, and prefetches
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
 };

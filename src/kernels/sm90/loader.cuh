@@ -193,6 +193,16 @@ class Loader {
     if (ptx::any(huge)) block.flags |= Block::kHuge;
   }
 
+  // The consumers read them between their turns. A lane takes two queries at a time.
+  OF_DEVICE void prefetch_mask_bits(const Block& block) const {
+    OF_UNROLL
+    for (int query = 0; query < (kByKeys ? kSpec.columns : kSpec.rows); query += 64) {
+      ptx::prefetch_to_l1(ptx::shared_address(shared_.discarded),
+                          tile_bits(params_.problem.tile_mask, block.mask_state,
+                                    (kByKeys ? block.column : 0) + query + 2 * ptx::fresh_lane()));
+    }
+  }
+
   OF_DEVICE void load_block(const Tile& tile, Block block, int32_t length, int32_t head) {
     const Problem& problem = params_.problem;
     const SequenceSpan& span = tile.item.rows(!kByKeys);
@@ -221,6 +231,9 @@ class Loader {
     }
     if constexpr (kByKeys) stage_stats(lse, delta, block);
     if (elected) shared_.blocks[qk_.stage] = block;
+    if (kSpec.has(Feature::kBlockMask) && block.mask_state >= TileMask::kFirstPartial) {
+      prefetch_mask_bits(block);
+    }
     uint64_t& full = shared_.qk_pipeline.full[qk_.stage];
     fill<L::kElementBytes>(shared_.qk[qk_.stage], full, params_.mapped(kStreamedMap), box, head,
                            elected, kSpec.streams_bias ? L::BiasTile::kBytes : 0);

@@ -28,6 +28,10 @@ _oneflash_sm90_kernels(sm90_forward Forward forward FEATURES ${caches} block_tab
   "${d192v128} ${split} rows=128 columns=128"
   "${d192} ${split} rows=128 columns=96"
   "${d256} ${split} rows=128 columns=80")
+_oneflash_sm90_kernels(sm90_forward Forward forward TAG masks
+                       FEATURES ${caches} block_table mask block_mask SPECS
+  "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1"
+  "${d128} ${split} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2")
 _oneflash_sm90_kernels(sm90_forward Forward forward TAG options
                        FEATURES ${caches} block_table score_mods ${masks} SPECS
   "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=2"
@@ -76,6 +80,13 @@ _oneflash_sm90_kernels(sm90_backward Backward backward SPECS
   "${d192v128} ${dv} columns=96"
   "${d256} ${dk} columns=64 vdo_stages=1 registers=240"
   "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
+_oneflash_sm90_kernels(sm90_backward Backward backward TAG masks
+                       FEATURES mask block_mask deterministic SPECS
+  "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2"
+  "${d128} ${dq} columns=128 stages=3 vdo_stages=2")
+_oneflash_sm90_kernels(sm90_backward Backward backward TAG masks FEATURES mask block_mask SPECS
+  "${d64} ${dkv} columns=128 stages=4 resident_stages=2 overlap=1 prefetch=4"
+  "${d128} ${dkv} columns=64 stages=3 resident_stages=2")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
                        FEATURES score_mods ${masks} deterministic center_keys dbias SPECS
   "${d64} ${dq} columns=64 stages=4 resident_stages=2"

@@ -39,6 +39,7 @@ struct WideLayout : blockwise::Shape<kSpec> {
     // What one warpgroup hands to the other: 64 bytes from each thread.
     RowsTail handed[S::kForward ? 1 : 2];
     float factors[S::kForward ? 128 : 1][2];
+    bool needs_mask[kSlots];  // in the forward, of the keys in each slot
     tile::PipelineBarriers<kSlots> slots;
     alignas(8) unsigned char task[192];  // the registers have no room for it
   };

@@ -12,8 +12,7 @@ _oneflash_wgmma_kernels(wgmma_forward Forward attention blockwise::ResidentLayou
 _oneflash_wgmma_kernels(wgmma_forward Tangent attention blockwise::ResidentLayout
                         FEATURES tangents TAG tangents SPECS
   "head_dim=64 value_dim=64 ${small} blocks=2"
-  "head_dim=128 value_dim=128 rows=64 columns=48 warps=4 blocks=2"
-  "head_dim=128 value_dim=128 ${small} blocks=2 variant=1")
+  "head_dim=128 value_dim=128 ${small} blocks=2")
 _oneflash_wgmma_kernels(wgmma_forward Tangent attention blockwise::ResidentLayout
                         FEATURES score_mods ${masks} tangents TAG options_tangents SPECS
   "head_dim=128 value_dim=128 rows=64 columns=32 warps=4 blocks=2")

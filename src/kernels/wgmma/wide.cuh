@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/blockwise/loader.cuh"
+#include "kernels/blockwise/softmax_step.cuh"
 #include "kernels/ptx/matrix.cuh"
 #include "kernels/wgmma/layout.h"
 #include "kernels/wgmma/products.cuh"
@@ -31,6 +32,7 @@ OF_DEVICE void produce(const Params& params, const Task& task, int slot) {
   const blockwise::Loader<kSpec, 32> loader(params, task);
   blockwise::Progress<kSpec> progress(params.problem, task);
   const int half = slot % 2;
+  const Range clear = task.band.seen_by_all<false>(task.tokens_of<kSpec>(0, kSpec.rows));
   for (SlotCursor cursor{params.values_are_in_keys}; progress.advance(params.problem, task);
        ++cursor.step) {
     if (cursor.keys(half) != slot && cursor.values(half) != slot) continue;
@@ -38,12 +40,17 @@ OF_DEVICE void produce(const Params& params, const Task& task, int slot) {
     const int which = cursor.keys(half) == slot ? 0 : 1;
     const bool has_tail = L::kHasTail && which == 0 && half == 1;
     const auto found = loader.template find_columns<kSpec.columns>(which, block);
+    const auto tail =
+        has_tail ? loader.template find_columns<kSpec.columns>(blockwise::kTail, block) : found;
+    const bool masked =
+        L::kIndexed ? found.lacks_rows() : blockwise::needs_mask<kSpec>(block, clear);
     ptx::barrier_wait(shared.slots.empty[slot], cursor.full_parity() ^ 1);
+    if (L::kForward && ptx::elect_one()) shared.needs_mask[slot] = masked;
     loader.template load_columns<typename L::ColumnsHalf>(shared.columns[slot].bytes, which, block,
                                                           found, half * kHalfColumns);
     if (has_tail) {
       loader.template load_columns<typename L::ColumnsTail>(shared.tails[slot / 2].bytes,
-                                                            blockwise::kTail, block);
+                                                            blockwise::kTail, block, tail, 0);
     }
     ptx::copy_commit();
     ptx::copy_wait<0>();
@@ -105,17 +112,21 @@ class WideConsumer {
     if (ptx::elect_one()) ptx::barrier_arrive(shared().slots.empty[slot]);
   }
 
-  // Issues a half of S = Q K^T, or for `kWhich` 1 of dP = dO V^T, when its slot is full.
+  // Issues S = Q K^T, or for `kWhich` 1 dP = dO V^T: a group for each half when its slot is full.
+  // The second half comes first, since its slot is the first to be free again.
   template <int kWhich>
-  OF_DEVICE void gemm_scores(Scores& scores, int half) const {
-    const int slot = kWhich == 0 ? cursor.keys(half) : cursor.values(half);
-    await(slot);
-    ptx::wgmma_fence();
-    add_scores(scores, shared().rows[2 * kWhich + half], shared().columns[slot], half == 0);
-    if (L::kHasTail && kWhich == 0 && half == 1) {
-      add_scores(scores, shared().rows_tail, shared().tails[slot / 2], false);
+  OF_DEVICE void gemm_scores(Scores& scores) const {
+    OF_UNROLL
+    for (int half = 1; half >= 0; --half) {
+      const int slot = kWhich == 0 ? cursor.keys(half) : cursor.values(half);
+      await(slot);
+      ptx::wgmma_fence();
+      add_scores(scores, shared().rows[2 * kWhich + half], shared().columns[slot], half == 1);
+      if (L::kHasTail && kWhich == 0 && half == 1) {
+        add_scores(scores, shared().rows_tail, shared().tails[slot / 2], false);
+      }
+      ptx::wgmma_commit();
     }
-    ptx::wgmma_commit();
   }
 
   // sums += probs * columns, without the fence and the commit.

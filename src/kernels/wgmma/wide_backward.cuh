@@ -80,8 +80,7 @@ struct WideBackward {
   template <int kHalf>
   OF_DEVICE static void multiply_and_swap(const WideConsumer<kSpec, kHalf>& consumer,
                                           Scores (&both)[2]) {
-    consumer.template gemm_scores<kHalf>(both[kHalf], 0);
-    consumer.template gemm_scores<kHalf>(both[kHalf], 1);
+    consumer.template gemm_scores<kHalf>(both[kHalf]);
     tile::await_gemms<0>(both[kHalf]);
     if (kHalf == 1 && !consumer.cursor.values_are_in_keys) {
       consumer.release(consumer.cursor.values(0));

@@ -1,4 +1,4 @@
-"""The group `programs`: jobs as users run them, with host time, beside torch's default."""
+"""The groups `programs` and `jax`: jobs as users run them, with host time, beside torch's default."""
 
 from __future__ import annotations
 
@@ -9,26 +9,37 @@ from typing import Any
 
 import torch
 
-from oneflash._bench.programs import calls, extras, layers
+from oneflash._bench.programs import calls, extras, layers, under_jax
 from oneflash._bench.programs.program import Program
 from oneflash._bench.timing import Job, Timer
 
 _LIKENESS = 0.05  # the relative error that several layers in bfloat16 stay within
 
 
-def select(device: torch.device, only: Sequence[str] | None) -> list[Program]:
-    found = [*calls.programs(device), *layers.programs(device), *extras.programs(device)]
+def _in_torch(device: torch.device) -> Iterator[Program]:
+    for module in (calls, layers, extras):
+        yield from module.programs(device)
     if importlib.util.find_spec("transformers"):
         from oneflash._bench.programs import models
 
-        found += models.programs(device)
+        yield from models.programs(device)
+
+
+GROUPS = {"programs": _in_torch, "jax": under_jax.programs}
+
+
+def select(group: str, device: torch.device, only: Sequence[str] | None) -> list[Program]:
+    if group == "jax" and not importlib.util.find_spec("jax"):
+        raise ValueError("a group is 'jax', but JAX is not installed")
+    found = GROUPS[group](device)
     return [each for each in found if not only or any(text in each.name for text in only)]
 
 
 def _first_result(job: Job) -> Any:
     with job.context():
         result = job.call()
-    return result[0] if isinstance(result, tuple) else result
+    first = result[0] if isinstance(result, tuple) else result
+    return first if isinstance(first, torch.Tensor) else torch.from_dlpack(first)
 
 
 def _race(program: Program, timer: Timer) -> dict[str, Any]:

@@ -17,6 +17,7 @@ void copy_async_once(uint32_t destination, const void* source, bool present) {
 }
 OF_EXPORTED void copy_commit();
 OF_EXPORTED void prefetch_line(const void* source);
+inline void prefetch_to_l1(uint32_t /*scratch*/, const void* source) { prefetch_line(source); }
 
 inline void add_to_global(float* target, float value) { *target += value; }
 inline void add_to_global(int64_t* target, int64_t value) { *target += value; }
