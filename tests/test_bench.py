@@ -90,6 +90,13 @@ def test_programs_race_beside_torch(bench, tmp_path):
     assert all(list(result["seconds"])[1:] == ["activated", "onefa"] for result in results[3:])
 
 
+def test_jax_races_beside_torch(bench, tmp_path):
+    pytest.importorskip("jax")
+    assert bench("jax", "--only", "bf16 d64 causal", "--json", tmp_path / "run.json") == 0
+    results = json.loads((tmp_path / "run.json").read_text())["programs"]
+    assert [list(result["seconds"]) for result in results] == [["torch", "jax"]] * 2
+
+
 @cases("broken", ["forward", "backward"])
 def test_bench_times_no_wrong_result_and_carries_on(bench, monkeypatch, capsys, broken):
     right = oneflash.attention

@@ -260,3 +260,12 @@ def test_fp8_keys_and_values_under_16_bit_queries(target, queries):
 def test_qv(target, dims, queries):
     qv = target.randn(2, queries, 4, dims[1])
     check(*target.qkv(2, queries, 200, 4, 1, *dims), qv=qv, causal=True, backward=False)
+
+
+@cases("dim", [64, 128])
+def test_a_softcapped_score_does_not_depend_on_its_neighbours(target, dim):
+    q, k, v = target.qkv(1, 100, 100, 1, 1, dim)
+    usual = oneflash.attention(q, k, v, softcap=8.0, causal=True)
+    k[:, 70:] *= 4  # which takes many of their scores close to the cap
+    check(q, k, v, softcap=8.0, causal=True, normal=False)
+    assert torch.equal(oneflash.attention(q, k, v, softcap=8.0, causal=True)[:, :64], usual[:, :64])

@@ -45,8 +45,10 @@ def calls_for(name, target):
         options["mask"] = oneflash.BlockMask.from_blocks(blocks, queries, keys, block_size=64)
     if "sb" in field:
         options["bias"] = target.randn(queries, keys, dtype=dtype)
-    elif "_options" in name:
+    elif "_options" in name or name.endswith("masks"):
         options["mask"] = target.randn(1, keys) > -1
+        if name.startswith(("sm90_forward", "sm90_backward")) and name.endswith("options"):
+            options["softcap"] = 4.0
     elif name.endswith("dense_bias"):
         options.update(bias=target.randn(queries, keys), learned=())
     elif "short" in name and "dense" not in name:

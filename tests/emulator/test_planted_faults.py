@@ -24,7 +24,7 @@ FAULTS = {
         r"deadlock:(\s+warp \d+ waits for .*)+",
     ),
     "missing wgmma wait": (
-        "sm90", "sm90/consumer.cuh", r"ptx::wgmma_wait<kPending>\(\);",
+        "sm90", "tile/async_registers.cuh", r"ptx::wgmma_wait<kPending>\(\);",
         "if (kPending == 0) ptx::wgmma_wait<0>();", WRONG,
     ),
     "missing wait for earlier kernels": (
