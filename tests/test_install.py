@@ -34,6 +34,7 @@ FOR_THE_CPU = (
     "--no-deps",
     "--no-build-isolation",
     "-Ccmake.define.ONEFLASH_CUDA_ARCHITECTURES=none",
+    "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0",  # builds sooner
 )
 
 
@@ -156,8 +157,7 @@ def test_the_fa3_alias_lands_beside_oneflash(wheels):
 @pytest.mark.skipif("ONEFLASH_TEST_WHEEL" in os.environ, reason="builds from the checkout")
 @pytest.mark.parametrize("environment", ["pip"], indirect=True)
 def test_an_editable_install(environment):
-    unoptimised = "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"  # builds sooner
-    environment.manage("install", *FOR_THE_CPU, unoptimised, "--editable", ROOT)
+    environment.manage("install", *FOR_THE_CPU, "--editable", ROOT)
     environment.run(f"""
         import flash_attn, torch
         assert flash_attn.__file__.startswith({str(ROOT)!r})

@@ -469,8 +469,9 @@ class AttentionReader {
     if (given(call_.indices)) {
       fail(ONEFLASH_UNSUPPORTED, Argument{"indices"}, " is given, so the call has no tangents");
     }
-    if (given(call_.delta))
+    if (given(call_.delta)) {
       refuse(Argument{"delta"}, " is given, but only the backward pass takes it");
+    }
     const DTypes dtype{problem_.q.dtype};
     Gradients& tangent = problem_.grad;
     problem_.has_tangents = true;

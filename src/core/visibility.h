@@ -75,7 +75,7 @@ OF_PORTABLE constexpr int32_t checked_state(const TileMask& mask, int32_t state)
 OF_PORTABLE Range listed_entries(const TileMask& mask, bool of_keys, int32_t batch, int32_t head,
                                  int32_t tile) {
   const Tensor& lists = of_keys ? mask.key_lists : mask.tiles;
-  const int32_t* bounds = lists.at<const int32_t>(batch, tile, head);
+  const auto* bounds = lists.at<const int32_t>(batch, tile, head);
   return {clamp_to(bounds[0], 0, mask.entry_count),
           clamp_to(bounds[lists.column_stride], 0, mask.entry_count)};
 }

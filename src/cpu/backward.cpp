@@ -310,8 +310,10 @@ class BackwardWorker {
 
   // Returns false if the task is the block's first or last.
   bool pass_on_unchanged(int64_t task, int32_t block) const {
-    if (!unit_->blocks_of(task - 1).contains(block) || !unit_->blocks_of(task + 1).contains(block))
+    if (!unit_->blocks_of(task - 1).contains(block) ||
+        !unit_->blocks_of(task + 1).contains(block)) {
       return false;
+    }
     await_turn(task, block);
     unit_->turns[block].store(task + 1);
     return true;

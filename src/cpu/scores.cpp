@@ -119,8 +119,9 @@ bool ScoreOptions::select(const Unit& unit, const Lanes& lanes, Range keys) {
 
 bool ScoreOptions::select_listed_keys() {
   listed_keys_.fill(KeyList::kSkipped);
-  for (int32_t row = 0; row < keys_.size(); ++row)
+  for (int32_t row = 0; row < keys_.size(); ++row) {
     listed_keys_[row] = unit_->key_at(keys_.begin + row);
+  }
   return std::ranges::count(listed_keys_, KeyList::kSkipped) < kKeyBlock;
 }
 

@@ -18,7 +18,7 @@ struct TangentUnit : Unit {
 };
 
 // Of each pair below, the second is the tangent of the first.
-struct Tile {
+struct TangentTile {
   Lanes lanes;
   Softmax softmax;
   alignas(64) float moved_sum[kLanes];  // of P * S'
@@ -35,7 +35,7 @@ class TangentWorker {
         factors_(kernels, false),
         block_lanes_(block_lanes),
         options_(problem, kernels, scratch_),
-        tiles_(scratch_.array<Tile>(block_lanes / kLanes)),
+        tiles_(scratch_.array<TangentTile>(block_lanes / kLanes)),
         slopes_(scratch_.matrix(kKeyBlock, kLanes)),
         weight_buffer_(scratch_.matrix(kKeyBlock, kLanes)),
         queries_(scratch_.matrix(kLanes, problem.head_dim)) {
@@ -46,7 +46,7 @@ class TangentWorker {
                   scratch_.matrix(kKeyBlock, problem.head_dim)};
       values_[n] = {scratch_.matrix(kKeyBlock, problem.value_dim),
                     scratch_.matrix(kKeyBlock, problem.value_dim)};
-      for (Tile& tile : std::span(tiles_, block_lanes / kLanes)) {
+      for (TangentTile& tile : std::span(tiles_, block_lanes / kLanes)) {
         tile.query_buffers[n] = scratch_.matrix(problem.head_dim, kLanes);
         tile.weighted[n] = scratch_.matrix(problem.value_dim, kLanes);
       }
@@ -57,7 +57,7 @@ class TangentWorker {
     unit_ = &unit;
     const LaneBlock block = LaneBlock::of(unit, block_lanes_, task);
     const std::span tiles(tiles_, ceil_div(block.count, kLanes));
-    for (int32_t done = 0; Tile & tile : tiles) {
+    for (int32_t done = 0; TangentTile & tile : tiles) {
       begin_tile(tile, block.first + done, min_of(kLanes, block.count - done));
       done += kLanes;
     }
@@ -66,7 +66,7 @@ class TangentWorker {
         overlap(blocks_touching(seen, kKeyBlock), blocks_shown(problem_, unit, block));
     for (int32_t index = blocks.begin; index < blocks.end; ++index) {
       Range packed{};
-      for (Tile& tile : tiles) {
+      for (TangentTile& tile : tiles) {
         const Range keys = keys_in_block(index, tile.lanes.seen_by_any);
         if (!options_.select(unit, tile.lanes, keys)) continue;
         if (packed.empty()) {
@@ -76,7 +76,7 @@ class TangentWorker {
         add_block(tile, keys.begin - packed.begin, keys.size());
       }
     }
-    for (const Tile& tile : tiles) write_results(tile);
+    for (const TangentTile& tile : tiles) write_results(tile);
   }
 
  private:
@@ -86,7 +86,7 @@ class TangentWorker {
     Operand operand;
   };
 
-  void begin_tile(Tile& tile, int64_t first, int32_t count) {
+  void begin_tile(TangentTile& tile, int64_t first, int32_t count) {
     describe_lanes(problem_, *unit_, first, count, tile.lanes);
     std::ranges::fill(tile.softmax.reference, -kInfinity);
     std::ranges::fill(tile.softmax.sum, 0.0F);
@@ -119,7 +119,7 @@ class TangentWorker {
   }
 
   // For the selected tile, whose `count` keys start at number `skipped` of the packed ones.
-  void add_block(Tile& tile, int32_t skipped, int32_t count) {
+  void add_block(TangentTile& tile, int32_t skipped, int32_t count) {
     const Gradients& tangent = problem_.grad;
     const Matrix scores = scores_[0].sized(count, tile.lanes.count);
     const Matrix moved = scores_[1].sized(count, tile.lanes.count);
@@ -152,11 +152,12 @@ class TangentWorker {
     if (tangent.dv.present()) weigh(1, scores, kRetainAll.data(), 1);
   }
 
-  void write_results(const Tile& tile) {
+  void write_results(const TangentTile& tile) {
     const Lanes& lanes = tile.lanes;
     const Gradients& tangent = problem_.grad;
-    for (int n = 0; n < 2; ++n)
+    for (int n = 0; n < 2; ++n) {
       kernels_.transpose(tile.weighted[n].sized(problem_.value_dim, lanes.count), results_[n]);
+    }
     std::array<float, kLanes> factors{};
     for (int32_t lane = 0; lane < lanes.count; ++lane) {
       const LaneResult result = finish_lane(problem_, kernels_, lanes, tile.softmax, lane);
@@ -187,7 +188,7 @@ class TangentWorker {
   Scratch scratch_;
   ScoreOptions options_;
   RowList list_;
-  Tile* tiles_;
+  TangentTile* tiles_;
   Matrix slopes_;
   Matrix weight_buffer_;
   Matrix queries_;

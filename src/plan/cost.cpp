@@ -69,6 +69,14 @@ int32_t gemm_columns(const KernelSpec& spec, const Problem& problem) {
   return qk + (spec.dq || spec.dk ? vdo + qk : 0) + (spec.dv ? vdo : 0) + (spec.adds_dq ? qk : 0);
 }
 
+// With indices, each query has tiles of its own: its heads by its list.
+Tiles tiles_of_lists(const KernelSpec& spec, const Problem& problem, int32_t queries) {
+  const bool by_keys = spec.rows_are_keys();
+  const int32_t tiles = ceil_div(by_keys ? problem.index_count : problem.group, spec.rows);
+  const double steps = ceil_div(by_keys ? problem.group : problem.index_count, spec.columns);
+  return {1.0 * problem.batch * queries * problem.kv_heads * tiles, steps, steps, true};
+}
+
 }  // namespace
 
 Band typical_sequence(const Problem& problem) {
@@ -157,13 +165,7 @@ int32_t CostModel::slots_of(const Kernel& kernel) const {
 Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
   const KernelSpec& spec = kernel.spec;
   const bool by_keys = spec.rows_are_keys();
-  if (problem_.indices.present()) {
-    const int32_t sides[2] = {problem_.group, problem_.index_count};
-    const double steps = ceil_div(sides[by_keys ? 0 : 1], spec.columns);
-    return {1.0 * problem_.batch * sequence_.queries * problem_.kv_heads *
-                ceil_div(sides[by_keys ? 1 : 0], spec.rows),
-            steps, steps, true};
-  }
+  if (problem_.indices.present()) return tiles_of_lists(spec, problem_, sequence_.queries);
   const TileShape shape = TileShape::of(kernel, by_keys ? 1 : heads);
   const int32_t length = by_keys ? sequence_.keys : sequence_.queries;
   const int32_t tiles = ceil_div(length, shape.tokens);
@@ -197,8 +199,10 @@ Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
     const double idle = problem_.cache.paged() ? 1 - 1.0 / problem_.batch : 0.5;
     count = max_of(1.0, (length - 1.0) / shape.tokens + idle);
     const bool self_attention = !problem_.cache.paged() && problem_.window.left >= sequence_.keys;
-    if (self_attention) mean *= 1.5;
-    if (self_attention) most *= min_of(3.0, 0.5 + 0.5 * problem_.batch);
+    if (self_attention) {
+      mean *= 1.5;
+      most *= min_of(3.0, 0.5 + 0.5 * problem_.batch);
+    }
   }
   const double passes = by_keys ? 1.0 * problem_.group / heads : 1;
   const double streams = 1.0 * problem_.batch * problem_.kv_heads * (by_keys ? heads : 1);

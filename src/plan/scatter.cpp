@@ -27,8 +27,9 @@ void scatter_bias_gradient(Builder& builder, const Kernel& kernel, const Problem
                           (queries == 1 ? problem.queries.longest : 1));
   const ScatteredSums dbias(builder, problem.grad.dbias, {batch, queries, heads, keys},
                             problem.deterministic);
-  if (problem.deterministic)
+  if (problem.deterministic) {
     launch_blockwise(builder, kernel, {.problem = problem, .scatters = {dbias.scatter(true)}});
+  }
   launch_blockwise(builder, kernel, {.problem = problem, .scatters = {dbias.scatter()}});
   dbias.finish();
 }
@@ -79,8 +80,9 @@ Tensor backward_with_indices(Builder& builder, Problem problem, const Choice& ch
     launch_blockwise(builder, dq, {.problem = problem, .row_factors = factors});
     problem.grad.row_factors = factors;
   }
-  if (problem.center_keys)
+  if (problem.center_keys) {
     launch_blockwise(builder, dq, {.problem = problem, .measures_delta = true});
+  }
   launch_blockwise(builder, dq, {.problem = problem});
   if (problem.grad.dbias.present()) scatter_bias_gradient(builder, dq, problem);
   scatter_key_gradients(builder, *choice.dk, problem, false);

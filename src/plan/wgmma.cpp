@@ -34,8 +34,9 @@ std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
   if (problem.qv.present() || max_of(problem.head_dim, problem.value_dim) > wgmma::kHalfColumns) {
     return offer_wide(model, contest);
   }
-  if (!problem.has_tangents && (!problem.tile_mask.is_fine || problem.is_backward()))
+  if (!problem.has_tangents && (!problem.tile_mask.is_fine || problem.is_backward())) {
     return std::nullopt;
+  }
   const Request request = Request::of("wgmma_forward", problem.q.dtype, problem);
   const Kernel* kernel = select(model.chip(), request);
   if (kernel == nullptr) return Refusal{nullptr, request};

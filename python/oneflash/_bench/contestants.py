@@ -203,11 +203,11 @@ def _by_flex(work: Workload, function: Callable[..., Any]) -> HeadsFirst:
         options = {"score_mod": _score_mod(work)}
     elif row.feature == "distances":
         last = row.keys - 1
-        return HeadsFirst(
-            lambda q, k, v, table: function(
-                q, k, v, lambda s, b, h, i, j: s + table[h, i - j + last]
-            )
-        )
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, table: Any) -> Any:
+            return function(q, k, v, lambda s, b, h, i, j: s + table[h, i - j + last])
+
+        return HeadsFirst(attend)
     else:
         raise NotApplicable("is raced on sparse masks and score functions only")
     return HeadsFirst(lambda q, k, v, _: function(q, k, v, **options))

@@ -142,8 +142,9 @@ struct Walk {
   // From that of its tile.
   OF_DEVICE static int32_t state_of_block(const TileMask& mask, int32_t state, int32_t row,
                                           int32_t block) {
-    if (!kSkipsQuarters || mask.quarters == nullptr || state < TileMask::kFirstPartial)
+    if (!kSkipsQuarters || mask.quarters == nullptr || state < TileMask::kFirstPartial) {
       return state;
+    }
     const int32_t row_half = row / 64 % 2;
     const int32_t column_half = block * kSpec.columns / 64 % 2;
     const int32_t quarter = kByKeys ? 2 * column_half + row_half : 2 * row_half + column_half;

@@ -17,8 +17,10 @@ class Backward {
 
   OF_DEVICE static void run(const Params& params) {
     Task task;
-    if (!task.claim<kSpec>(params) || (renormalises(params) && !has_huge_row(params.problem, task)))
+    if (!task.claim<kSpec>(params) ||
+        (renormalises(params) && !has_huge_row(params.problem, task))) {
       return;
+    }
     Backward(params, task).differentiate();
   }
 
@@ -122,8 +124,9 @@ class Backward {
     const Tensor& dbias = params_.problem.grad.dbias;
     if (measures_delta() || renormalises(params_)) {
       OF_UNROLL
-      for (int i = 0; i < kScores; ++i)
+      for (int i = 0; i < kScores; ++i) {
         measured_[tile::half_of(i)] += renormalises(params_) ? p[i] : ds[i];
+      }
     } else if constexpr (kIndexed) {
       if (scatters_dbias()) scatter_dbias(ds, place);
     } else if (kSpec.has(Feature::kDbias) && dbias.present() && task_.slice == 0) {
@@ -163,10 +166,12 @@ class Backward {
     const Gradients& grad = problem.grad;
     if (measures_delta()) return write_delta();
     if (scatters_dbias()) return;
-    if constexpr (kSpec.dv)
+    if constexpr (kSpec.dv) {
       write(1, grad.dv, problem.value_dim, dv_[0], problem.dropout.keep_scale);
-    if constexpr (kWantsDs)
+    }
+    if constexpr (kWantsDs) {
       write(0, kSpec.dq ? grad.dq : grad.dk, problem.head_dim, dqk_[0], problem.scale);
+    }
   }
 
   // Calls `visit(half, token, head, sum)` in one lane for each of the rows that exist.

@@ -24,8 +24,9 @@ class ResidentEngine {
 
   OF_DEVICE void start(const Block& block) {
     loader_.template load_rows<typename L::RowsQk>(at(0), 0);
-    if (L::kTangents)
+    if (L::kTangents) {
       loader_.template load_rows<typename L::RowsQk>(at(L::RowsQk::kBytes), kTangent);
+    }
     if (!L::kForward) loader_.template load_rows<typename L::RowsVdo>(at(L::kRowsVdoAt), 1);
     load<L::kForward ? 0 : 1>(block);
     if constexpr (kStartsWithValues) load<1>(block);

@@ -200,8 +200,9 @@ class Loader {
       }
     } else {
       OF_NO_UNROLL
-      for (int pass = 0; pass < kPasses; ++pass)
+      for (int pass = 0; pass < kPasses; ++pass) {
         convert<Tile>(target, pass, operand, row_of(pass), room);
+      }
     }
   }
 

@@ -20,7 +20,9 @@ struct SlotCursor {
   bool values_are_in_keys;
   uint32_t step = 0;
 
-  OF_DEVICE int keys(int half) const { return values_are_in_keys ? step % 2 * 2 + half : half; }
+  OF_DEVICE int keys(int half) const {
+    return half + static_cast<int>(values_are_in_keys ? step % 2 * 2 : 0);
+  }
   OF_DEVICE int values(int half) const { return values_are_in_keys ? keys(half) : 2 + half; }
   OF_DEVICE uint32_t full_parity() const { return (values_are_in_keys ? step / 2 : step) % 2; }
 };

@@ -128,8 +128,9 @@ struct WideBackward {
                   task.item.head / problem.group
             : -1;
     OF_UNROLL
-    for (int n = 0; n < kKeysOfLane; ++n)
+    for (int n = 0; n < kKeysOfLane; ++n) {
       rows[n] = ptx::shuffle(own, tile::lane_column() + n / 2 * 8 + n % 2);
+    }
   }
 
   // A lane has features 8 apart, which it adds as neighbours: see RoundSumsParams::interleaved.

@@ -26,8 +26,9 @@ struct WideForward {
     Softmax softmax;
     softmax.reset();
     if constexpr (kHalf == 0) {
-      if (progress.advance(params.problem, task))
+      if (progress.advance(params.problem, task)) {
         lead(params.problem, task, consumer, progress, softmax, output);
+      }
     } else {
       follow(params.problem, task, consumer, progress, output);
     }
@@ -84,8 +85,9 @@ struct WideForward {
   }
 
   OF_DEVICE static void shrink(Output& output, const float (&factor)[2]) {
-    if (OF_RARELY(ptx::any(factor[0] != 1.0F || factor[1] != 1.0F)))
+    if (OF_RARELY(ptx::any(factor[0] != 1.0F || factor[1] != 1.0F))) {
       tile::scale_rows(output, factor);
+    }
   }
 
   template <int kHalf>
@@ -130,11 +132,13 @@ struct WideForward {
   OF_DEVICE static void hand_over(const Probs& probs, const float (&factor)[2]) {
     First::meet(First::kTaken);
     OF_UNROLL
-    for (int n = 0; n < 4; ++n)
+    for (int n = 0; n < 4; ++n) {
       First::handed(0, n) = {{probs[n][0], probs[n][1], probs[n][2], probs[n][3]}};
+    }
     OF_UNROLL
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
       First::shared().factors[First::thread()][half] = factor[half];
+    }
     First::announce(First::kHanded);
   }
 
@@ -151,8 +155,9 @@ struct WideForward {
       for (int i = 0; i < 4; ++i) probs[n][i] = piece.word[i];
     }
     OF_UNROLL
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
       factor[half] = First::shared().factors[First::thread()][half];
+    }
   }
 
   template <int kHalf>

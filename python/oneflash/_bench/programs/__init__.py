@@ -1,4 +1,4 @@
-"""The groups `programs` and `jax`: jobs as users run them, with host time, beside torch's default."""
+"""The groups `programs` and `jax`: jobs as users run them, with host time."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from oneflash._bench.programs import calls, extras, layers, under_jax
 from oneflash._bench.programs.program import Program
@@ -39,7 +40,7 @@ def _first_result(job: Job) -> Any:
     with job.context():
         result = job.call()
     first = result[0] if isinstance(result, tuple) else result
-    return first if isinstance(first, torch.Tensor) else torch.from_dlpack(first)
+    return first if isinstance(first, torch.Tensor) else from_dlpack(first)
 
 
 def _race(program: Program, timer: Timer) -> dict[str, Any]:
