@@ -58,7 +58,9 @@ elseif(NOT ONEFLASH_CUDA_ARCHITECTURES MATCHES "^(all|native|none)$")
 endif()
 message(STATUS "oneflash: GPU architectures: [${ONEFLASH_ARCHITECTURES}]")
 
-function(oneflash_architectures_between least greatest out)
+# A wheel has no room for all kernels on all chips. One that is `spare` only makes calls quicker that
+# another kernel serves too, so a build for every chip leaves it out for the rarest.
+function(oneflash_architectures_between least greatest spare out)
   set(chosen "")
   foreach(architecture IN LISTS ONEFLASH_ARCHITECTURES)
     string(REGEX MATCH "^[0-9]+" number ${architecture})
@@ -66,6 +68,9 @@ function(oneflash_architectures_between least greatest out)
       list(APPEND chosen ${architecture})
     endif()
   endforeach()
+  if(spare AND "120" IN_LIST chosen AND "80-ptx" IN_LIST chosen)
+    list(REMOVE_ITEM chosen 87 100 80-ptx)
+  endif()
   set(${out} "${chosen}" PARENT_SCOPE)
 endfunction()
 
