@@ -330,7 +330,9 @@ def test_vmap_joins_calls_where_it_can(target, name, calls):
 
     with oneflash.record_plans() as plans:
         found = func.vmap(both, (1, 0))(q, mapped)
-    assert [plan.direction for plan in plans].count("forward") == calls
+    assert [plan.direction for plan in plans].count(
+        "forward"
+    ) == 2 * calls  # one makes the tangents
     singly = [both(q[:, index], mapped[index]) for index in range(3)]
     assert_alike(found, [torch.stack(x) for x in zip(*map(_pytree.tree_leaves, singly))])
 

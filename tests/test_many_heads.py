@@ -65,7 +65,8 @@ def test_the_same_when_packed(target, batch):
 @ONE_AT_A_TIME
 @cases("dim, causal", [(48, False), (128, True), (256, False)])
 def test_copying_fp8_values_beside_the_forward(target, batch, dim, causal):
-    keys = 700 if target.chip else 4400  # so that most sections of heads are late
+    # So that most sections of heads, which fit L2, are late.
+    keys = 700 if target.chip else 88 * (torch.cuda.get_device_properties(0).L2_cache_size >> 20)
     inputs = target.qkv(batch, 330, keys, 8, 1, dim, dtype=FP8)
     wanted = runs_beside("_values", "sm90_forward")
     check_plans(wanted, check, *inputs, causal=causal, backward=False)

@@ -17,8 +17,8 @@ from oneflash._repeats import repeatable
 _NAMES = {
     "mask_tiles": "mask.tiles",
     "mask_bits": "mask.bits",
-    "mask_query_lists": "mask",
-    "mask_key_lists": "mask",
+    "mask_query_lists": "mask.query_lists",
+    "mask_key_lists": "mask.key_lists",
 }
 _CACHE_NAMES = {
     **_NAMES,

@@ -205,7 +205,10 @@ def _by_flex(work: Workload, function: Callable[..., Any]) -> HeadsFirst:
         last = row.keys - 1
 
         def attend(q: Tensor, k: Tensor, v: Tensor, table: Any) -> Any:
-            return function(q, k, v, lambda s, b, h, i, j: s + table[h, i - j + last])
+            fitting = {"num_stages": 2}  # with its default, flex runs out of shared memory
+            return function(
+                q, k, v, lambda s, b, h, i, j: s + table[h, i - j + last], kernel_options=fitting
+            )
 
         return HeadsFirst(attend)
     else:

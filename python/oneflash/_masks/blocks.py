@@ -9,7 +9,7 @@ from oneflash._abi import FINE_MASK, MASK_TILE
 from oneflash._arrays import Array, Arrays
 from oneflash._masks import lists
 from oneflash._masks.arrays import arange, cast, mark, module_of, zeros
-from oneflash._masks.tiles import VISIBLE, Tiles, blocks_in, pack, sparseness
+from oneflash._masks.tiles import VISIBLE, Tiles, blocks_in, sparseness
 
 HALF_TILE = MASK_TILE // 2
 _ALL_QUARTERS = 0b1111
@@ -49,9 +49,11 @@ def _state_of(quarters: Array) -> Array:
 
 
 def _bits_beside(like: Array) -> Array:
-    half = arange(like, MASK_TILE) // HALF_TILE
-    patterns = arange(like, _ALL_QUARTERS)[1:, None, None]
-    return pack((patterns >> (2 * half[:, None] + half) & 1) != 0)
+    """Of the 14 patterns that show some of a tile's quarters."""
+    numbers = arange(like, _ALL_QUARTERS)
+    words = cast(-(numbers[1:, None] >> numbers[:4] & 1), "int32").reshape(-1, 2, 1, 2, 1)
+    spread = module_of(like).broadcast_to(words, (len(words), 2, HALF_TILE, 2, HALF_TILE // 32))
+    return spread.reshape(len(words), MASK_TILE, -1)
 
 
 def _fineness(sizes: tuple[int, int]) -> int:

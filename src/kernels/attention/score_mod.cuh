@@ -3,6 +3,8 @@
 // They work in natural units, so that a huge bias absorbs a score exactly as it does in torch.
 #pragma once
 
+#include <type_traits>
+
 #include "core/features.h"
 #include "kernels/attention/mask.cuh"
 
@@ -31,11 +33,11 @@ OF_DEVICE float tanh_of_small(float x) {
   return ptx::multiply(x, ptx::fma(ptx::fma(high, u, -0.33327582F), u, 1.0F));
 }
 
-// Hopper's tensor cores outrun its special function units, which the polynomial spares. A score's
-// bits never depend on its neighbours, only the time does.
-template <int kSize>
+// The polynomial spares the special function units, which limit Hopper's forward. A score's bits
+// never depend on its neighbours, only the time does.
+template <bool kByPolynomial, int kSize>
 OF_DEVICE void apply_tanh(float (&scores)[kSize], float factor) {
-  if constexpr (ptx::kArchitecture != 90) {
+  if constexpr (!kByPolynomial) {
     OF_UNROLL
     for (float& x : scores) x = tanh_by_exp2(x, factor);
     return;
@@ -57,10 +59,15 @@ OF_DEVICE void apply_tanh(float (&scores)[kSize], float factor) {
   }
 }
 
+struct WithoutSlopes {
+  OF_DEVICE void operator()(int /*i*/, float /*slope*/) const {}
+};
+
 template <int kSize, typename WithSlope>
 OF_DEVICE void apply_softcap(float (&scores)[kSize], float scale, float softcap,
                              WithSlope with_slope) {
-  apply_tanh(scores, scale * ptx::reciprocal(softcap));
+  constexpr bool kForward = std::is_same_v<WithSlope, WithoutSlopes>;
+  apply_tanh<kForward && ptx::kArchitecture == 90>(scores, scale * ptx::reciprocal(softcap));
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) with_slope(i, ptx::fma(-scores[i], scores[i], 1.0F));
 }
@@ -162,7 +169,7 @@ template <Features kFeatures, int kSize, typename Place, typename Bias = BiasInP
 OF_DEVICE float apply_score_mods(float (&scores)[kSize], const Problem& problem, float scale,
                                  const Place& place, const Bias& bias = {}) {
   return made_positive(
-      scores, apply_score_mods<kFeatures>(scores, problem, scale, place, bias, [](int, float) {}));
+      scores, apply_score_mods<kFeatures>(scores, problem, scale, place, bias, WithoutSlopes{}));
 }
 
 }  // namespace oneflash::attention
