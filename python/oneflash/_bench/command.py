@@ -35,9 +35,8 @@ from oneflash._bench.race import race_row
 from oneflash._bench.report import Run
 from oneflash._bench.rows import Row
 
-_TURNS = {"sweep": 3, "programs": 15, "jax": 3}
-# Waiting for JAX's last result takes about half a millisecond.
-_TURN_SECONDS = {"sweep": 0.002, "jax": 0.1}
+_TURNS = {"sweep": 3, "programs": 15}
+_TURN_SECONDS = {"sweep": 0.002}
 
 
 def _require_known(option: str, given: Iterable[str], known: Iterable[str]) -> None:

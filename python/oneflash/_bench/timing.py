@@ -77,6 +77,12 @@ class Timer:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000 / count
 
+    def _take_turn(self, job: Job, count: int) -> float:
+        if not job.wait or self.device.type == "cpu":
+            return self._time(job, count)
+        one = self._time(job, 1)  # with the half millisecond that starting and waiting take
+        return (self._time(job, count + 1) * (count + 1) - one) / count
+
     def race(self, jobs: list[Job]) -> None:
         estimates = []
         for job in jobs:
@@ -93,7 +99,7 @@ class Timer:
                     time.sleep(self.pause_seconds)
                     if estimate < 0.1:  # a longer call warms itself
                         job.repeat(1)
-                    job.turns.append(self._time(job, max(round(self.turn / estimate), 1)))
+                    job.turns.append(self._take_turn(job, max(round(self.turn / estimate), 1)))
             if self.drops_slow_peers:
                 best = min((job.seconds for job in jobs if job.is_peer), default=0.0)
                 racing = [

@@ -59,8 +59,8 @@ def _race(program: Program, timer: Timer) -> dict[str, Any]:
 
 
 def race(programs: Sequence[Program], timer: Timer) -> Iterator[dict[str, Any]]:
-    timer = dataclasses.replace(timer, pauses=False)  # a pause would put the host to sleep
-    return (_race(program, timer) for program in programs)
+    unpaused = dataclasses.replace(timer, pauses=False)  # a pause would put the host to sleep
+    return (_race(each, timer if each.is_gpu_bound else unpaused) for each in programs)
 
 
 def line(result: dict[str, Any]) -> str:

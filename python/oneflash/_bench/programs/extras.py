@@ -35,8 +35,7 @@ def _chosen_blocks(device: torch.device) -> dict[str, Job]:
 def programs(device: torch.device) -> Iterator[Program]:
     if device.type != "cuda":
         return
+    program = functools.partial(Program, agree=False, is_gpu_bound=True)
     for dim in (64, 128):
-        yield Program(f"tangents, d{dim}", functools.partial(_tangents, device, dim), agree=False)
-    yield Program(
-        "a tenth of the blocks of 64", functools.partial(_chosen_blocks, device), agree=False
-    )
+        yield program(f"tangents, d{dim}", functools.partial(_tangents, device, dim))
+    yield program("a tenth of the blocks of 64", functools.partial(_chosen_blocks, device))

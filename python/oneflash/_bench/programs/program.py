@@ -14,6 +14,7 @@ class Program(NamedTuple):
     name: str
     prepare: Callable[[], dict[str, Job]]  # by contestant. The first is the one to beat
     agree: bool = True  # whether the others must give its first result
+    is_gpu_bound: bool = False
 
 
 @contextlib.contextmanager

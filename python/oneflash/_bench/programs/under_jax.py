@@ -14,6 +14,8 @@ from oneflash._bench import rows
 from oneflash._bench.programs.program import Program
 from oneflash._bench.timing import Job
 
+_LAYERS = 4  # calls in a job: XLA spends some microseconds on each program, and a model is one
+
 
 def _jobs(device: torch.device, row: rows.Row, direction: str) -> dict[str, Job]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the card
@@ -22,23 +24,29 @@ def _jobs(device: torch.device, row: rows.Row, direction: str) -> dict[str, Job]
     from oneflash.jax import dot_product_attention
 
     shape = row.batch, row.keys, row.heads, row.dim
-    tensors = [torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(4)]
-    *arrays, cotangent = map(jax.dlpack.from_dlpack, tensors)
+    tensors = [torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in range(_LAYERS)]
+    arrays = list(map(jax.dlpack.from_dlpack, tensors))
+
+    def layers(x: list[Any]) -> list[list[Any]]:
+        """q, k, v and dout of each, all different, so that XLA merges no two calls."""
+        return [[x[(layer + n) % _LAYERS] for n in range(4)] for layer in range(_LAYERS)]
 
     def under_torch() -> Job:
+        attend = functools.partial(oneflash.attention, causal=row.causal)
         if direction == "forward":
-            return Job(lambda: oneflash.attention(*tensors[:3], causal=row.causal))
-        inputs = [x.detach().requires_grad_() for x in tensors[:3]]
-        out = oneflash.attention(*inputs, causal=row.causal)
-        return Job(lambda: torch.autograd.grad(out, inputs, tensors[3], retain_graph=True))
+            return Job(lambda: tuple(attend(*x[:3]) for x in layers(tensors)))
+        leaves = layers([x.detach().requires_grad_() for x in tensors])
+        graphs = [(attend(*x[:3]), x[:3], x[3].detach()) for x in leaves]
+        return Job(lambda: sum((torch.autograd.grad(*x, retain_graph=True) for x in graphs), ()))
 
     def under_jax(function: Callable[..., Any], **options: str) -> Job:
-        attend = jax.jit(functools.partial(function, is_causal=row.causal, **options))
+        attend = functools.partial(function, is_causal=row.causal, **options)
         if direction == "forward":
-            return Job(lambda: attend(*arrays), wait=jax.block_until_ready)
-        pullback = jax.vjp(attend, *arrays)[1]
-        pull = jax.jit(lambda pullback, cotangent: pullback(cotangent))
-        return Job(lambda: pull(pullback, cotangent), wait=jax.block_until_ready)
+            step = jax.jit(lambda x: tuple(attend(*each[:3]) for each in layers(x)))
+            return Job(lambda: step(arrays), wait=jax.block_until_ready)
+        graphs = [(jax.vjp(attend, *x[:3])[1], x[3]) for x in layers(arrays)]
+        step = jax.jit(lambda graphs: sum((pullback(dout) for pullback, dout in graphs), ()))
+        return Job(lambda: step(graphs), wait=jax.block_until_ready)
 
     jobs = {"torch": under_torch(), "jax": under_jax(dot_product_attention)}
     if device.type == "cuda":
@@ -49,6 +57,5 @@ def _jobs(device: torch.device, row: rows.Row, direction: str) -> dict[str, Job]
 def programs(device: torch.device) -> Iterator[Program]:
     for row in rows.groups(1)["grid" if device.type == "cuda" else "small"]:
         for direction in rows.PASSES:
-            yield Program(
-                f"{row.name}, {direction}", functools.partial(_jobs, device, row, direction)
-            )
+            jobs = functools.partial(_jobs, device, row, direction)
+            yield Program(f"{row.name}, {direction} x {_LAYERS}", jobs, is_gpu_bound=True)
