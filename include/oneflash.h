@@ -142,7 +142,9 @@ typedef struct oneflash_attention {
   oneflash_tensor dlse;   /* optional input */
   oneflash_tensor delta;  /* optional output, like lse: each row's sum of dout * out, less dlse */
   oneflash_tensor dsinks; /* optional output, float32 */
-  oneflash_tensor dbias;  /* optional output: summed over the axes where bias has extent 1 */
+  /* Optional output: summed over the axes where bias has extent 1. On Hopper, a float32 one whose
+   * last strides are -1 and 1 is summed along each diagonal. */
+  oneflash_tensor dbias;
 
   oneflash_tensor cu_seqlens_q; /* (batch + 1) offsets of the packed sequences */
   oneflash_tensor cu_seqlens_k; /* likewise; with block_table only the lengths count */

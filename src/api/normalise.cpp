@@ -505,7 +505,16 @@ class AttentionReader {
     grad.dsinks = take_if_given("dsinks", call_.dsinks, kFloat32, {heads_}, Access::kWrite);
     require("dbias", call_.dbias, "bias", call_.bias);
     if (!given(call_.dbias)) return;
-    grad.dbias = take_like_bias({problem_.bias.dtype}, Access::kWrite);
+    // Its elements overlap on purpose.
+    const bool by_distance = call_.dbias.rank == 4 && call_.dbias.dtype == ONEFLASH_FLOAT32 &&
+                             call_.dbias.stride[2] == -1 && call_.dbias.stride[3] == 1 &&
+                             call_.dbias.shape[2] > 1 && call_.dbias.shape[3] > 1;
+    grad.dbias =
+        take_like_bias({problem_.bias.dtype}, by_distance ? Access::kRead : Access::kWrite);
+    if (by_distance && call_.device.type == ONEFLASH_CPU) {
+      fail(ONEFLASH_UNSUPPORTED, Argument{"dbias"},
+           " has an element for each diagonal, which a CPU cannot sum");
+    }
     const int64_t* shape = call_.bias.shape;
     for (int axis = 0; axis < 4; ++axis) grad.dbias_shape[axis] = static_cast<int32_t>(shape[axis]);
   }

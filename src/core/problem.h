@@ -229,11 +229,16 @@ struct Problem {
     return bias.present() && bias.row_stride == 0;
   }
 
-  // Whether the bias is broadcast, so that several scores add into one element of dbias.
+  // Whether dbias has one element for each diagonal of the scores.
+  OF_PORTABLE constexpr bool dbias_is_by_distance() const {
+    return grad.dbias.row_stride == -1 && grad.dbias.column_stride == 1;
+  }
+  // Whether several scores add into one element of dbias.
   OF_PORTABLE constexpr bool dbias_is_shared() const {
     const int32_t* shape = grad.dbias_shape;
-    return grad.dbias.present() && (shape[0] < batch || shape[1] < heads ||
-                                    shape[2] < queries.longest || shape[3] < keys.longest);
+    return grad.dbias.present() &&
+           (dbias_is_by_distance() || shape[0] < batch || shape[1] < heads ||
+            shape[2] < queries.longest || shape[3] < keys.longest);
   }
 };
 
