@@ -184,8 +184,8 @@ OF_DEVICE FragmentBits<kSize> softmax_backward(float (&scores)[kSize], float (&d
                                                const Problem& problem, const Block& block,
                                                const Stats& stats, Done done) {
   FragmentBits<kSize> kept{};
-  if (kFeatures.has(Feature::kDropout) && problem.dropout.active()) {
-    kept = kept_bits<kSize>(problem.dropout, block.place);
+  if constexpr (kFeatures.has(Feature::kDropout)) {
+    if (problem.dropout.active()) kept = kept_bits<kSize>(problem.dropout, block.place);
   }
   recompute_probs<kFeatures, kWantsDs>(scores, dp, problem, block, stats, kept, BiasInPlace{});
   compute_ds<kFeatures, kWantsDs>(scores, dp, stats, done);
