@@ -82,7 +82,10 @@ typedef enum oneflash_flags {
    * takes the options of a backward, but no `indices`. */
   ONEFLASH_TANGENTS = 1 << 10,
   /* A hint for speed alone: the mask shows scattered blocks of 64 x 64, which fill few tiles. */
-  ONEFLASH_FINE_MASK = 1 << 11
+  ONEFLASH_FINE_MASK = 1 << 11,
+  /* The caller needs only the sum of dv and the first columns of dk, as where v is a view of k. The
+   * backward may then put all of that in dk, and zeros in dv, which is faster for wide heads. */
+  ONEFLASH_SUM_OF_DK_DV = 1 << 12
 } oneflash_flags;
 
 /* A view of memory on the call's device. Strides count elements, and may be zero or negative in

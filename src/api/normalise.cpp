@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kMaxBatch = INT32_MAX - 1;
 constexpr double kMaxScale = 0x1p120;
-constexpr uint32_t kAttentionFlags = (ONEFLASH_FINE_MASK << 1) - 1;
+constexpr uint32_t kAttentionFlags = (ONEFLASH_SUM_OF_DK_DV << 1) - 1;
 
 constexpr Axis kBatch{"batch", &Tensor::batch_stride, 0, kMaxBatch};
 constexpr Axis kOffsets{"batch + 1", &Tensor::batch_stride, 1, kMaxBatch + 1};
@@ -277,6 +277,7 @@ class AttentionReader {
     problem_.empty_lse = problem_.finds_max_scores ? -kInfinity : empty_lse(call_.flags);
     problem_.deterministic = has(ONEFLASH_DETERMINISTIC);
     problem_.center_keys = has(ONEFLASH_CENTER_KEYS);
+    problem_.may_sum_dk_dv = has(ONEFLASH_SUM_OF_DK_DV);
     problem_.dropout = take_dropout(call_.dropout, call_.rng_state);
   }
 
