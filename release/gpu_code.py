@@ -51,7 +51,9 @@ def cache_hint_faults(fatbin: Path) -> Iterator[str]:
 
 def spill_faults(fatbin: Path) -> Iterator[str]:
     """Hopper's own kernels may not spill at all, which every build checks."""
-    if _PLAIN.fullmatch(fatbin.stem):
+    if not _PLAIN.fullmatch(fatbin.stem):
+        return
+    if re.search(r"STACK:[1-9]", _cuobjdump("--dump-resource-usage", fatbin)):  # far quicker
         for architecture, count in spills_in_loops(fatbin).items():
             if count:
                 yield f"uses local memory {count} times in its main loop on sm_{architecture}"

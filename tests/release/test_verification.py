@@ -65,7 +65,9 @@ def test_a_spill_counts_in_the_main_loop_and_its_rare_paths(tmp_path, monkeypatc
     code = ["NOP", "NOP", "@P0 BRA 0x60", "@P1 BRA 0x10", "NOP", "EXIT", "NOP", "HMMA.16816 R0"]
     code[int(place, 16) // 16] = "LDL R1, [R1]"
     lines = [f"/*{16 * n:04x}*/  {text} ;  /* 0x0 */" for n, text in enumerate([*code, "BRA 0x30"])]
-    monkeypatch.setattr(gpu_code, "_cuobjdump", lambda *_: "\n".join(["code for sm_80", *lines]))
+    monkeypatch.setattr(
+        gpu_code, "_cuobjdump", lambda *_: "\n".join(["STACK:4 code for sm_80", *lines])
+    )
     assert len(list(gpu_code.spill_faults(tmp_path / "mma_forward_f16.fatbin"))) == faults
     assert not list(gpu_code.spill_faults(tmp_path / "mma_forward_f16_options.fatbin"))
 
