@@ -51,13 +51,13 @@ function(_oneflash_mma_rows family dtype least greatest)
         list(APPEND features fp8 mixed_types)  # it is widened to 16 bits, but no further
       endif()
       list(APPEND features TAG ${tag})
-    elseif(spec MATCHES " small$")
+    elseif(spec MATCHES " small(_spare)?$")
       list(APPEND features SMALL)
     endif()
-    if(family MATCHES "short" OR spec MATCHES " (indices|tangents)$")
+    if(family MATCHES "short" OR spec MATCHES " (indices|tangents|small_spare)$")
       list(APPEND features SPARE)
     endif()
-    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents|small)$" "" spec "${spec}")
+    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents|small|small_spare)$" "" spec "${spec}")
     if(NOT spec MATCHES "dq=1")
       list(REMOVE_ITEM features ${_plain_mma_backward})
     endif()
@@ -86,12 +86,12 @@ _oneflash_mma_16(mma_forward 75 75 "head_dim=64 value_dim=64 rows=128 columns=64
 _oneflash_mma_16(mma_forward 75 999
   "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 blocks=3 split_kv=1 options")
 _oneflash_mma_16(mma_forward 80 100 "head_dim=96 value_dim=96 rows=128 columns=64 warps=4")
-_oneflash_mma_16(mma_forward 80 999 "head_dim=96 value_dim=96 rows=128 columns=32 warps=4 small")
+_oneflash_mma_16(mma_forward 80 999 "head_dim=96 value_dim=96 rows=128 columns=32 warps=4 small_spare")
 _oneflash_mma_16(mma_forward 75 75
   "head_dim=96 value_dim=96 rows=128 columns=64 warps=8"
   "head_dim=128 value_dim=128 rows=128 columns=64 warps=8")
 _oneflash_mma_16(mma_forward 80 100 "head_dim=128 value_dim=128 rows=128 columns=64 warps=4 lean=1")
-_oneflash_mma_16(mma_forward 80 999 "head_dim=128 value_dim=128 rows=128 columns=32 warps=4 small")
+_oneflash_mma_16(mma_forward 80 999 "head_dim=128 value_dim=128 rows=128 columns=32 warps=4 small_spare")
 _oneflash_mma_16(mma_forward 75 999
   "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 split_kv=1 options")
 _oneflash_mma_16(mma_forward 90 100 "head_dim=192 value_dim=128 rows=128 columns=64 warps=4 lean=1")
@@ -118,7 +118,7 @@ _oneflash_mma_16(mma_fused 80 100
   "${fused} head_dim=96 value_dim=96 rows=128 columns=64 warps=8"
   "${fused} head_dim=128 value_dim=128 rows=128 columns=64 warps=8 lean=1")
 _oneflash_mma_16(mma_fused 80 999
-  "${fused} head_dim=128 value_dim=128 rows=128 columns=32 warps=8 stages=1 small"
+  "${fused} head_dim=128 value_dim=128 rows=128 columns=32 warps=8 stages=1 small_spare"
   "${fused} head_dim=128 value_dim=128 rows=64 columns=64 warps=8 stages=1 options")
 _oneflash_mma_16(mma_fused 75 75
   "${fused} head_dim=128 value_dim=128 rows=64 columns=32 warps=8 stages=1"
@@ -126,13 +126,13 @@ _oneflash_mma_16(mma_fused 75 75
 _oneflash_mma_16(mma_fused 80 100
   "${fused} head_dim=192 value_dim=128 rows=64 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 80 999
-  "${fused} head_dim=192 value_dim=128 rows=64 columns=64 warps=8 stages=1 small")
+  "${fused} head_dim=192 value_dim=128 rows=64 columns=64 warps=8 stages=1 small_spare")
 _oneflash_mma_16(mma_fused 90 100
   "${fused} head_dim=256 value_dim=256 rows=64 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 80 100
   "${fused} head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options")
 _oneflash_mma_16(mma_fused 80 999
-  "${fused} head_dim=256 value_dim=256 rows=64 columns=32 warps=8 stages=1 register_operands=1 small")
+  "${fused} head_dim=256 value_dim=256 rows=64 columns=32 warps=8 stages=1 register_operands=1 small_spare")
 oneflash_kernels(mma_finish KERNEL mma::Finish SOURCE mma/finish.cuh LAYOUT common::PlainLayout
                  LAYOUT_SOURCE common/params.h SM 75 999 AMPERE DTYPES f16 bf16 f32)
 
