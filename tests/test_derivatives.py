@@ -434,6 +434,13 @@ def test_a_tangent_that_we_lack_is_refused_and_not_dropped(pattern, call):
         call(forward_ad.make_dual(X, X.cos()))
 
 
+def test_an_option_that_the_blocks_do_not_know_is_refused(monkeypatch):
+    monkeypatch.setattr(blocks, "_KNOWN_OPTIONS", blocks._KNOWN_OPTIONS - {"softcap"})
+    func.hessian(lambda x: oneflash.attention(x, x, x).sum())(X)
+    with pytest.raises(oneflash.UnsupportedError, match=r"^softcap is 2\.0"):
+        func.hessian(lambda x: oneflash.attention(x, x, x, softcap=2.0).sum())(X)
+
+
 X = torch.ones(1, 3, 2, 2)
 
 

@@ -22,6 +22,10 @@ from oneflash._torch.derivatives import require_differentiable
 # In a block. A second derivative holds about a dozen tensors of that size.
 MOST_SCORES = {"cpu": 2**19, "cuda": 2**24}
 _DROPOUT_STEPS = 2**15  # the share is rounded to a multiple of its inverse
+_KNOWN_OPTIONS = {
+    *("heads_first", "flags", "num_splits", "scale", "softcap", "dropout"),
+    *("window_left", "window_right", "chunk"),
+}
 
 
 class Span(NamedTuple):
@@ -61,6 +65,10 @@ class Blocks:
 
     def __init__(self, options: Options, arrays: Arrays, dtype: torch.dtype) -> None:
         require_differentiable(arrays)
+        for name, value in options._asdict().items():
+            if name not in _KNOWN_OPTIONS and value:
+                complaint = f"is {value}, so the call has no such derivative"
+                raise wrong(_abi.UnsupportedError, name, complaint)
         if "mask_entries" in arrays:
             arrays = {**arrays, "mask_tiles": lists.table_of(arrays)}
         self.options, self.arrays, self.dtype = options, arrays, dtype
