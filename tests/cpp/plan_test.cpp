@@ -8,10 +8,11 @@
 namespace oneflash::testing {
 namespace {
 
+// Of a row that plain calls may take.
 constexpr Features kEveryFeature = [] {
   Features all;
   all.bits = (uint64_t{1} << std::size(kFeatureNames)) - 1;
-  return all;
+  return all - kDefiningFeatures;
 }();
 
 class Planning : public ::testing::Test {
@@ -46,6 +47,12 @@ TEST_F(Planning, NoRowGetsAFeatureThatItDidNotDeclare) {
     const plan::Chip chip = chip_with(kEveryFeature - one);
     EXPECT_EQ(plan::select(chip, request), nullptr);
     EXPECT_TRUE(plan::explain_refusal(chip, request).ends_with(concat("lack ", list_names(one))));
+  }
+}
+
+TEST_F(Planning, ARowThatComputesSomethingElseTakesNoPlainCall) {
+  for (const Feature feature : {Feature::kTangents, Feature::kIndices}) {
+    EXPECT_EQ(plan::select(chip_with({feature}), {"simt_forward", DType::kF32}), nullptr);
   }
 }
 

@@ -83,7 +83,7 @@ TEST(Blocks, TouchingMatchesACount) {
 TEST(TileMask, AReferenceOutsideTheBitsHidesItsTile) {
   int32_t states[] = {0, 1, 2, 3, -1, INT32_MIN, INT32_MAX};
   uint32_t bits[kMaskTile * kMaskTile / 32] = {};
-  const TileMask mask{{states, 0, 0, 0, 1, DType::kI32}, bits, 1};
+  const TileMask mask{.tiles = {states, 0, 0, 0, 1, DType::kI32}, .bits = bits, .count = 1};
   for (int32_t tile = 0; tile < 7; ++tile) {
     EXPECT_EQ(tile_state(mask, 0, 0, 0, tile), tile <= 2 ? tile : TileMask::kHidden);
   }
