@@ -50,6 +50,10 @@ def test_a_model_that_edits_masks_or_adds_keywords(kind):
 
 @pytest.fixture
 def unknown_keyword(monkeypatch):
+    """As if "onefa" had never heard of block_indices."""
+    code = onefa_attention.__code__
+    names = tuple(name.replace("block_indices", "unused") for name in code.co_varnames)
+    monkeypatch.setattr(onefa_attention, "__code__", code.replace(co_varnames=names))
     for module in (attend, registration):
         monkeypatch.setattr(module, "KNOWN_KEYWORDS", attend.KNOWN_KEYWORDS - {"block_indices"})
 
