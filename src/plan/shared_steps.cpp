@@ -115,8 +115,8 @@ Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& 
   const int32_t heads = by_keys ? problem.kv_heads : problem.heads / order.packed_heads;
   int64_t slots = int64_t{problem.batch} * ceil_div(layout.longest, order.tile_rows);
   if (layout.packed()) {
-    slots =
-        min_of<int64_t>(slots, layout.rows / order.tile_rows + min_of(problem.batch, layout.rows));
+    const int64_t whole_tiles = layout.rows / order.tile_rows;
+    slots = min_of(slots, whole_tiles + min_of(problem.batch, layout.rows));
   }
   if (slots * heads > kMaxWorkItems) {
     fail(ONEFLASH_UNSUPPORTED, "the call has ", slots * heads, " tiles (batch x heads x length / ",

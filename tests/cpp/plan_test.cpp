@@ -4,6 +4,7 @@
 #include "core/feature_names.h"
 #include "plan/planner.h"
 #include "plan/select.h"
+#include "plan/shared_steps.h"
 
 namespace oneflash::testing {
 namespace {
@@ -68,6 +69,14 @@ TEST_F(Planning, AnOptionLeftOutOfTheKernelIsRefusedByName) {
     EXPECT_EQ(error.status(), ONEFLASH_UNSUPPORTED);
     EXPECT_TRUE(std::string(error.what()).ends_with("lack softcap")) << error.what();
   }
+}
+
+TEST_F(Planning, TilesOfOneTokenAreCountedIn64Bits) {
+  Problem problem = api::normalise(call_, ONEFLASH_FORWARD);
+  problem.heads = 1;
+  problem.batch = problem.queries.rows = problem.queries.longest = kMaxSequence;
+  problem.queries.offsets.dtype = DType::kI32;
+  EXPECT_EQ(plan::order_tiles(chip_with({}), problem, {1, false}).slots, 1U << 31);
 }
 
 }  // namespace
