@@ -60,7 +60,7 @@ message(STATUS "oneflash: GPU architectures: [${ONEFLASH_ARCHITECTURES}]")
 
 # A wheel has no room for all kernels on all chips. One that is `spare` only makes calls quicker that
 # another kernel serves too, so a build for every chip leaves it out for the rarest.
-function(oneflash_architectures_between least greatest spare out)
+function(oneflash_architectures_between least greatest spare small out)
   set(chosen "")
   foreach(architecture IN LISTS ONEFLASH_ARCHITECTURES)
     string(REGEX MATCH "^[0-9]+" number ${architecture})
@@ -70,6 +70,9 @@ function(oneflash_architectures_between least greatest spare out)
   endforeach()
   if(spare AND "120" IN_LIST chosen AND "80-ptx" IN_LIST chosen)
     list(REMOVE_ITEM chosen 87 100 80-ptx)
+  endif()
+  if(small)
+    list(REMOVE_ITEM chosen 90a 100)
   endif()
   set(${out} "${chosen}" PARENT_SCOPE)
 endfunction()

@@ -82,7 +82,10 @@ typedef enum oneflash_flags {
    * takes the options of a backward, but no `indices`. */
   ONEFLASH_TANGENTS = 1 << 10,
   /* A hint for speed alone: the mask shows scattered blocks of 64 x 64, which fill few tiles. */
-  ONEFLASH_FINE_MASK = 1 << 11
+  ONEFLASH_FINE_MASK = 1 << 11,
+  /* The caller needs only the sum of dv and the first columns of dk, as where v is a view of k. The
+   * backward may then put all of that in dk, and zeros in dv, which is faster for wide heads. */
+  ONEFLASH_SUM_OF_DK_DV = 1 << 12
 } oneflash_flags;
 
 /* A view of memory on the call's device. Strides count elements, and may be zero or negative in
@@ -142,7 +145,9 @@ typedef struct oneflash_attention {
   oneflash_tensor dlse;   /* optional input */
   oneflash_tensor delta;  /* optional output, like lse: each row's sum of dout * out, less dlse */
   oneflash_tensor dsinks; /* optional output, float32 */
-  oneflash_tensor dbias;  /* optional output: summed over the axes where bias has extent 1 */
+  /* Optional output: summed over the axes where bias has extent 1. On Hopper, a float32 one whose
+   * last strides are -1 and 1 is summed along each diagonal. */
+  oneflash_tensor dbias;
 
   oneflash_tensor cu_seqlens_q; /* (batch + 1) offsets of the packed sequences */
   oneflash_tensor cu_seqlens_k; /* likewise; with block_table only the lengths count */

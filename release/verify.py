@@ -125,8 +125,8 @@ def _refuse(faults: list[str]) -> None:
 def verify_fatbins(fatbins: Fatbins) -> None:
     faults = list(fatbin_faults(fatbins))
     for path in map(fatbins.path, fatbins.kernels):
-        found = *gpu_code.compression_faults(path), *gpu_code.cache_hint_faults(path)
-        faults += [f"{path.name} {fault}" for fault in found]
+        for check in gpu_code.compression_faults, gpu_code.cache_hint_faults, gpu_code.spill_faults:
+            faults += [f"{path.name} {fault}" for fault in check(path)]
     _refuse(faults)
 
 

@@ -50,6 +50,9 @@ class Target:
     def has_ampere_instructions(self):
         return self.architecture >= 80
 
+    def uses_hopper_kernels(self):
+        return self.architecture == 90 and self.backend in ("", "sm90")
+
     def activate(self, monkeypatch):
         if self.backend:
             monkeypatch.setenv("ONEFLASH_BACKEND", self.backend)

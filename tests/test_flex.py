@@ -136,8 +136,19 @@ def test_a_square_is_made_in_pieces(target, small_pieces, calls, name, mask):
     }[mask]
     _, shapes, make = RECOGNISED[name]
     check_flex(inputs(target, dtype=BF16), make, tensors_of(target, shapes), mask)
-    assert calls["backward"] > 1
+    assert (calls["backward"] > 1) == (name == "together" or not target.uses_hopper_kernels())
     assert (calls["forward"] > 1) == (name == "together")
+
+
+@cases("dim", [64, 128, 256])
+@cases("queries, keys", [(70, 200), (200, 2)])
+def test_hopper_sums_a_tables_gradient_in_one_call(target, small_pieces, calls, dim, queries, keys):
+    if not target.uses_hopper_kernels():
+        pytest.skip("the others make it in pieces")
+    qkv = [x.transpose(1, 2) for x in target.qkv(2, queries, keys, 2, 1, dim)]
+    table = tensors_of(target, [(2, queries + keys)])
+    check_flex(qkv, lambda t: lambda s, b, h, i, j: s + t[h, j - i + queries], table)
+    assert calls == dict(forward=1, backward=1)
 
 
 def test_alibi_with_a_sign_needs_a_causal_mask(target, features):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from checks import assert_same_bits, cases
+from checks import assert_same_bits, cases, check
 
 import oneflash
 from oneflash import _abi, _fields, _plans
@@ -26,6 +26,14 @@ def test_each_pass_leaves_an_entry(target):
         assert len(plan.kernels) == len(plan.launches) == str(plan).count("\n")
         assert bool(plan.kernels) == (plan.backend != "cpu")
         assert all(launch.blocks > 0 for launch in plan.launches if launch.kernel != "memset")
+
+
+def test_a_choice_is_not_recalled_for_a_call_that_differs_only_in_its_addresses(target):
+    """V in K's place needs half the loads, and a misaligned tensor another route."""
+    q, k, v = target.qkv(1, 1, 300, 2, 1, 64)
+    shifted = target.randn(k.numel() + 1)[1:].view_as(k)
+    for keys, values in [(k, v), (k, k), (shifted, v), (k, v)]:
+        check(q, keys, values, backward=False)
 
 
 def test_recordings_nest_and_hear_other_threads():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checks import BF16, CAUSAL, FP16, FP32, cases, check, check_cache
-from inputs import latent, make_cache, new_keys
+from inputs import key_lists, latent, make_cache, new_keys
 from plans import check_plans, launches, plans_of
 
 import oneflash
@@ -40,9 +40,16 @@ def test_scores_that_keep_rising(target):
     check_wide(target, check, q, k, v, normal=False)
 
 
-@cases("dims", [(64, 512), (24, 40)])
+@cases("dims", [(64, 512), (64, 264), (24, 40)])
 def test_qv_has_gradients(target, dims):
     check(*target.qkv(1, 40, 70, 2, 1, *dims), qv=target.randn(1, 40, 2, dims[1]), causal=True)
+
+
+def test_qv_needs_one_sum_for_dk_and_dv(target):
+    q, k, v = target.qkv(1, 3, 90, 20, 1, 64, 512)
+    options = dict(qv=target.randn(1, 3, 20, 512), indices=key_lists(target, (1, 3, 50), 90))
+    plan = plans_of(lambda: check(q, k, v, **options))[-1]
+    assert target.backend != "sm90" or plan.kernels.count("round_sums") == 1
 
 
 @cases("page, heads, queries", [(64, 128, 1), (5, 24, 3), (None, 64, 2)])

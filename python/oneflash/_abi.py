@@ -39,6 +39,7 @@ SPARSE_MASK = 1 << 8
 MAX_SCORES = 1 << 9
 TANGENTS = 1 << 10
 FINE_MASK = 1 << 11
+SUM_OF_DK_DV = 1 << 12
 
 # Keyed by the name that torch, NumPy and ml_dtypes share.
 DTYPES = {

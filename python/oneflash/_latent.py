@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from oneflash import _abi
 from oneflash._arrays import Arrays
+from oneflash._fields import Options
 
 _WIDEST = 1024
 _FORWARD_ONLY = ("k_new", "block_table", "q_descale", "k_descale", "v_descale")
@@ -24,12 +26,13 @@ def can_join(arrays: Arrays) -> bool:
     )
 
 
-def joined(module: Any, arrays: Arrays) -> Arrays:
+def joined(module: Any, options: Options, arrays: Arrays) -> tuple[Options, Arrays]:
     """The same call without qv. `module` is torch or jax.numpy.
 
-    V is then the first columns of K, which Hopper's kernels load once.
+    V is then the first columns of K, which Hopper's kernels load once and differentiate once.
     """
     q = module.concatenate([arrays["qv"], arrays["q"]], -1)
     k = module.concatenate([arrays["v"], arrays["k"]], -1)
     others = {name: x for name, x in arrays.items() if name != "qv"}
-    return {**others, "q": q, "k": k, "v": k[..., : arrays["v"].shape[-1]]}
+    options = options._replace(flags=options.flags | _abi.SUM_OF_DK_DV)
+    return options, {**others, "q": q, "k": k, "v": k[..., : arrays["v"].shape[-1]]}

@@ -14,7 +14,7 @@
 #include "cuda/backend.h"
 #include "cuda/execute.h"
 #include "plan/layers.h"
-#include "plan/planner.h"
+#include "plan/recent_choices.h"
 
 namespace oneflash::api {
 namespace {
@@ -85,7 +85,8 @@ Plan plan_call(const oneflash_attention& call, const Problem& problem) {
   const oneflash_backend backend = choose_backend(call);
   Plan planned;
   if (call.device.type == ONEFLASH_CUDA) {
-    planned = plan::make_plan(cuda::usable_device(call.device).chip(), problem, backend);
+    const plan::Chip& chip = cuda::usable_device(call.device).chip();
+    planned = plan::make_plan(chip, problem, plan::choose_or_recall(chip, problem, backend));
   }
   if (call.report_plan != nullptr) {
     call.report_plan(call.user, plan::describe(planned, problem).c_str());

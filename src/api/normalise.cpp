@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kMaxBatch = INT32_MAX - 1;
 constexpr double kMaxScale = 0x1p120;
-constexpr uint32_t kAttentionFlags = (ONEFLASH_FINE_MASK << 1) - 1;
+constexpr uint32_t kAttentionFlags = (ONEFLASH_SUM_OF_DK_DV << 1) - 1;
 
 constexpr Axis kBatch{"batch", &Tensor::batch_stride, 0, kMaxBatch};
 constexpr Axis kOffsets{"batch + 1", &Tensor::batch_stride, 1, kMaxBatch + 1};
@@ -277,6 +277,7 @@ class AttentionReader {
     problem_.empty_lse = problem_.finds_max_scores ? -kInfinity : empty_lse(call_.flags);
     problem_.deterministic = has(ONEFLASH_DETERMINISTIC);
     problem_.center_keys = has(ONEFLASH_CENTER_KEYS);
+    problem_.may_sum_dk_dv = has(ONEFLASH_SUM_OF_DK_DV);
     problem_.dropout = take_dropout(call_.dropout, call_.rng_state);
   }
 
@@ -505,7 +506,16 @@ class AttentionReader {
     grad.dsinks = take_if_given("dsinks", call_.dsinks, kFloat32, {heads_}, Access::kWrite);
     require("dbias", call_.dbias, "bias", call_.bias);
     if (!given(call_.dbias)) return;
-    grad.dbias = take_like_bias({problem_.bias.dtype}, Access::kWrite);
+    // Its elements overlap on purpose.
+    const bool by_distance = call_.dbias.rank == 4 && call_.dbias.dtype == ONEFLASH_FLOAT32 &&
+                             call_.dbias.stride[2] == -1 && call_.dbias.stride[3] == 1 &&
+                             call_.dbias.shape[2] > 1 && call_.dbias.shape[3] > 1;
+    grad.dbias =
+        take_like_bias({problem_.bias.dtype}, by_distance ? Access::kRead : Access::kWrite);
+    if (by_distance && call_.device.type == ONEFLASH_CPU) {
+      fail(ONEFLASH_UNSUPPORTED, Argument{"dbias"},
+           " has an element for each diagonal, which a CPU cannot sum");
+    }
     const int64_t* shape = call_.bias.shape;
     for (int axis = 0; axis < 4; ++axis) grad.dbias_shape[axis] = static_cast<int32_t>(shape[axis]);
   }

@@ -47,7 +47,8 @@ namespace oneflash {
   X(kAnyLayout, "any_layout", false)                                                              \
   X(kMaxScores, "max_scores", problem.finds_max_scores)                                           \
   X(kTangents, "tangents", problem.has_tangents)                                                  \
-  X(kIndices, "indices", problem.indices.present())
+  X(kIndices, "indices", problem.indices.present())                                               \
+  X(kDiagonalDbias, "diagonal_dbias", problem.is_backward() && problem.dbias_is_by_distance())
 
 enum class Feature {
 #define OF_MOD(field, enumerator, kind) enumerator,
@@ -96,7 +97,8 @@ inline constexpr Features kDefiningFeatures{Feature::kTangents, Feature::kIndice
 
 // Those that concern only the kernel that makes dq.
 inline constexpr Features kDqFeatures{Feature::kDeterministic, Feature::kCenterKeys,
-                                      Feature::kDbias, Feature::kExactDbias};
+                                      Feature::kDbias, Feature::kExactDbias,
+                                      Feature::kDiagonalDbias};
 
 inline constexpr const char* kFeatureNames[] = {
 #define OF_NAME(enumerator, name, present) name,

@@ -47,6 +47,7 @@ struct Tensor {
   OF_PORTABLE T* at(int64_t batch, int64_t row, int64_t head, int64_t column = 0) const {
     return static_cast<T*>(data) + offset(batch, row, head, column);
   }
+  bool operator==(const Tensor&) const = default;
 };
 
 // A vector or matrix of int32 or int64.
@@ -63,6 +64,7 @@ struct IndexArray {
     return dtype == DType::kI64 ? static_cast<const int64_t*>(data)[offset]
                                 : static_cast<const int32_t*>(data)[offset];
   }
+  bool operator==(const IndexArray&) const = default;
 };
 
 // How the rows of a tensor are shared out among the sequences.
@@ -74,6 +76,7 @@ struct RowLayout {
   int32_t longest;     // no valid sequence is longer: see SequenceSpan::valid
 
   OF_PORTABLE constexpr bool packed() const { return offsets.present(); }
+  bool operator==(const RowLayout&) const = default;
 };
 
 // Which keys a query sees by position alone. Causal is `right == 0`.
@@ -87,6 +90,7 @@ struct Window {
 
   OF_PORTABLE constexpr bool has_sides() const { return left != kUnbounded || right != kUnbounded; }
   OF_PORTABLE constexpr bool bounded() const { return has_sides() || chunk != 0; }
+  bool operator==(const Window&) const = default;
 };
 
 // A mask in tiles of kMaskTile x kMaskTile.
@@ -115,6 +119,7 @@ struct TileMask {
   bool is_fine;    // see ONEFLASH_FINE_MASK
 
   OF_PORTABLE constexpr bool is_listed() const { return key_lists.present(); }
+  bool operator==(const TileMask&) const = default;
 };
 
 struct Dropout {
@@ -123,6 +128,7 @@ struct Dropout {
   float keep_scale = 1.0F;  // 1 / (1 - share dropped)
 
   OF_PORTABLE constexpr bool active() const { return threshold != 0; }
+  bool operator==(const Dropout&) const = default;
 };
 
 struct Cache {
@@ -133,6 +139,7 @@ struct Cache {
   int32_t table_columns;
 
   OF_PORTABLE constexpr bool paged() const { return block_table.present(); }
+  bool operator==(const Cache&) const = default;
 };
 
 // New keys and values, which a forward call writes into k and v before it attends.
@@ -149,6 +156,7 @@ struct Append {
   bool queries_advance;  // query t is rotated to position + t, and not all to `position`
 
   OF_PORTABLE constexpr bool present() const { return k.present(); }
+  bool operator==(const Append&) const = default;
 };
 
 // In forward mode they are tangents: see ONEFLASH_TANGENTS.
@@ -163,6 +171,8 @@ struct Gradients {
   Tensor dbias;
   Tensor row_factors;      // a GPU's own, with adjacent rows: see kernels/simt/renormalise.cuh
   int32_t dbias_shape[4];  // (batch, heads, queries, keys): it may reach past every sequence
+
+  bool operator==(const Gradients&) const = default;
 };
 
 // The kinds of core/score_mod.h.
@@ -187,6 +197,7 @@ struct Problem {
   int32_t num_splits;
   bool deterministic;
   bool center_keys;
+  bool may_sum_dk_dv;
   bool finds_max_scores;  // into lse, and there is no out
   bool has_tangents;
 
@@ -229,12 +240,19 @@ struct Problem {
     return bias.present() && bias.row_stride == 0;
   }
 
-  // Whether the bias is broadcast, so that several scores add into one element of dbias.
+  // Whether dbias has one element for each diagonal of the scores.
+  OF_PORTABLE constexpr bool dbias_is_by_distance() const {
+    return grad.dbias.row_stride == -1 && grad.dbias.column_stride == 1;
+  }
+  // Whether several scores add into one element of dbias.
   OF_PORTABLE constexpr bool dbias_is_shared() const {
     const int32_t* shape = grad.dbias_shape;
-    return grad.dbias.present() && (shape[0] < batch || shape[1] < heads ||
-                                    shape[2] < queries.longest || shape[3] < keys.longest);
+    return grad.dbias.present() &&
+           (dbias_is_by_distance() || shape[0] < batch || shape[1] < heads ||
+            shape[2] < queries.longest || shape[3] < keys.longest);
   }
+
+  bool operator==(const Problem&) const = default;
 };
 
 // oneflash_merge. The batch axis of `outs` and `lses` counts the parts.

@@ -1,7 +1,7 @@
 # Every GPU kernel. The build compiles these rows, and the host chooses among them.
 #
 # oneflash_kernels(<family> KERNEL <struct> LAYOUT <struct> SOURCE <header> LAYOUT_SOURCE <header>
-#                  SM <least> <greatest> [HOT] [AMPERE] [SPARE] [DTYPES <type>...]
+#                  SM <least> <greatest> [HOT] [AMPERE] [SPARE] [SMALL] [DTYPES <type>...]
 #                  [MOST_REGISTERS <count>] [FEATURES <name>...] [TAG <word>]
 #                  [SPECS "<field>=<value> ..."...])
 #
@@ -9,7 +9,8 @@
 # that it serves, from core/features.h: a call with any other goes elsewhere, or is refused. TAG ends
 # its name. SM bounds the architectures that it is built for. A HOT kernel fails the build if it
 # spills registers. An AMPERE kernel uses nothing newer than sm_80, so one PTX serves all later chips
-# and halves its build. A SPARE one is left out of a release for the rarest chips.
+# and halves its build. A SPARE one is left out of a release for the rarest chips. A SMALL one is
+# left out for the chips with 227 KB of shared memory, which have an earlier row.
 
 # What core/sequence.h and core/visibility.h do for any kernel, and the sinks, which only end a row.
 set(sequences window sinks varlen_q packed_k seqused_k)

@@ -30,6 +30,7 @@ struct KernelSpec {
   int blocks = 1;        // thread blocks that must fit a multiprocessor's registers
   bool owns_dq = false;  // a fused backward whose tile holds all the keys, and so stores dq
   int slice = 0;         // the columns of a result that a thread block holds; 0 for all
+  bool lean = false;     // not to spill, it keeps its Task in shared memory and rereads its lane
 
   // decode
   bool fma = false;  // its GEMMs need no tensor cores

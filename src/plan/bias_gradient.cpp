@@ -16,6 +16,13 @@ BiasGradient::BiasGradient(Builder& builder, Problem& problem)
       wanted_(problem.grad.dbias),
       written_(wanted_) {
   if (!wanted_.present()) return;
+  if (problem.dbias_is_by_distance()) {
+    Tensor table = wanted_;
+    table.data = wanted_.at<float>(0, extents_.rows - 1, 0);
+    const int32_t distances = extents_.rows - 1 + extents_.columns;
+    copy_tensor(builder, {}, table, {extents_.entries, 1, extents_.heads, distances}, 0);
+    return;
+  }
   if (problem.dbias_is_shared() && wanted_.dtype != DType::kF32) {
     problem.grad.dbias = written_ = allocate_tensor(builder, DType::kF32, extents_);
   }

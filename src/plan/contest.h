@@ -8,15 +8,18 @@
 
 namespace oneflash::plan {
 
+inline std::optional<size_t> chosen_candidate() {
+  const char* text = std::getenv("ONEFLASH_CANDIDATE");
+  if (text == nullptr || *text == '\0') return std::nullopt;
+  return std::strtoul(text, nullptr, 10);
+}
+
 // The least estimate wins, but for two exceptions. With num_splits == 1 the first offer does, since
 // a sequence's bits may not depend on its batch. And for tests and tuning, ONEFLASH_CANDIDATE=n
 // takes the offer numbered n, counted from 0 and round again past the last.
 class Contest {
  public:
-  explicit Contest(const CostModel& model) : model_(model) {
-    const char* text = std::getenv("ONEFLASH_CANDIDATE");
-    if (text != nullptr && *text != '\0') forced_ = std::strtoul(text, nullptr, 10);
-  }
+  explicit Contest(const CostModel& model) : model_(model) {}
 
   void offer(const Choice& choice) {
     paths_ |= 1U << static_cast<int>(choice.path);
@@ -32,12 +35,11 @@ class Contest {
 
   int count() const { return count_; }
   bool has_offer(Path path) const { return (paths_ >> static_cast<int>(path) & 1U) != 0; }
-  bool is_forced() const { return forced_.has_value(); }
   const Choice& winner() const { return forced_ ? offers_[*forced_ % offers_.size()] : best_; }
 
  private:
   const CostModel& model_;
-  std::optional<size_t> forced_;
+  std::optional<size_t> forced_ = chosen_candidate();
   std::vector<Choice> offers_;  // only if one is forced
   int count_ = 0;
   uint32_t paths_ = 0;

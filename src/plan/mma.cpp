@@ -51,11 +51,30 @@ void offer_short(const CostModel& model, Contest& contest) {
   });
 }
 
+// The first candidate that gives each of a multiprocessor's four schedulers two warps, so that
+// one's softmax can run beside the other's products. Failing that the first, or null.
+const Kernel* select_by_occupancy(const Chip& chip, const Request& request) {
+  const auto fills = [&](const Kernel& kernel) {
+    return chip.resident_blocks(kernel) * kernel.spec.warps >= 8;
+  };
+  const Kernel* chosen = nullptr;
+  for_each_candidate(chip, request, [&](const Kernel& kernel) {
+    if (chosen == nullptr || (fills(kernel) && !fills(*chosen))) chosen = &kernel;
+  });
+  return chosen;
+}
+
 std::optional<Refusal> offer_forwards(const CostModel& model, Contest& contest) {
   Request request = request_for(model.chip(), model.problem(), Job::kAny);
-  const Kernel* usual = select(model.chip(), request);
+  const Kernel* usual = select_by_occupancy(model.chip(), request);
   if (usual == nullptr) return Refusal{nullptr, request};
   offer_forward(model, contest, Path::kMma, *usual);
+  // The kernel that can split has code for every option, which the cost model does not see.
+  constexpr double kEnoughRounds = 4;
+  if (!has_index_arrays(model.problem()) && model.sequence().queries >= usual->spec.rows &&
+      model.tiles_of(*usual).count >= kEnoughRounds * model.slots_of(*usual)) {
+    return std::nullopt;
+  }
   request.split_kv = true;
   const Kernel* splitting = select(model.chip(), request);
   if (splitting != nullptr && splitting != usual) {

@@ -53,13 +53,20 @@ void ScatteredSums::finish() const {
 }
 
 void scatter_key_gradients(Builder& builder, const Kernel& kernel, const Problem& problem,
-                           bool interleaved) {
+                           bool is_wide) {
   check_room(problem, 1.0 * problem.index_count * problem.queries.longest);
   const auto sums_of = [&](const Tensor& gradient, int32_t columns, int32_t padded) {
     return ScatteredSums(builder, gradient, extents_of(problem.keys, problem.kv_heads, columns),
-                         problem.deterministic, interleaved ? padded : 0);
+                         problem.deterministic, is_wide ? padded : 0);
   };
   const ScatteredSums dk = sums_of(problem.grad.dk, problem.head_dim, kernel.spec.head_dim);
+  if (is_wide && problem.may_sum_dk_dv && problem.value_dim <= problem.head_dim) {
+    launch_blockwise(builder, kernel, {.problem = problem, .scatters = {dk.scatter()}});
+    dk.finish();
+    copy_tensor(builder, {}, problem.grad.dv,
+                extents_of(problem.keys, problem.kv_heads, problem.value_dim), 0);
+    return fill_unused_rows(builder, problem, true);
+  }
   const ScatteredSums dv = sums_of(problem.grad.dv, problem.value_dim, kernel.spec.value_dim);
   for (const bool measures : {true, false}) {
     if (measures && !problem.deterministic) continue;

@@ -30,8 +30,9 @@ class Planning : public ::testing::Test {
   }
 
   plan::Plan plan_with(Features features) {
-    return plan::make_plan(chip_with(features), api::normalise(call_, ONEFLASH_FORWARD),
-                           ONEFLASH_BACKEND_AUTO);
+    const plan::Chip chip = chip_with(features);
+    const Problem problem = api::normalise(call_, ONEFLASH_FORWARD);
+    return plan::make_plan(chip, problem, plan::choose(chip, problem, ONEFLASH_BACKEND_AUTO));
   }
 
   Setting any_backend_{"ONEFLASH_BACKEND", ""};

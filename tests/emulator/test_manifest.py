@@ -7,7 +7,7 @@ import pytest
 from checks import BF16, FP8, FP16, FP32, check, check_cache
 from emulation import activate, kernels, launched_by, needs_emulator
 from inputs import key_lists, make_cache
-from plans import candidate, candidates_of, unchecked
+from plans import candidate, candidates_of, launches, planning_only, plans_of, unchecked
 from test_families import CALLS
 from test_tangents import check_tangents
 
@@ -26,6 +26,22 @@ def test_the_small_kernels_run(monkeypatch):
     launched = launched_by(run_all)
     assert {name for name in kernels() if not ATTENTION.match(name)} <= set(launched)
     assert {kernels()[name] for name in launched} == set(kernels().values())
+
+
+@pytest.mark.parametrize("chip", [75, 80, 86])
+@pytest.mark.parametrize("dims", [(64,), (96,), (128,), (192, 128), (256,)])
+def test_plain_tiles_give_each_scheduler_two_warps(monkeypatch, chip, dims):
+    inputs = activate("mma", chip, monkeypatch).qkv(8, 1024, 1024, 16, 16, *dims, dtype=FP16)
+    with planning_only():
+        forward, backward = plans_of(lambda: unchecked(check, *inputs))
+    (name,) = (each for each in forward.kernels if ATTENTION.match(each))
+    field = {key: int(value) for key, value in re.findall(r"_([a-z]+)(\d+)", name)}
+    if field["w"] < 8:
+        qk, v = (-(-field[each] // 64) * 128 for each in ("hd", "vd"))
+        shared = field["r"] * qk + field["c"] * (qk + v)
+        assert 2 * shared <= {75: 64, 80: 162, 86: 98}[chip] * 1024
+    if chip != 75 or dims[0] <= 128:
+        assert launches(backward, "mma_fused") and launches(backward, "_w8")
 
 
 def calls_for(name, target):

@@ -60,6 +60,18 @@ def test_only_the_systems_own_libraries_may_be_linked(library):
     assert list(verify.linkage_faults(found, WINDOWS, set())) == [f"links to {library}"]
 
 
+@pytest.mark.parametrize("place, faults", [("00", 0), ("10", 1), ("60", 1), ("40", 0)])
+def test_a_spill_counts_in_the_main_loop_and_its_rare_paths(tmp_path, monkeypatch, place, faults):
+    code = ["NOP", "NOP", "@P0 BRA 0x60", "@P1 BRA 0x10", "NOP", "EXIT", "NOP", "HMMA.16816 R0"]
+    code[int(place, 16) // 16] = "LDL R1, [R1]"
+    lines = [f"/*{16 * n:04x}*/  {text} ;  /* 0x0 */" for n, text in enumerate([*code, "BRA 0x30"])]
+    monkeypatch.setattr(
+        gpu_code, "_cuobjdump", lambda *_: "\n".join(["STACK:4 code for sm_80", *lines])
+    )
+    assert len(list(gpu_code.spill_faults(tmp_path / "mma_forward_f16.fatbin"))) == faults
+    assert not list(gpu_code.spill_faults(tmp_path / "mma_forward_f16_options.fatbin"))
+
+
 def test_missing_gpu_code(tmp_path, monkeypatch):
     inside = {architecture.removesuffix("a") for architecture in ARCHITECTURES}
     monkeypatch.setattr(gpu_code, "architectures", lambda fatbin: inside)

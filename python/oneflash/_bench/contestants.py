@@ -86,6 +86,11 @@ def _oneflash(work: Workload, build: Any = oneflash) -> Attend | HeadsFirst:
         options["deterministic"] = True
     if row.packed:
         return lambda q, k, v, _: build.varlen_attention(q, k, v, work.offsets, **options)
+    if row.by_qv:
+        cut = row.value_dim
+        return lambda q, k, v, _: build.attention(
+            q[..., cut:], k[..., cut:], v, qv=q[..., :cut], **options
+        )
     return lambda q, k, v, bias: build.attention(q, k, v, bias=bias, **options)
 
 

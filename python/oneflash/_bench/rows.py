@@ -35,6 +35,7 @@ class Row:
     page: int = 0
     cache_dtype: str = ""
     latent: bool = False  # v is the start of k
+    by_qv: bool = False  # and the call has that part of q as qv
     listed: int = 0  # keys that each query has chosen, at random among those that it sees
     through_flex: bool = False  # oneflash is called by its flex_attention
     passes: tuple[str, ...] = PASSES
@@ -134,9 +135,9 @@ def _latent() -> Iterator[Row]:
         yield Row(name, 64, 8192, heads, queries=queries, causal=True, decode=True, page=64, **mla)
     yield Row("latent prefill", 1, 4096, 64, causal=True, **mla)
     for heads in (64, 128):
-        yield Row(
-            f"top 2048 of 32k, {heads} heads", 1, 32768, heads, queries=4096, listed=2048, **mla
-        )
+        for by_qv in (False, True):
+            name = f"top 2048 of 32k, {heads} heads{', qv' * by_qv}"
+            yield Row(name, 1, 32768, heads, queries=4096, listed=2048, by_qv=by_qv, **mla)
     for listed in (2048, 0):
         name = f"{'top 2048' if listed else 'all'} of 64k, 48 heads on 4"
         yield Row(

@@ -55,7 +55,7 @@ def _backward(options: Options, _: Any, residuals: Any, cotangents: Arrays) -> t
     if "dout" not in arrays:
         arrays["dout"] = jnp.zeros_like(saved["out"])
     if _latent.can_join(arrays):
-        found = _run(options, _latent.joined(jnp, arrays), gradients_for(perturbed))
+        found = _run(*_latent.joined(jnp, options, arrays), gradients_for(perturbed))
         width = arrays["v"].shape[-1]
         dq, dk = found["dq"], found["dk"]
         found.update(dqv=dq[..., :width], dq=dq[..., width:], dk=dk[..., width:])

@@ -241,7 +241,9 @@ def growing_axes(options: Options, arrays: Arrays) -> dict[int, int]:
     """
     rows, q = 2 if options.heads_first else 1, arrays["q"]
     axes = {"k": rows, "v": rows, "mask": 3, "bias": 3}
-    if q.ndim != 4 or q.shape[rows] != 1 or "out" in arrays or needs_gradient(arrays.values()):
+    if q.ndim != 4 or q.shape[rows] != 1 or needs_gradient(arrays.values()):
+        return {}
+    if any(name in arrays for name in ("out", "k_new", "block_table")):  # such a cache has one size
         return {}
     named = enumerate(arrays.items())
     return {place: axes[name] for place, (name, x) in named if name in axes and x.ndim == 4}
@@ -322,7 +324,7 @@ def attend(options: Options, arrays: Arrays, want_lse: bool = True) -> Sequence[
         and _may_be_differentiated(arrays)
         and _latent.can_join(arrays)
     ):
-        arrays = _latent.joined(torch, arrays)
+        options, arrays = _latent.joined(torch, options, arrays)
     return attend_directly(options, arrays, want_lse) or attend_as_operator(options, arrays)
 
 

@@ -184,8 +184,8 @@ OF_DEVICE FragmentBits<kSize> softmax_backward(float (&scores)[kSize], float (&d
                                                const Problem& problem, const Block& block,
                                                const Stats& stats, Done done) {
   FragmentBits<kSize> kept{};
-  if (kFeatures.has(Feature::kDropout) && problem.dropout.active()) {
-    kept = kept_bits<kSize>(problem.dropout, block.place);
+  if constexpr (kFeatures.has(Feature::kDropout)) {
+    if (problem.dropout.active()) kept = kept_bits<kSize>(problem.dropout, block.place);
   }
   recompute_probs<kFeatures, kWantsDs>(scores, dp, problem, block, stats, kept, BiasInPlace{});
   compute_ds<kFeatures, kWantsDs>(scores, dp, stats, done);
@@ -211,6 +211,39 @@ OF_DEVICE bool for_each_pair(const Tensor& matrix, const ScorePlace<false>& plac
     for (int i = 2 * half; i < kSize; i += 4) visit(i, row + tile::column_of(i));
   }
   return true;
+}
+
+// Adds the sums of the warp's diagonals of dS to a dbias with an element for each. Value m of a
+// lane stands for the diagonal 8 (m - 1) + lane_column - lane_row, counted from that of the warp's
+// corner.
+template <int kSize>
+OF_DEVICE void add_diagonals(const float (&ds)[kSize], const Tensor& dbias,
+                             const ScorePlace<false>& place) {
+  constexpr int kGroups = kSize / 4;
+  const int lane = ptx::fresh_lane();
+  float sums[2][kGroups + 2] = {};  // of the even columns, and of the odd
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) sums[i % 2][i / 4 + 1 - tile::half_of(i)] += ds[i];
+  // A diagonal goes on as many rows down as columns to the right, where it may be in the next
+  // value.
+  OF_UNROLL
+  for (int columns = 1; columns < 8; columns *= 2) {
+    const auto& further = sums[columns == 1 ? 1 : 0];
+    OF_UNROLL
+    for (int m = kGroups + 1; m >= 0; --m) {
+      const float sent = lane / 4 >= columns ? further[m] : m > 0 ? further[m - 1] : 0.0F;
+      sums[0][m] += ptx::shuffle(sent, (lane + 4 * columns + columns / 2) % 32);
+    }
+  }
+  float* table = dbias.at<float>(place.batch, 0, place.head);
+  const Range distances{1 - place.band.queries, lane % 4 == 0 ? place.band.keys : INT32_MIN};
+  OF_UNROLL
+  for (int m = 0; m < kGroups + 2; ++m) {
+    const int32_t distance = place.column - place.row + 8 * (m - 1);
+    if (distance >= distances.begin && distance < distances.end) {
+      ptx::add_to_global(table + distance, sums[0][m]);
+    }
+  }
 }
 
 // Adds a block's dS to a float32 dbias that other blocks share, or stores it in one of its own.

@@ -125,6 +125,10 @@ class Softmax {
   }
 
   OF_DEVICE bool unsettled() const { return unsettled_; }
+  // Two fragments then need one register for it.
+  OF_DEVICE void share_unsettled(Softmax& other) {
+    other.unsettled_ = unsettled_ |= other.unsettled_;
+  }
   OF_DEVICE void spoil() { sum_[0] = sum_[1] = kNaN; }
 
   OF_DEVICE float running_max(int half) const { return running_max_[half]; }

@@ -15,7 +15,19 @@ class Forward {
 
   OF_DEVICE static void run(const Params& params) {
     Task task;
-    if (task.claim<kSpec>(params)) Forward(params.problem, task).attend(params);
+    if (!task.claim<kSpec>(params)) return;
+    const int warp_row = warp_index() * kWarpRows;
+    const WarpReach reach{task.seen_by<kSpec>(warp_row, kWarpRows),
+                          task.band.seen_by_all<false>(task.tokens_of<kSpec>(warp_row, kWarpRows))};
+    if constexpr (kSpec.lean) {
+      auto& shared = ptx::shared_memory<typename Layout::Shared>();
+      const Task& copy = task.copied_to(shared.task);
+      if (lane_of<kSpec>() == 0) shared.reach[warp_row / kWarpRows] = reach;
+      ptx::sync_block();
+      Forward(params.problem, copy, warp_row).attend(params, shared.reach[warp_row / kWarpRows]);
+    } else {
+      Forward(params.problem, task, warp_row).attend(params, reach);
+    }
   }
 
  private:
@@ -26,41 +38,40 @@ class Forward {
   static constexpr int kScores = kSpec.columns / 2;
   using Probs = typename Products::template Probs<kScores>;
 
-  OF_DEVICE Forward(const Problem& problem, const Task& task)
-      : problem_(problem), task_(task), warp_row_(warp_index() * kWarpRows) {}
+  OF_DEVICE Forward(const Problem& problem, const Task& task, int warp_row)
+      : problem_(problem), task_(task), warp_row_(warp_row) {}
 
   // From the tile's first.
   OF_DEVICE int32_t lane_row(int fragment) const {
-    return warp_row_ + 16 * fragment + tile::lane_row();
+    return warp_row_ + 16 * fragment + lane_of<kSpec>() / 4;
   }
 
-  OF_DEVICE void attend(const Params& params) {
+  OF_DEVICE void attend(const Params& params, const WarpReach& reach) {
     Engine engine(params, task_, warp_row_);
     Progress<kSpec> progress(problem_, task_);
     if (progress.has_next()) engine.start(progress.next());
 
     const bool has_qv = Engine::kTakesQv && problem_.qv.present();
     const float scale = score_scale<kSpec>(problem_, task_, has_qv);
-    const Range seen = task_.seen_by<kSpec>(warp_row_, kWarpRows);
-    const Range clear = task_.band.seen_by_all<false>(task_.tokens_of<kSpec>(warp_row_, kWarpRows));
     for (Softmax& softmax : softmax_) softmax.reset();
     dropout_ = dropout_stream<kSpec>(problem_, task_);
 
     while (progress.advance(problem_, task_)) {
       const Block& block = progress.current();
-      const bool active = Products::kNeedsAllWarps || progress.touches(seen);
+      const bool active = Products::kNeedsAllWarps || progress.touches(reach.seen);
       float scores[kFragments][kScores] = {};
       float qv_scores[kFragments][kScores] = {};
       engine.score(scores, qv_scores, progress, active);
       Probs probs[kFragments];
       if (active) {
-        const bool masked = needs_mask<kSpec>(block, clear);
+        const bool masked = needs_mask<kSpec>(block, reach.clear);
         OF_UNROLL
         for (int fragment = 0; fragment < kFragments; ++fragment) {
           if (has_qv) add_qv<kSpec>(scores[fragment], qv_scores[fragment], problem_, task_);
           softmax_step(fragment, block, masked, scale, scores[fragment], probs[fragment]);
         }
       }
+      if constexpr (kSpec.lean && kFragments == 2) softmax_[0].share_unsettled(softmax_[1]);
       engine.template sum<1>(output_, probs, progress, active);
     }
     OF_UNROLL

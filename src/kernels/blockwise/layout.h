@@ -15,6 +15,8 @@
 // that computes the scores again.
 #pragma once
 
+#include <type_traits>
+
 #include "core/schedule.h"
 #include "kernels/common/scatter.h"
 #include "kernels/spec.h"
@@ -79,6 +81,26 @@ struct alignas(16) SharedTiles<kTileBytes, 0> {
   unsigned char tiles[kTileBytes];
 };
 
+// Room for a Task, in a kernel whose registers have none.
+struct alignas(8) TaskSlot {
+  unsigned char bytes[192];
+};
+
+// The columns that any of a warp's rows see, and those that all of them do.
+struct alignas(16) WarpReach {
+  Range seen;
+  Range clear;
+};
+
+template <typename Tiles, int kWarps>
+struct LeanShared : Tiles {
+  TaskSlot task;
+  WarpReach reach[kWarps];
+};
+
+template <KernelSpec kSpec, typename Tiles>
+using SharedOf = std::conditional_t<kSpec.lean, LeanShared<Tiles, kSpec.warps>, Tiles>;
+
 template <KernelSpec kSpec>
 struct Shape : DefaultLayout {
   static constexpr bool kByKeys = kSpec.rows_are_keys();
@@ -115,7 +137,8 @@ struct ResidentLayout : Shape<kSpec> {
   static constexpr int kRowsVdoAt = kCopies * RowsQk::kBytes;
   static constexpr int kColumnsQkAt = kRowsVdoAt + (S::kForward ? 0 : RowsVdo::kBytes);
   static constexpr int kColumnsVdoAt = kColumnsQkAt + kCopies * ColumnsQk::kBytes;
-  using Shared = SharedTiles<kColumnsVdoAt + kCopies * ColumnsVdo::kBytes, S::kStatsColumns>;
+  using Shared =
+      SharedOf<kSpec, SharedTiles<kColumnsVdoAt + kCopies * ColumnsVdo::kBytes, S::kStatsColumns>>;
 };
 
 // Nothing stays: every operand passes through two stages in panels, so heads may have any size.

@@ -78,8 +78,8 @@ class Loader {
   static constexpr int64_t kNoPage = INT64_MIN + 1;
 
   OF_DEVICE static int thread() {
-    // Forward mode has no registers in which to keep the addresses of four operands.
-    if (S::kTangents) return ptx::thread_index() / 32 * 32 + ptx::fresh_lane();
+    // These have no registers in which to keep their operands' addresses.
+    if (S::kTangents || kSpec.lean) return ptx::thread_index() / 32 * 32 + ptx::fresh_lane();
     return kThreads == S::kThreads ? ptx::thread_index() : ptx::thread_index() % kThreads;
   }
   OF_DEVICE int32_t kv_head() const {

@@ -10,6 +10,11 @@ namespace oneflash::blockwise {
 // The shuffle lets the compiler keep all that follows from the warp in uniform registers.
 OF_DEVICE int warp_index() { return ptx::shuffle(ptx::thread_index() / 32, 0); }
 
+template <KernelSpec kSpec>
+OF_DEVICE int lane_of() {
+  return kSpec.lean ? ptx::fresh_lane() : tile::lane();
+}
+
 // For short sequences, whose tiles cost alike. Heads change fastest, since they share cache lines.
 OF_DEVICE WorkItem dense_item(const Params& params, int32_t tile_rows) {
   const auto index = static_cast<int32_t>(ptx::block_index());
@@ -68,6 +73,14 @@ struct Task {
     split = part;
     seen = part.share_of(seen, kSpec.columns);
     return item.has_work(kSpec.rows_are_keys());
+  }
+
+  // A barrier must come before the copy is read.
+  OF_DEVICE const Task& copied_to(TaskSlot& slot) const {
+    static_assert(sizeof(Task) <= sizeof slot);
+    auto& copy = reinterpret_cast<Task&>(slot);
+    if (ptx::thread_index() == 0) copy = *this;
+    return copy;
   }
 
   // Key heads change slowest, so that the keys in use fit L2 best.

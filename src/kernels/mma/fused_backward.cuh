@@ -35,7 +35,14 @@ class FusedBackward {
 
   OF_DEVICE static void run(const Params& params) {
     blockwise::Task task;
-    if (task.claim<kSpec>(params)) FusedBackward(params, task).differentiate();
+    if (!task.claim<kSpec>(params)) return;
+    if constexpr (kSpec.lean) {
+      const blockwise::Task& copy = task.copied_to(ptx::shared_memory<typename L::Shared>().task);
+      ptx::sync_block();
+      FusedBackward(params, copy).differentiate();
+    } else {
+      FusedBackward(params, task).differentiate();
+    }
   }
 
  private:
@@ -46,7 +53,8 @@ class FusedBackward {
   static constexpr bool kLoadsEarly = kSpec.stages == 2 && kSpec.head_dim <= 64;
   static constexpr int kStripsOfP = kSpec.columns / 16;
 
-  // Masks need 32 adjacent columns in a warp. The other results take every n-th strip of 16.
+  // A mask's bits need 32 adjacent columns in a warp. The other results take every n-th strip
+  // of 16.
   static constexpr int kScoreRows = kSpec.rows * kSpec.columns >= kWarps * 32 * 32 ? 32 : 16;
   using Scores = WarpTile<kWarps, kSpec.rows, kSpec.columns, kScoreRows>;
   using Dk = WarpTile<kWarps, kSpec.rows, kSpec.head_dim, 32>;
@@ -69,10 +77,19 @@ class FusedBackward {
     const Problem& problem = params_.problem;
     blockwise::Progress<kSpec> progress(problem, task_);
     int stage = L::kStagesAt;
+    const TileReader<typename L::Keys, Role::kA> keys(at(0), Scores::first_row(warp_));
+    PartlyKeptReader<typename L::Values, L::kKeptSteps> values(at(L::kValuesAt),
+                                                               Scores::first_row(warp_));
     if (progress.has_next()) {
       loader_.template load_rows<typename L::Keys>(at(0), 0);
       loader_.template load_rows<typename L::Values>(at(L::kValuesAt), 1);
       load_queries(progress.next(), stage);
+      if constexpr (L::kKeptSteps != 0) {
+        static_assert(Scores::kFragments == 1);
+        ptx::copy_wait<0>();
+        ptx::sync_block();
+        values.keep();
+      }
     }
     attention::RowReach reach[Scores::kFragments];
     OF_UNROLL
@@ -92,10 +109,10 @@ class FusedBackward {
       if constexpr (kSpec.stages == 2) stage = 2 * L::kStagesAt + L::kStageBytes - stage;
       if (kLoadsEarly && progress.has_next()) load_queries(progress.next(), stage);
       Scores scores;
-      multiply_rows<typename L::Keys, typename L::Queries>(scores, at(0), queries);
+      multiply_rows<typename L::Queries>(scores, keys, queries);
       if constexpr (kSpec.stages == 2 && !kLoadsEarly) load_queries(ahead, stage);
       Scores dp;
-      multiply_rows<typename L::Values, typename L::Douts>(dp, at(L::kValuesAt), douts);
+      multiply_rows<typename L::Douts>(dp, values, douts);
       softmax_step(progress.current(), reach, scores, dp);
       ptx::sync_block();
 
@@ -124,7 +141,7 @@ class FusedBackward {
 
   // From the tile's first.
   OF_DEVICE int score_row(int fragment) const {
-    return Scores::first_row(warp_) + 16 * fragment + tile::lane_row();
+    return Scores::first_row(warp_) + 16 * fragment + blockwise::lane_of<kSpec>() / 4;
   }
 
   // Keys past the end see nothing here, since their weights could overflow into dq.
@@ -140,12 +157,11 @@ class FusedBackward {
 
   OF_DEVICE int score_column() const { return Scores::column_warp(warp_) * Scores::kParts * 16; }
 
-  template <typename Rows, typename Columns>
-  OF_DEVICE void multiply_rows(Scores& result, const unsigned char* rows,
+  template <typename Columns>
+  OF_DEVICE void multiply_rows(Scores& result, const auto& rows,
                                const unsigned char* columns) const {
-    multiply<kType, Rows::kRowSteps, Scores::kParts>(
-        result.values, TileReader<Rows, Role::kA>(rows, Scores::first_row(warp_)),
-        TileReader<Columns, Role::kB>(columns, score_column()));
+    multiply<kType, Columns::kRowSteps, Scores::kParts>(
+        result.values, rows, TileReader<Columns, Role::kB>(columns, score_column()));
   }
 
   // Leaves the block's P and dS in shared memory.

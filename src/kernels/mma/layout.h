@@ -15,10 +15,14 @@ struct FusedLayout : blockwise::Shape<kSpec> {
   using Probs = typename S::template Tile<kSpec.rows, 2 * kSpec.columns>;  // P beside dS
 
   static constexpr int kValuesAt = Keys::kBytes;
-  static constexpr int kProbsAt = kValuesAt + Values::kBytes;
+  // A panel of V that is kept in registers leaves its place to P and dS.
+  static constexpr int kKeptSteps = kSpec.register_operands * tile::kPanelWidth / 32;
+  static constexpr int kProbsAt =
+      kValuesAt + Values::kBytes - kSpec.register_operands * Values::kPanelBytes;
   static constexpr int kStagesAt = kProbsAt + Probs::kBytes;
   static constexpr int kStageBytes = Queries::kBytes + Douts::kBytes;
-  using Shared = blockwise::SharedTiles<kStagesAt + kSpec.stages * kStageBytes, kSpec.columns>;
+  using Shared = blockwise::SharedOf<
+      kSpec, blockwise::SharedTiles<kStagesAt + kSpec.stages * kStageBytes, kSpec.columns>>;
 };
 
 template <KernelSpec kSpec>

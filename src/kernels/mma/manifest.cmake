@@ -51,11 +51,13 @@ function(_oneflash_mma_rows family dtype least greatest)
         list(APPEND features fp8 mixed_types)  # it is widened to 16 bits, but no further
       endif()
       list(APPEND features TAG ${tag})
+    elseif(spec MATCHES " small(_spare)?$")
+      list(APPEND features SMALL)
     endif()
-    if(family MATCHES "short" OR spec MATCHES " (indices|tangents)$")
+    if(family MATCHES "short" OR spec MATCHES " (indices|tangents|small_spare)$")
       list(APPEND features SPARE)
     endif()
-    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents)$" "" spec "${spec}")
+    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents|small|small_spare)$" "" spec "${spec}")
     if(NOT spec MATCHES "dq=1")
       list(REMOVE_ITEM features ${_plain_mma_backward})
     endif()
@@ -76,16 +78,27 @@ function(_oneflash_mma_16 family least greatest)
 endfunction()
 
 # Small thread blocks, two or three to a multiprocessor, drift apart: one's softmax then runs beside
-# another's products. On an H100 that made head size 256 about 15% faster than 8 warps did.
-_oneflash_mma_16(mma_forward 75 999
-  "head_dim=64 value_dim=64 rows=128 columns=64 warps=4 blocks=3"
-  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 blocks=3 split_kv=1 options"
-  "head_dim=96 value_dim=96 rows=128 columns=64 warps=4"
-  "head_dim=128 value_dim=128 rows=128 columns=64 warps=4"
-  "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 split_kv=1 options")
+# another's products. On an H100 that made head size 256 about 15% faster than 8 warps did. Where
+# only one of them would fit, the host takes the next row of the same head size.
 _oneflash_mma_16(mma_forward 80 999
-  "head_dim=192 value_dim=128 rows=128 columns=64 warps=4"
-  "head_dim=256 value_dim=256 rows=64 columns=64 warps=4"
+  "head_dim=64 value_dim=64 rows=128 columns=64 warps=4 blocks=3 lean=1")
+_oneflash_mma_16(mma_forward 75 75 "head_dim=64 value_dim=64 rows=128 columns=64 warps=4")
+_oneflash_mma_16(mma_forward 75 999
+  "head_dim=64 value_dim=64 rows=64 columns=64 warps=4 blocks=3 split_kv=1 options")
+_oneflash_mma_16(mma_forward 80 100 "head_dim=96 value_dim=96 rows=128 columns=64 warps=4")
+_oneflash_mma_16(mma_forward 80 999 "head_dim=96 value_dim=96 rows=128 columns=32 warps=4 small_spare")
+_oneflash_mma_16(mma_forward 75 75
+  "head_dim=96 value_dim=96 rows=128 columns=64 warps=8"
+  "head_dim=128 value_dim=128 rows=128 columns=64 warps=8")
+_oneflash_mma_16(mma_forward 80 100 "head_dim=128 value_dim=128 rows=128 columns=64 warps=4 lean=1")
+_oneflash_mma_16(mma_forward 80 999 "head_dim=128 value_dim=128 rows=128 columns=32 warps=4 small_spare")
+_oneflash_mma_16(mma_forward 75 999
+  "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 split_kv=1 options")
+_oneflash_mma_16(mma_forward 90 100 "head_dim=192 value_dim=128 rows=128 columns=64 warps=4 lean=1")
+_oneflash_mma_16(mma_forward 80 999 "head_dim=192 value_dim=128 rows=128 columns=64 warps=8 small")
+_oneflash_mma_16(mma_forward 90 100 "head_dim=256 value_dim=256 rows=64 columns=64 warps=4")
+_oneflash_mma_16(mma_forward 80 999
+  "head_dim=256 value_dim=256 rows=128 columns=32 warps=8 small"
   "head_dim=256 value_dim=256 rows=64 columns=32 warps=4 split_kv=1 options")
 _oneflash_mma_16(mma_forward 90 100
   "head_dim=512 value_dim=512 rows=128 columns=64 warps=8 slice=256")
@@ -94,24 +107,32 @@ _oneflash_mma_16(mma_max_scores 75 999 "rows=128 columns=64 warps=8 options")
 
 set(fused "dk=1 dv=1 adds_dq=1")
 _oneflash_mma_16(mma_fused 80 100
-  "${fused} head_dim=64 value_dim=64 rows=128 columns=128 warps=8")
+  "${fused} head_dim=64 value_dim=64 rows=128 columns=128 warps=8 lean=1")
 _oneflash_mma_16(mma_fused 80 999
   "${fused} head_dim=64 value_dim=64 rows=128 columns=64 warps=8")
+_oneflash_mma_16(mma_fused 75 75
+  "${fused} head_dim=64 value_dim=64 rows=128 columns=32 warps=8 stages=1")
 _oneflash_mma_16(mma_fused 75 999
   "${fused} head_dim=64 value_dim=64 rows=64 columns=64 warps=4 stages=1 options")
 _oneflash_mma_16(mma_fused 80 100
   "${fused} head_dim=96 value_dim=96 rows=128 columns=64 warps=8"
-  "${fused} head_dim=128 value_dim=128 rows=128 columns=64 warps=8")
+  "${fused} head_dim=128 value_dim=128 rows=128 columns=64 warps=8 lean=1")
 _oneflash_mma_16(mma_fused 80 999
+  "${fused} head_dim=128 value_dim=128 rows=128 columns=32 warps=8 stages=1 small_spare"
   "${fused} head_dim=128 value_dim=128 rows=64 columns=64 warps=8 stages=1 options")
 _oneflash_mma_16(mma_fused 75 75
+  "${fused} head_dim=128 value_dim=128 rows=64 columns=32 warps=8 stages=1"
   "${fused} head_dim=128 value_dim=128 rows=64 columns=32 warps=4 stages=1 options")
 _oneflash_mma_16(mma_fused 80 100
   "${fused} head_dim=192 value_dim=128 rows=64 columns=64 warps=8")
+_oneflash_mma_16(mma_fused 80 999
+  "${fused} head_dim=192 value_dim=128 rows=64 columns=64 warps=8 stages=1 small_spare")
 _oneflash_mma_16(mma_fused 90 100
   "${fused} head_dim=256 value_dim=256 rows=64 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 80 100
   "${fused} head_dim=256 value_dim=256 rows=64 columns=64 warps=8 stages=1 options")
+_oneflash_mma_16(mma_fused 80 999
+  "${fused} head_dim=256 value_dim=256 rows=64 columns=32 warps=8 stages=1 register_operands=1 small_spare")
 oneflash_kernels(mma_finish KERNEL mma::Finish SOURCE mma/finish.cuh LAYOUT common::PlainLayout
                  LAYOUT_SOURCE common/params.h SM 75 999 AMPERE DTYPES f16 bf16 f32)
 
@@ -141,7 +162,7 @@ _oneflash_mma_16(mma_short_forward 80 999
   "${d64} rows=64 columns=64 warps=4 blocks=4 dense_bias"
   "${d32} rows=64 columns=64 warps=4 blocks=4"
   "${d64} rows=32 columns=32 warps=2 blocks=8"
-  "${d64} rows=64 columns=64 warps=4 blocks=4"
+  "${d64} rows=64 columns=64 warps=4 blocks=4 lean=1"
   "${d96} rows=64 columns=48 warps=4 blocks=3"
   "${d32} rows=64 columns=64 warps=4 blocks=4 options"
   "${d64} rows=64 columns=32 warps=4 blocks=4 options")
@@ -152,7 +173,7 @@ _oneflash_mma_16(mma_short_backward 80 999
   "${owner} ${d32} rows=128 columns=32 warps=4 blocks=3 dense"
   "${owner} ${d64} rows=32 columns=32 warps=2 stages=1 blocks=6 dense"
   "${owner} ${d64} rows=64 columns=32 warps=4 blocks=3 dense"
-  "${owner} ${d64} rows=128 columns=32 warps=8 blocks=2 dense"
+  "${owner} ${d64} rows=128 columns=32 warps=8 blocks=2 lean=1 dense"
   "${owner} ${d128} rows=32 columns=32 warps=2 stages=1 blocks=4 dense"
   "${owner} ${d128} rows=64 columns=32 warps=4 blocks=2 dense"
   "${owner} ${d32} rows=64 columns=64 warps=4 stages=1 blocks=3 dense_bias"

@@ -51,6 +51,30 @@ class TileReader {
   uint32_t lane_offset_;
 };
 
+// An A operand of one fragment, whose last `kKeptSteps` steps were read ahead.
+template <typename Tile, int kKeptSteps>
+class PartlyKeptReader {
+ public:
+  OF_DEVICE PartlyKeptReader(const unsigned char* tile, int first_row) : tile_(tile, first_row) {}
+
+  OF_DEVICE void keep() {
+    OF_UNROLL
+    for (int n = 0; n < kKeptSteps; ++n) tile_.read(kept_[n], kFirstKept + n, 0);
+  }
+
+  OF_DEVICE void read(uint32_t (&registers)[4], int step, int part) const {
+    if (step < kFirstKept) return tile_.read(registers, step, part);
+    OF_UNROLL
+    for (int i = 0; i < 4; ++i) registers[i] = kept_[step - kFirstKept][i];
+  }
+
+ private:
+  static constexpr int kFirstKept = Tile::kRowSteps - kKeptSteps;
+
+  TileReader<Tile, Role::kA> tile_;
+  uint32_t kept_[max_of(kKeptSteps, 1)][4] = {};
+};
+
 // Adds a product of 16-bit operands to `kParts` x 16 columns of each fragment, from value `first`.
 template <DType kType, int kSteps, int kParts, int kFragments, int kSize, typename A, typename B>
 OF_DEVICE void multiply(float (&sums)[kFragments][kSize], const A& a, const B& b, int first = 0) {

@@ -153,6 +153,8 @@ struct BackwardSteps {
     if (params.measures_delta) {
       OF_UNROLL
       for (int i = 0; i < kSpec.columns / 2; ++i) sums.measured[tile::half_of(i)] += ds[i];
+    } else if (kSpec.has(Feature::kDiagonalDbias) && params.problem.dbias_is_by_distance()) {
+      attention::add_diagonals(ds, params.problem.grad.dbias, place);
     } else if (params.problem.grad.dbias.present()) {
       attention::write_bias_gradient(ds, params.problem.grad.dbias, params.dbias_is_shared, place);
     }

@@ -88,7 +88,8 @@ _oneflash_sm90_kernels(sm90_backward Backward backward TAG masks FEATURES mask b
   "${d64} ${dkv} columns=128 stages=4 resident_stages=2 overlap=1 prefetch=4"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
-                       FEATURES score_mods ${masks} deterministic center_keys dbias SPECS
+                       FEATURES score_mods ${masks} deterministic center_keys dbias diagonal_dbias
+                       SPECS
   "${d64} ${dq} columns=64 stages=4 resident_stages=2"
   "${d128} ${dq} columns=64 stages=3 resident_stages=2"
   "${d64} ${dq} columns=64 stages=4 resident_stages=2 streams_bias=1"

@@ -41,7 +41,7 @@ struct WideLayout : blockwise::Shape<kSpec> {
     float factors[S::kForward ? 128 : 1][2];
     bool needs_mask[kSlots];  // in the forward, of the keys in each slot
     tile::PipelineBarriers<kSlots> slots;
-    alignas(8) unsigned char task[192];  // the registers have no room for it
+    blockwise::TaskSlot task;
   };
   static_assert(sizeof(Shared) <= 227 * 1024);
 };

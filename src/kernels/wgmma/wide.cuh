@@ -166,11 +166,9 @@ template <KernelSpec kSpec, typename Pass>
 OF_DEVICE void run_wide(const Params& params) {
   constexpr int kAtLaunch = 168;
   auto& shared = ptx::shared_memory<typename WideLayout<kSpec>::Shared>();
-  static_assert(sizeof(Task) <= sizeof shared.task);
-  auto& task = reinterpret_cast<Task&>(shared.task);
   Task claimed;
   if (!claimed.claim<kSpec>(params)) return;
-  if (ptx::thread_index() == 0) task = claimed;
+  const Task& task = claimed.copied_to(shared.task);
   auto& slots = shared.slots;
   if (ptx::thread_index() < kSlots) {
     ptx::barrier_init(slots.full[ptx::thread_index()], 1);

@@ -3,7 +3,8 @@
 // A thread block owns 64 rows of dq, and adds to float32 sums of dk and dv with atomics. The first
 // warpgroup computes S (64, 32) = Q K^T and the second dP = dO V^T. They swap those, and both find
 // P and dS. Each then adds dS K to its half of dQ. Last, the first makes dK^T = Q^T dS and the
-// second dV^T = dO^T P, 64 features at a time.
+// second dV^T = dO^T P, 64 features at a time. The atomics are the limit, so where only the sum of
+// those two is wanted, each warpgroup makes that for half of the features.
 #pragma once
 
 #include "kernels/blockwise/stats.cuh"
@@ -54,10 +55,11 @@ struct WideBackward {
       ptx::wgmma_commit();
       int32_t key_rows[kKeysOfLane];
       find_key_rows(problem, task, block, key_rows);
-      consumer.meet_own_warps();
+      const bool sums_both = !params.scatters[1].present();
+      sums_both ? consumer.meet(consumer.kLoaded) : consumer.meet_own_warps();
       tile::await_gemms<0>(dq, dq_tail, ds);
       consumer.release(slot);
-      scatter(params, consumer, key_rows);
+      sums_both ? scatter_sum(params, consumer, key_rows) : scatter(params, consumer, key_rows);
     }
     const auto store = [&](const auto& sums, int column) {
       blockwise::store_rows<kSpec, Products<kSpec.dtype>>(problem.grad.dq, problem.head_dim, task,
@@ -73,6 +75,7 @@ struct WideBackward {
   using Scores = typename First::Scores;
   using Probs = typename First::Probs;
   using Operand = typename Layout::RowsTail;  // P or dS, in the first half of each row
+  static constexpr int kMainPanels = kMainColumns / 64;
   static constexpr int kKeysOfLane = kSpec.columns / 4;
   static_assert(kSpec.columns == 32);
 
@@ -133,42 +136,68 @@ struct WideBackward {
     }
   }
 
+  // Adds 64 features of dK^T, or for `kWhich` 1 of dV^T, to `result`. With `fresh` it overwrites.
+  template <int kWhich>
+  OF_DEVICE static void gemm_panel(const auto& consumer, Scores& result, int panel, bool fresh) {
+    auto& shared = consumer.shared();
+    const uint32_t rows =
+        panel < kMainPanels ? consumer.address_of(shared.rows[2 * kWhich]) + panel * Operand::kBytes
+                            : consumer.address_of(shared.rows_tail);
+    if (!fresh) tile::pin_all(result);
+    ptx::wgmma_fence();
+    OF_UNROLL
+    for (int step = 0; step < kSpec.rows / 16; ++step) {
+      ptx::Wgmma<kSpec.columns>::template run<kSpec.dtype, true, true>(
+          result, Operand::down_columns(rows, step),
+          Operand::down_columns(consumer.address_of(shared.handed[1 - kWhich]), step),
+          step != 0 || !fresh);
+    }
+    ptx::wgmma_commit();
+    tile::await_gemms<0>(result);
+  }
+
   // A lane has features 8 apart, which it adds as neighbours: see RoundSumsParams::interleaved.
+  template <int kWhich>
+  OF_DEVICE static void add_panel(const Params& params, const int32_t (&key_rows)[kKeysOfLane],
+                                  int panel, const Scores& result, float factor) {
+    constexpr int kColumns = kWhich == 0 ? kSpec.head_dim : kSpec.value_dim;
+    float* sums = static_cast<float*>(params.scatters[kWhich].sums.data) +
+                  First::thread() / 32 * 16 + ptx::fresh_lane() / 4 * 2;
+    OF_UNROLL
+    for (int n = 0; n < kKeysOfLane; ++n) {
+      if (key_rows[n] < 0) continue;
+      ptx::add_pair_to_global(sums + int64_t{key_rows[n]} * kColumns + 64 * panel,
+                              result[tile::index_of(0, n)] * factor,
+                              result[tile::index_of(1, n)] * factor);
+    }
+  }
+
   template <int kHalf>
   OF_DEVICE static void scatter(const Params& params, const WideConsumer<kSpec, kHalf>& consumer,
                                 const int32_t (&key_rows)[kKeysOfLane]) {
-    constexpr int kColumns = kHalf == 0 ? kSpec.head_dim : kSpec.value_dim;
-    constexpr int kPanels = kColumns / 64;
-    auto& shared = consumer.shared();
     const float factor = kHalf == 0 ? params.problem.scale : 1.0F;
-    float* sums = static_cast<float*>(params.scatters[kHalf].sums.data) +
-                  consumer.thread() / 32 * 16 + 2 * tile::lane_row();
-    const auto issue = [&](Scores& result, int panel) {
-      const uint32_t rows =
-          panel < kMainColumns / 64
-              ? consumer.address_of(shared.rows[2 * kHalf]) + panel * Operand::kBytes
-              : consumer.address_of(shared.rows_tail);
-      ptx::wgmma_fence();
-      OF_UNROLL
-      for (int step = 0; step < kSpec.rows / 16; ++step) {
-        ptx::Wgmma<kSpec.columns>::template run<kSpec.dtype, true, true>(
-            result, Operand::down_columns(rows, step),
-            Operand::down_columns(consumer.address_of(shared.handed[1 - kHalf]), step), step != 0);
-      }
-      ptx::wgmma_commit();
-    };
     OF_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
+    for (int panel = 0; panel < (kHalf == 0 ? kSpec.head_dim : kSpec.value_dim) / 64; ++panel) {
       Scores result;
-      issue(result, panel);
-      tile::await_gemms<0>(result);
-      OF_UNROLL
-      for (int n = 0; n < kKeysOfLane; ++n) {
-        if (key_rows[n] < 0) continue;
-        ptx::add_pair_to_global(sums + int64_t{key_rows[n]} * kColumns + 64 * panel,
-                                result[tile::index_of(0, n)] * factor,
-                                result[tile::index_of(1, n)] * factor);
-      }
+      gemm_panel<kHalf>(consumer, result, panel, true);
+      add_panel<kHalf>(params, key_rows, panel, result, factor);
+    }
+  }
+
+  // The first warpgroup takes the tail, since the second has that of dq.
+  template <int kHalf>
+  OF_DEVICE static void scatter_sum(const Params& params,
+                                    const WideConsumer<kSpec, kHalf>& consumer,
+                                    const int32_t (&key_rows)[kKeysOfLane]) {
+    constexpr int kFirst = kHalf == 0 ? kMainPanels / 2 : 0;
+    OF_UNROLL
+    for (int panel = kFirst; panel < (kHalf == 0 ? kSpec.head_dim / 64 : kMainPanels / 2);
+         ++panel) {
+      Scores result;
+      gemm_panel<0>(consumer, result, panel, true);
+      attention::scale_scores(result, params.problem.scale);
+      if (panel < kMainPanels) gemm_panel<1>(consumer, result, panel, false);
+      add_panel<0>(params, key_rows, panel, result, 1.0F);
     }
   }
 };

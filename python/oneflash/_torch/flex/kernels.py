@@ -180,7 +180,9 @@ class _Run:
         # The library takes the negative stride that a tensor cannot have.
         sheared, bias = Pass(direction, options, arrays, wanted, strides), arrays["bias"]
         shape = (*bias.shape[:2], _length(piece.rows), _length(piece.keys))
-        sheared.put("bias", 0, _abi.DTYPES["float32"], shape, (*bias.stride()[:2], -1, 1))
+        for name in ("bias", "dbias"):
+            if name in arrays and arrays[name].ndim == 3:
+                sheared.put(name, 0, _abi.DTYPES["float32"], shape, (*bias.stride()[:2], -1, 1))
         return sheared.launch(tensors)
 
     def cut(self, piece: _Piece, tensors: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
@@ -251,8 +253,19 @@ def backward(
         piece.of_heads(dtable).narrow(2, first, sums.shape[2]).add_(sums)
         return gradients
 
-    pieces = run.pieces()
-    if pieces[0] is run.whole:
+    def differentiate_by_distance() -> list[Tensor] | None:
+        """Hopper's kernels can sum the diagonals themselves."""
+        if dtable is None:
+            return None
+        table = {"bias": run.bias_of(run.whole), "dbias": dtable[..., run.shape[2] - 1 :]}
+        try:
+            return run.launch("backward", run.whole, {**tensors, **table}, ("dq", "dk", "dv"))
+        except _abi.UnsupportedError:
+            return None
+
+    if at_once := differentiate_by_distance():
+        dq, dk, dv = at_once
+    elif (pieces := run.pieces())[0] is run.whole:
         dq, dk, dv = differentiate(run.whole)
     else:
         is_summed = _length(pieces[0].rows) < run.shape[2]
