@@ -73,10 +73,11 @@ endfunction()
 
 function(oneflash_kernels family)
   cmake_parse_arguments(PARSE_ARGV 1 arg "HOT;AMPERE;SPARE;SMALL"
-                        "KERNEL;LAYOUT;SOURCE;LAYOUT_SOURCE;MOST_REGISTERS;TAG" "SM;DTYPES;FEATURES;SPECS")
+                        "KERNEL;LAYOUT;SOURCE;LAYOUT_SOURCE;MOST_REGISTERS;TAG" "SM;EXCEPT;DTYPES;FEATURES;SPECS")
   list(GET arg_SM 0 least)
   list(GET arg_SM 1 greatest)
   oneflash_architectures_between(${least} ${greatest} ${arg_SPARE} ${arg_SMALL} architectures)
+  list(REMOVE_ITEM architectures ${arg_EXCEPT})
   oneflash_architecture_initialiser("${architectures}" targets)
   if(NOT arg_DTYPES)
     set(arg_DTYPES any)

@@ -12,7 +12,6 @@ import torch
 
 import oneflash
 from oneflash._torch import memo, sdpa_override
-from oneflash._torch.arrays import TORCH
 
 oneflash.activate("fa2", "fa3")  # before any test imports transformers
 
@@ -159,7 +158,7 @@ def target(request, monkeypatch, guards):
     chosen = request.param
     chosen.activate(monkeypatch)
     if not request.node.get_closest_marker("unguarded"):
-        monkeypatch.setattr(TORCH, "empty", guards.empty)
+        targets.allocate_with(guards.empty, monkeypatch)
     yield chosen
     try:
         chosen.synchronize()

@@ -10,6 +10,7 @@ import os
 import torch
 
 from oneflash import _abi
+from oneflash._arrays import ArrayKind
 from oneflash._torch.arrays import TORCH
 
 GUARD_BYTES = 512
@@ -105,6 +106,16 @@ def surrounded(shape, dtype, device):
     tensor = torch.empty(0, dtype=dtype, device=device)
     tensor.set_(memory.untyped_storage(), start // dtype.itemsize, tuple(shape))
     return tensor, (memory[:start], memory[start + size :])
+
+
+def allocate_with(empty, monkeypatch):
+    """Results and workspaces then come from `empty(like, shape, dtype, strides)`."""
+
+    def allocator(like):
+        return lambda shape, strides, dtype: empty(like, shape, dtype, strides)
+
+    monkeypatch.setattr(TORCH, "allocator", allocator)
+    monkeypatch.setattr(TORCH, "borrow", functools.partial(ArrayKind.borrow, TORCH))
 
 
 class Guards:

@@ -108,7 +108,7 @@ def block_lists(queries, keys, sizes, device="cpu"):
 
 
 @cases("sizes", [(64, 64), (128, 128), (64, 128), (128, 64)])
-@cases("queries,keys", [(256, 512), (300, 130), (1, 449)])
+@cases("queries,keys", [(256, 512), (300, 130), (1, 449), (70, 200)])
 def test_blocks(form, queries, keys, sizes):
     indices, counts, dense = block_lists(queries, keys, sizes)
     for kind in (torch.Tensor.int, torch.Tensor.numpy):
@@ -116,6 +116,10 @@ def test_blocks(form, queries, keys, sizes):
             kind(indices), queries, keys, counts=kind(counts), block_size=sizes
         )
         assert_stands_for(mask, dense)
+        padded = indices.where(torch.arange(6) < counts[..., None], -3)
+        assert_stands_for(
+            BlockMask.from_blocks(kind(padded), queries, keys, block_size=sizes), dense
+        )
 
 
 def test_blocks_read_no_values(form):
@@ -192,14 +196,15 @@ def test_blocks_do_not_wait_for_the_gpu(target, form):
     assert mask.bits.is_cuda
 
 
-def test_blocks_are_compiled_whole(form):
-    indices, counts, dense = block_lists(300, 130, (64, 64))
+@cases("queries, keys", [(300, 130), (128, 250)])
+def test_blocks_are_compiled_whole(form, queries, keys):
+    indices, counts, dense = block_lists(queries, keys, (64, 64))
 
     def attend(q, k):
-        mask = BlockMask.from_blocks(indices, 300, 130, counts=counts, block_size=64)
+        mask = BlockMask.from_blocks(indices, queries, keys, counts=counts, block_size=64)
         return oneflash.attention(q, k, k, mask=mask)
 
-    q, k = torch.randn(2, 300, 2, 8), torch.randn(2, 130, 2, 8)
+    q, k = torch.randn(2, queries, 2, 8), torch.randn(2, keys, 2, 8)
     out = torch.compile(attend, backend="aot_eager", fullgraph=True)(q, k)
     torch.testing.assert_close(out, oneflash.attention(q, k, k, mask=dense))
 

@@ -9,12 +9,12 @@ import torch
 from checks import BF16, FP8, FP16, FP32, assert_within, cases, check, check_cache
 from inputs import key_lists, latent, make_cache
 from plans import check_plans, launches
+from targets import allocate_with
 from test_max_scores import check_max
 from test_tangents import check_tangents
 from test_wide_heads import split_wide_keys
 
 import oneflash
-from oneflash._torch.arrays import TORCH
 
 
 def small(target, dim=64, **options):
@@ -177,13 +177,12 @@ CALLS = {
 
 def fill_results(monkeypatch):
     """initcheck does not see what TMA stores, so what may be written that way starts as NaN."""
-    allocate = TORCH.empty
 
-    def empty(like, shape, dtype):
-        array = allocate(like, shape, dtype)
+    def empty(like, shape, dtype, strides):
+        array = like.new_empty_strided(shape, strides, dtype=dtype)
         return array.fill_(torch.nan) if dtype in (BF16, FP16) else array
 
-    monkeypatch.setattr(TORCH, "empty", empty)
+    allocate_with(empty, monkeypatch)
 
 
 @pytest.mark.cuda

@@ -1,12 +1,14 @@
 """record_plans, and the workspace that a plan asks for."""
 
 import ctypes
+import gc
 import struct
 import threading
 
 import pytest
 import torch
 from checks import assert_same_bits, cases, check
+from targets import allocate_with
 
 import oneflash
 from oneflash import _abi, _fields, _plans
@@ -92,7 +94,7 @@ class AskingLibrary:
 
 def test_a_workspace_is_asked_for_once_until_more_is_needed(monkeypatch, guards):
     library, x = AskingLibrary(monkeypatch), torch.ones(1, 4, 2, 8)
-    monkeypatch.setattr(TORCH, "empty", guards.empty)
+    allocate_with(guards.empty, monkeypatch)
     for library.needed, asked in ((1000, 1), (1000, 1), (5000, 2), (5000, 2)):
         oneflash.attention(x, x, x)
         assert library.asked == asked
@@ -106,3 +108,20 @@ def test_the_allocators_own_error_reaches_the_caller(monkeypatch):
     with pytest.raises(RuntimeError, match="allocate"):
         oneflash.attention(x, x, x)
     assert not library.workspaces
+
+
+@pytest.mark.cuda
+@pytest.mark.per_device
+@pytest.mark.unguarded
+def test_a_workspace_is_given_back(target, monkeypatch):
+    q, k, v = target.qkv(None, 300, 300, 2, 2, 64)
+    offsets = target.offsets([100, 200])
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    for _ in range(2):  # the first asks for it by a callback
+        oneflash.varlen_attention(q, k, v, offsets)
+    monkeypatch.setenv("ONEFLASH_BACKEND", "none")
+    with pytest.raises(ValueError, match="ONEFLASH_BACKEND"):
+        oneflash.varlen_attention(q, k, v, offsets)
+    gc.collect()
+    assert torch.cuda.memory_allocated() <= before

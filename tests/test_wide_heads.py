@@ -34,6 +34,24 @@ def test_a_window_and_sinks_on_packed_sequences(target):
     check_wide(target, check, q, k, v, *offsets, window=(30, 0), sinks=sinks, through_lse=True)
 
 
+@cases("dims", [(264, 328), (576, 512)])
+def test_split_groups(target, dims):
+    def is_split(plan):
+        return launches(plan, "wgmma_wide") and launches(plan, "sm90_gqa_reduce")
+
+    offsets = target.offsets([40, 0, 9]), target.offsets([70, 5, 40])
+    q, k, v = target.qkv(None, 51, 120, 8, 2, *dims)
+    check_plans(is_split, check, q, k, v, *offsets, causal=True, deterministic=True, most=1)
+
+
+@cases("in_keys", [False, True])
+def test_a_thread_block_takes_tiles_with_and_without_keys(target, in_keys):
+    repeats = 1 if target.device != "cuda" else 30
+    offsets = target.offsets([70, 5, 3] * repeats), target.offsets([1, 0, 130] * repeats)
+    q, k, v = target.qkv(None, 78 * repeats, 131 * repeats, 2, 2, 512)
+    check_wide(target, check, q, k, k if in_keys else v, *offsets, causal=True)
+
+
 def test_scores_that_keep_rising(target):
     q, k, v = target.qkv(1, 9, 260, 1, 1, 512, dtype=FP16)
     q[..., 0], k[0, :, 0, 0] = 16, torch.arange(260, 0, -1) * 0.25

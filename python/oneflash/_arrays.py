@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from oneflash import _abi
@@ -15,6 +15,7 @@ Array = Any  # a torch tensor, a NumPy array or a CuPy array
 Arrays = dict[str, Array]
 Device = tuple[int, int, int]  # the fields of oneflash_device
 View = tuple[int, int, Sequence[int], Sequence[int]]  # address, dtype, shape, strides in elements
+Allocator = Callable[[tuple[int, ...], tuple[int, ...], Any], Array]  # shape, strides, dtype
 
 
 @functools.lru_cache(1024)
@@ -54,7 +55,25 @@ class ArrayKind(abc.ABC):
 
     @abc.abstractmethod
     def empty(self, like: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        """A contiguous array. A kind whose routes ask for other strides also takes those."""
+        """A contiguous array."""
+
+    def allocator(self, like: Array) -> Allocator:
+        """Only a kind whose routes ask for other strides than contiguous ones must heed them."""
+        return lambda shape, _, dtype: self.empty(like, shape, dtype)
+
+    def borrow(self, like: Array, size: int, stream: int) -> tuple[Any, int]:
+        """What to `give_back`, and the aligned address of a workspace.
+
+        It is needed only until the call is enqueued: allocators follow stream order.
+        """
+        workspace = self.empty(like, (size,), self.dtype("bool"))
+        if self.address(workspace) % _abi.WORKSPACE_ALIGNMENT:  # GPU allocators align it already
+            workspace = self.empty(like, (size + _abi.WORKSPACE_ALIGNMENT,), self.dtype("bool"))
+        address = self.address(workspace)
+        return workspace, address + -address % _abi.WORKSPACE_ALIGNMENT
+
+    def give_back(self, borrowed: Any) -> None:  # noqa: B027
+        """An array frees itself."""
 
     @abc.abstractmethod
     def full(self, like: Array, count: int, value: int) -> Array:

@@ -100,19 +100,6 @@ class Struct:
         _abi.fail(status, _FOLLOW_LAYOUT if self.heads_first else ())
 
 
-def _allocate_workspace(kind: ArrayKind, like: Array, size: int) -> tuple[Array, int]:
-    """Returns an array and an aligned address in it.
-
-    The caller keeps the array only until the call is enqueued: allocators follow stream order.
-    """
-    workspace = kind.empty(like, (size,), kind.dtype("bool"))
-    address = kind.address(workspace)
-    if address % _abi.WORKSPACE_ALIGNMENT:  # GPU allocators align it already
-        workspace = kind.empty(like, (size + _abi.WORKSPACE_ALIGNMENT,), kind.dtype("bool"))
-        address = kind.address(workspace)
-    return workspace, address + -address % _abi.WORKSPACE_ALIGNMENT
-
-
 class Call(Struct):
     """A "forward" or "backward" pass, packed once for any arrays of the same metadata.
 
@@ -144,7 +131,7 @@ class Call(Struct):
             dense = contiguous_strides(shape)
             steps = dict(strides).get(name, dense) if strides else dense
             slot = self.put(name, 0, kind.code(name, dtype), shape, steps)
-            self.results.append((slot, (shape, dtype) if steps == dense else (shape, dtype, steps)))
+            self.results.append((slot, (shape, steps, dtype)))
 
     def let_grow(self, place: int, name: str) -> None:
         """Each run then reads the shape and strides of that torch tensor, which has four axes."""
@@ -157,24 +144,30 @@ class Call(Struct):
         kind, like = self.kind, arrays[0]
         address = kind.address
         words = self.words[:]  # other threads may be running the same call
-        _pack_device(words, _DEVICE, *kind.device(like))
+        device = kind.device(like)
+        _pack_device(words, _DEVICE, *device)
         for slot, each in zip(self.slots, arrays):
             words[slot] = address(each)
         for place, offset, order in self.growing:
             _pack_extents(
                 words, offset, *order(arrays[place].shape), *order(arrays[place].stride())
             )
-        results = []
+        results, empty = [], kind.allocator(like)
         for slot, description in self.results:
-            result = kind.empty(like, *description)
+            result = empty(*description)
             words[slot] = address(result)
             results.append(result)
         size = self.workspace_bytes
         if size is not None and not _plans.recordings:
-            if size:
-                _workspace, words[_WORKSPACE] = _allocate_workspace(kind, like, size)
-                words[_WORKSPACE_BYTES] = size
-            status = getattr(_abi.library, self.function)(words.tobytes())
+            borrowed = None
+            try:
+                if size:
+                    borrowed, words[_WORKSPACE] = kind.borrow(like, size, device[2])
+                    words[_WORKSPACE_BYTES] = size
+                status = getattr(_abi.library, self.function)(words.tobytes())
+            finally:
+                if borrowed is not None:
+                    kind.give_back(borrowed)
             if not status:
                 return results
             if status != _abi.WORKSPACE_TOO_SMALL:  # other addresses may need more
@@ -183,17 +176,18 @@ class Call(Struct):
         return results
 
     def _run_with_callbacks(self, words: array.array[int], like: Array) -> None:
-        workspaces: list[Array] = []
+        workspaces: list[Any] = []
         plans: list[bytes] = []
         errors: list[BaseException] = []
+        device_type, _, stream = self.kind.device(like)
 
         def allocate(size: int) -> int:
-            workspace, address = _allocate_workspace(self.kind, like, size)
+            workspace, address = self.kind.borrow(like, size, stream)
             workspaces.append(workspace)
             words[_WORKSPACE_BYTES] = size
             return address
 
-        on_cpu = self.kind.device(like)[0] == _abi.CPU
+        on_cpu = device_type == _abi.CPU
         listener = _callbacks.listen(None if on_cpu else allocate, plans, errors)
         next(listener)
         words[_WORD["user"]] = id(listener)
@@ -204,7 +198,11 @@ class Call(Struct):
             ("is_interrupted", on_cpu and hears_signals),
         ):
             words[_WORD[name]] = _callbacks.ADDRESSES[name] if is_wanted else 0
-        status = getattr(_abi.library, self.function)(words.tobytes())
+        try:
+            status = getattr(_abi.library, self.function)(words.tobytes())
+        finally:
+            for workspace in workspaces:
+                self.kind.give_back(workspace)
         listener.close()
         if errors:
             raise errors.pop()

@@ -1,8 +1,8 @@
 # Every GPU kernel. The build compiles these rows, and the host chooses among them.
 #
 # oneflash_kernels(<family> KERNEL <struct> LAYOUT <struct> SOURCE <header> LAYOUT_SOURCE <header>
-#                  SM <least> <greatest> [HOT] [AMPERE] [SPARE] [SMALL] [DTYPES <type>...]
-#                  [MOST_REGISTERS <count>] [FEATURES <name>...] [TAG <word>]
+#                  SM <least> <greatest> [EXCEPT <architecture>...] [HOT] [AMPERE] [SPARE] [SMALL]
+#                  [DTYPES <type>...] [MOST_REGISTERS <count>] [FEATURES <name>...] [TAG <word>]
 #                  [SPECS "<field>=<value> ..."...])
 #
 # One kernel is built for each type and spec; the fields are those of KernelSpec. FEATURES are all

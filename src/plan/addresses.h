@@ -52,7 +52,8 @@ class AddressWalk {
 
   void visit(const common::RowOutput& output) const { visit(output.tensor); }
   void visit(const common::PrepareParams& p) const {
-    (*this)(p.problem, p.schedule, p.counters, p.outputs);
+    (*this)(p.problem, p.counters);
+    for (const auto& side : p.sides) (*this)(side.schedule, side.unused.outputs);
   }
   void visit(const common::CombineParams& p) const { (*this)(p.problem, p.schedule); }
   void visit(const common::CopyParams& p) const { (*this)(p.source, p.destination); }
@@ -69,7 +70,9 @@ class AddressWalk {
     (*this)(p.problem, p.schedule, p.operands, p.row_factors, p.dq_sums, p.scatters);
   }
   void visit(const mma::FinishParams& p) const { (*this)(p.problem, p.dq_sums); }
-  void visit(const decode::Params& p) const { (*this)(p.problem, p.partials, p.combines); }
+  void visit(const decode::Params& p) const {
+    (*this)(p.problem, p.partials, p.combines, p.unused_rows.outputs);
+  }
 
   void visit(const sm90::Params& p) const {
     (*this)(p.maps, p.problem, p.schedule);

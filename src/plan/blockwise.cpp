@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "kernels/wgmma/layout.h"
+#include "plan/preparation.h"
 #include "plan/select.h"
 #include "plan/split_kv.h"
 #include "plan/staging.h"
@@ -10,6 +11,8 @@ namespace oneflash::plan {
 namespace {
 
 using blockwise::Route;
+
+bool is_persistent(const Kernel& kernel) { return kernel.family.starts_with("wgmma_wide"); }
 
 blockwise::Operand describe_operand(const Tensor& tensor, int32_t columns, DType tile_type) {
   if (!tensor.present()) return {};
@@ -38,6 +41,21 @@ void set_tails_apart(blockwise::Params& params) {
   }
 }
 
+// Whether the producers may load without looking at the columns.
+void compare_columns(const KernelSpec& spec, blockwise::Params& params) {
+  const auto& side =
+      params.operands[spec.rows_are_keys() ? blockwise::kQuerySide : blockwise::kKeySide];
+  const Tensor& main = side[0].tensor;
+  const blockwise::Operand& tail = side[blockwise::kTail];
+  Tensor moved = tail.tensor;
+  moved.data = main.data;
+  params.has_whole_columns = min_of(side[0].columns, side[1].columns) >= wgmma::kMainColumns &&
+                             (spec.head_dim == wgmma::kMainColumns ||
+                              (tail.columns == wgmma::kTailColumns && moved == main));
+  params.tail_shift = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tail.tensor.data) -
+                                           reinterpret_cast<uintptr_t>(main.data));
+}
+
 void describe_operands(const Kernel& kernel, blockwise::Params& params) {
   const KernelSpec& spec = kernel.spec;
   const Problem& problem = params.problem;
@@ -53,13 +71,25 @@ void describe_operands(const Kernel& kernel, blockwise::Params& params) {
           *tensors[side][which], which % 2 == 0 ? problem.head_dim : problem.value_dim, spec.dtype);
     }
   }
-  if (kernel.family.starts_with("wgmma_wide")) set_tails_apart(params);
+}
+
+void launch_wide(Builder& builder, const Kernel& kernel, int64_t items, blockwise::Params& params) {
+  set_tails_apart(params);
+  compare_columns(kernel.spec, params);
+  params.items = static_cast<uint32_t>(items);
+  const int64_t blocks = min_of<int64_t>(items, builder.chip().multiprocessors());
+  if (blocks < items && params.schedule.counter == nullptr) {
+    params.schedule.counter = builder.allocate<uint32_t>(1);
+    builder.zero_words(params.schedule.counter, 1);
+  }
+  builder.launch(kernel, blocks, params, Dependency::kPdl);
 }
 
 // More items than one grid holds take several launches.
 void launch_items(Builder& builder, const Kernel& kernel, int64_t items,
                   blockwise::Params& params) {
   describe_operands(kernel, params);
+  if (is_persistent(kernel)) return launch_wide(builder, kernel, items, params);
   const int64_t most = INT32_MAX / params.slices;
   for (int64_t first = 0; first < items; first += most) {
     params.first_item = static_cast<uint32_t>(first);
@@ -106,8 +136,12 @@ void forward_blockwise(Builder& builder, const Problem& given, const Choice& cho
     launch_by_queries(builder, kernel, params);
   } else {
     params.schedule = forward_schedule(builder, params.problem, choice);
-    prepare_schedule(builder, params.problem, params.schedule, {}, 1,
-                     CostModel(builder.chip(), given).split_costs(choice));
+    Preparation preparation(builder, params.problem);
+    if (is_persistent(kernel) && has_index_arrays(given)) {
+      preparation.give_counters({&params.schedule});
+    }
+    preparation.add(params.schedule, CostModel(builder.chip(), given).split_costs(choice));
+    preparation.launch();
     launch_scheduled(builder, kernel, params);
     combine_splits(builder, params.problem, choice, params.schedule);
   }

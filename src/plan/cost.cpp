@@ -358,7 +358,9 @@ double CostModel::backward(const Choice& choice) const {
   for (const Kernel* each : {choice.kernel, choice.dk, choice.dv}) {
     if (each == nullptr) continue;
     time += constant(hopper ? kHopperLaunch : kBlockwiseLaunch);
-    if (!hopper) compute += makespan(*each, tiles_of(*each));
+    if (!hopper) {
+      compute += makespan(*each, tiles_of(*each, each == &kernel ? 1 : choice.gqa_splits));
+    }
     const bool makes_dq = each->spec.dq || each->spec.adds_dq;
     bytes +=
         key_bytes() * (each->spec.rows_are_keys() ? 2 : 1) +

@@ -2,6 +2,7 @@
 // end, but competes on Hopper too. Without them it is part of simt.
 #include "kernels/decode/layout.h"
 #include "plan/backends.h"
+#include "plan/preparation.h"
 #include "plan/staging.h"
 #include "plan/tuning.h"
 
@@ -150,8 +151,11 @@ void launch(Builder& builder, const Problem& ready, const Choice& choice, bool a
   const Problem& problem = params.problem;
   const RowLayout& queries = problem.queries;
   const bool ragged = queries.packed() || queries.used.present();
-  if (ragged) fill_unused_rows(builder, problem);
-  if (problem.batch == 0 || queries.longest == 0) return;
+  const bool is_empty = problem.batch == 0 || queries.longest == 0;
+  params.fills_unused_rows = ragged && !is_empty && choice.splits > 1;
+  params.unused_rows = common::UnusedRows::of_forward(problem);
+  if (ragged && !params.fills_unused_rows) fill_unused_rows(builder, problem);
+  if (is_empty) return;
 
   const int32_t row_tiles = decode_row_tiles(problem);
   const int32_t split_blocks = problem.kv_heads * row_tiles;

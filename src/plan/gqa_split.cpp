@@ -4,14 +4,27 @@
 
 namespace oneflash::plan {
 
+void offer_gqa_splits(const CostModel& model, Contest& contest, Choice choice) {
+  constexpr int32_t kEnoughRounds = 6;
+  const Problem& problem = model.problem();
+  const int32_t multiprocessors = model.chip().multiprocessors();
+  const double tiles = model.tiles_of(choice.dk != nullptr ? *choice.dk : *choice.kernel).count;
+  for (; choice.gqa_splits <= min_of(problem.group, multiprocessors); ++choice.gqa_splits) {
+    if (problem.group % choice.gqa_splits != 0) continue;
+    contest.offer(choice);
+    if (tiles * choice.gqa_splits >= kEnoughRounds * multiprocessors) return;
+  }
+}
+
 GqaSplit::GqaSplit(Builder& builder, const Problem& problem, int32_t count)
     : builder_(builder), whole_(problem), parted_(problem), count_(count) {
   if (count == 1) return;
   parted_.kv_heads *= count;
   parted_.group /= count;
   const auto allocate = [&](int32_t columns) {
-    return allocate_tensor(builder, DType::kF32,
-                           extents_of(problem.keys, parted_.kv_heads, round_up(columns, kPadding)));
+    return allocate_tensor(
+        builder, DType::kF32,
+        extents_of(problem.keys, parted_.kv_heads, round_up(columns, padding())));
   };
   parted_.grad.dk = allocate(problem.head_dim);
   parted_.grad.dv = allocate(problem.value_dim);

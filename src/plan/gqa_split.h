@@ -3,19 +3,23 @@
 // whose float32 gradients are added up afterwards, in a fixed order.
 #pragma once
 
+#include "plan/contest.h"
 #include "plan/shared_steps.h"
 
 namespace oneflash::plan {
 
+// Offers the choice with each split of the GQA group, until its tiles of keys are plenty.
+void offer_gqa_splits(const CostModel& model, Contest& contest, Choice choice);
+
 class GqaSplit {
  public:
-  static constexpr int32_t kPadding = 16;  // the parts' rows are a multiple of this long
-
   // `count` divides the group. The gradients are aligned, and have 16 bits.
   GqaSplit(Builder& builder, const Problem& problem, int32_t count);
 
   // Its key head h reads head h / count of k and v.
   const Problem& problem() const { return parted_; }
+  // The rows of its dk and dv are a multiple of this long.
+  int32_t padding() const { return count_ > 1 ? 16 : 1; }
   void finish() const;
 
  private:

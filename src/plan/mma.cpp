@@ -3,6 +3,7 @@
 #include "plan/backends.h"
 #include "plan/bias_gradient.h"
 #include "plan/blockwise.h"
+#include "plan/preparation.h"
 #include "plan/scatter.h"
 #include "plan/split_kv.h"
 #include "plan/staging.h"

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "plan/backends.h"
+#include "plan/preparation.h"
 #include "plan/shared_steps.h"
 
 namespace oneflash::plan {

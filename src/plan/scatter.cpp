@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "plan/blockwise.h"
+#include "plan/preparation.h"
 
 namespace oneflash::plan {
 namespace {

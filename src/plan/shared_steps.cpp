@@ -10,32 +10,6 @@ namespace {
 constexpr int kThreads = DefaultLayout::kThreads;
 constexpr int kWarps = kThreads / 32;
 
-void set_outputs(common::PrepareParams& params, int32_t padding) {
-  const Problem& problem = params.problem;
-  const Gradients& grad = problem.grad;
-  if (params.schedule.rows_are_keys) {
-    params.outputs[0] = {grad.dk, round_up(problem.head_dim, padding), 0.0F};
-    params.outputs[1] = {grad.dv, round_up(problem.value_dim, padding), 0.0F};
-  } else if (problem.is_backward()) {
-    params.outputs[0] = {grad.dq, problem.head_dim, 0.0F};
-    params.outputs[1] = {grad.delta, 1, 0.0F};
-  } else {
-    params.outputs[0] = {problem.out, problem.value_dim, 0.0F};
-    params.outputs[1] = {problem.lse, 1, problem.empty_lse};
-  }
-}
-
-void prepare(Builder& builder, const Problem& problem, const Schedule& schedule, int32_t padding,
-             std::span<uint32_t> counters, const common::SplitCosts& costs) {
-  const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
-  common::PrepareParams params{problem, schedule, counters.data(), std::ssize(counters), {}, costs};
-  set_outputs(params, padding);
-  const int64_t tokens = has_index_arrays(problem) ? int64_t{layout.entries} * layout.rows : 0;
-  builder.launch(require(builder.chip(),
-                         {.family = "prepare", .split_kv = schedule.split_kv.listed != nullptr}),
-                 1 + builder.strided_grid(tokens, kThreads), params, Dependency::kPdl);
-}
-
 Problem with_padding_hidden(Builder& builder, const Problem& problem) {
   Extents extents = score_extents(problem, problem.bias);
   if (!problem.bias_is_per_key() || extents.columns <= kMaskTile || has_index_arrays(problem) ||
@@ -136,36 +110,6 @@ Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& 
           nullptr,
           nullptr,
           GqaPacking::of(order.packed_heads)};
-}
-
-void prepare_schedule(Builder& builder, const Problem& problem, Schedule& schedule,
-                      std::span<uint32_t> counters, int32_t padding,
-                      const common::SplitCosts& costs) {
-  if (!has_index_arrays(problem) && counters.empty()) return;
-  if ((schedule.rows_are_keys ? problem.keys : problem.queries).packed() ||
-      schedule.split_kv.listed != nullptr) {
-    schedule.slots_in_use = builder.allocate<uint32_t>(1);
-    schedule.table = builder.allocate<TileSlot>(schedule.slots);
-  }
-  prepare(builder, problem, schedule, padding, counters, costs);
-}
-
-Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrder& order) {
-  Schedule schedule = order_tiles(builder.chip(), problem, order);
-  prepare_schedule(builder, problem, schedule);
-  return schedule;
-}
-
-void fill_unused_rows(Builder& builder, const Problem& problem, bool of_keys) {
-  if (has_index_arrays(problem)) prepare(builder, problem, {.rows_are_keys = of_keys}, 1, {}, {});
-}
-
-void fill_unused_tangents(Builder& builder, const Problem& problem) {
-  Problem tangents = problem;
-  tangents.out = problem.grad.dout;
-  tangents.lse = problem.grad.dlse;
-  tangents.empty_lse = 0;
-  fill_unused_rows(builder, tangents);
 }
 
 Problem append_to_cache(Builder& builder, const Problem& problem) {

@@ -1,8 +1,6 @@
 // The steps around an attention kernel that the GPU back ends share.
 #pragma once
 
-#include <span>
-
 #include "core/schedule.h"
 #include "kernels/common/params.h"
 #include "plan/builder.h"
@@ -39,24 +37,8 @@ struct TileOrder {
   int32_t packed_heads = 1;
 };
 
-// The part of a kernel's schedule that the host knows.
+// The part of a kernel's schedule that the host knows. A Preparation completes it.
 Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& order);
-
-// The rest. Also clears `counters`, and fills the rows of the pass's outputs on that side (out and
-// lse, dq and delta, or dk and dv) that the kernel will not write. Rows of dk and dv are filled up
-// to a multiple of `padding`. `costs` serve splits that the device chooses.
-void prepare_schedule(Builder& builder, const Problem& problem, Schedule& schedule,
-                      std::span<uint32_t> counters = {}, int32_t padding = 1,
-                      const common::SplitCosts& costs = {});
-
-// Both, for a kernel that claims no tiles.
-Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrder& order);
-
-// The filling alone.
-void fill_unused_rows(Builder& builder, const Problem& problem, bool of_keys = false);
-
-// The same for the tangents of out and lse.
-void fill_unused_tangents(Builder& builder, const Problem& problem);
 
 // Appends any new keys, and returns the problem with its queries rotated.
 Problem append_to_cache(Builder& builder, const Problem& problem);

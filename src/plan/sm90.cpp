@@ -1,9 +1,7 @@
 // The Hopper back end: its limits, its tensor maps and its launches.
 #include "plan/sm90.h"
 
-#include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "plan/tuning.h"
 
@@ -128,18 +126,6 @@ Problem with_score_terms_ready(Builder& builder, const Problem& problem) {
   return ready;
 }
 
-std::span<uint32_t> give_counters(Builder& builder, std::initializer_list<Step*> steps) {
-  if (std::ranges::all_of(steps, [&](const Step* step) {
-        return std::cmp_less_equal(step->schedule.most_split_items(),
-                                   builder.chip().multiprocessors());
-      })) {
-    return {};
-  }
-  auto* const counters = builder.allocate<uint32_t>(std::ssize(steps));
-  for (uint32_t* next = counters; Step * step : steps) step->schedule.counter = next++;
-  return {counters, steps.size()};
-}
-
 void set_map(sm90::Params& params, int place, const PlannedMap& planned) {
   params.maps[place] = planned.map;
   params.addressing[place] = planned.addressing;
@@ -151,6 +137,10 @@ void launch(Builder& builder, const Step& step, sm90::Params& params) {
   const auto blocks = min_of<int64_t>(items, builder.chip().multiprocessors());
   if (blocks == 0) return;
   params.schedule = step.schedule;
+  if (!has_index_arrays(params.problem) && !params.problem.append.present()) {
+    params.dense_order = DenseOrder::of(params.problem, params.schedule);
+    params.dq.dense_order = DenseOrder::of(params.problem, params.dq.blocks);
+  }
   map_tensors(step.kernel->spec, params);
   builder.launch(*step.kernel, blocks, params,
                  params.early_items != 0 ? Dependency::kEarlyItems

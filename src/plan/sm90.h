@@ -1,8 +1,6 @@
 // What the two passes of the Hopper back end share.
 #pragma once
 
-#include <span>
-
 #include "kernels/sm90/layout.h"
 #include "plan/backends.h"
 #include "plan/preliminary.h"
@@ -20,9 +18,6 @@ Request request_for(std::string_view family, const Problem& problem, Job job = J
 
 // With a bias that the copy engine cannot read, or a boolean mask, put into the kernels' own form.
 Problem with_score_terms_ready(Builder& builder, const Problem& problem);
-
-// Lets blocks claim their tiles, unless each has only one. Returns what must be cleared for that.
-std::span<uint32_t> give_counters(Builder& builder, std::initializer_list<Step*> steps);
 
 void set_map(sm90::Params& params, int place, const PlannedMap& planned);
 

@@ -2,6 +2,7 @@
 #include "plan/bias_gradient.h"
 #include "plan/blockwise.h"
 #include "plan/gqa_split.h"
+#include "plan/preparation.h"
 #include "plan/sm90.h"
 #include "plan/staging.h"
 #include "plan/tuning.h"
@@ -16,19 +17,6 @@ Step step_of(const Chip& chip, const Problem& problem, const Kernel* kernel) {
   const TileShape shape = TileShape::of(*kernel);
   return {kernel,
           order_tiles(chip, problem, {shape.tokens, kernel->spec.rows_are_keys(), shape.row_step})};
-}
-
-// Offers the choice with each split of the GQA group, until its tiles of keys are plenty.
-void offer_gqa_splits(const CostModel& model, Contest& contest, Choice choice) {
-  constexpr int32_t kEnoughRounds = 6;
-  const Problem& problem = model.problem();
-  const int32_t multiprocessors = model.chip().multiprocessors();
-  const double tiles = model.tiles_of(choice.dk != nullptr ? *choice.dk : *choice.kernel).count;
-  for (; choice.gqa_splits <= min_of(problem.group, multiprocessors); ++choice.gqa_splits) {
-    if (problem.group % choice.gqa_splits != 0) continue;
-    contest.offer(choice);
-    if (tiles * choice.gqa_splits >= kEnoughRounds * multiprocessors) return;
-  }
 }
 
 // The fused kernel's workspace pads every sequence to whole blocks. It also clears and rounds all
@@ -61,7 +49,10 @@ void launch_separately(Builder& builder, const Problem& problem, const Choice& c
   if (needs_delta) launch_before_filling(delta, problem);
   if (problem.center_keys) {
     Step measuring = dq;
-    prepare_schedule(builder, problem, measuring.schedule, give_counters(builder, {&measuring}));
+    Preparation preparation(builder, problem);
+    preparation.give_counters({&measuring.schedule});
+    preparation.add(measuring.schedule);
+    preparation.launch();
     by_queries.measures_delta = true;
     launch(builder, measuring, by_queries);
     by_queries.measures_delta = false;
@@ -69,12 +60,12 @@ void launch_separately(Builder& builder, const Problem& problem, const Choice& c
   // With all of them prepared first, each kernel can fill the gaps that the one before it leaves.
   Step dk = step_of(chip, by_keys.problem, choice.dk);
   Step dv = step_of(chip, by_keys.problem, choice.dv);
-  prepare_schedule(builder, problem, dq.schedule, give_counters(builder, {&dq, &dk, &dv}));
-  for (Step* step : {&dk, &dv}) {
-    if (step->kernel == nullptr) continue;
-    prepare_schedule(builder, by_keys.problem, step->schedule, {},
-                     gqa_splits > 1 ? GqaSplit::kPadding : 1);
-  }
+  Preparation preparation(builder, problem);
+  preparation.give_counters({&dq.schedule, &dk.schedule, &dv.schedule});
+  preparation.add(dq.schedule);
+  preparation.add(dk.schedule, parts);
+  if (dv.kernel != nullptr) preparation.add(dv.schedule, parts);
+  preparation.launch();
   if (needs_delta) launch_delta_beside(chip, delta, dq, by_queries);
   launch(builder, dq, by_queries);
   by_keys.runs_beside = dq.schedule.most_items() != 0 && !by_queries.makes_delta;
@@ -89,24 +80,26 @@ void launch_fused(Builder& builder, const Problem& whole, const Choice& choice, 
   const GqaSplit parts(builder, whole, choice.gqa_splits);
   const Problem& problem = parts.problem();
   sm90::Params params{.problem = problem, .gqa_splits = choice.gqa_splits};
-  const int block_rows = choice.kernel->spec.columns;
-  const int64_t floats = sm90::DqSums::offset(
-      problem, sm90::blocks_of_batch(problem.queries, problem.batch, block_rows), 0);
-  params.dq.data = builder.allocate<float>(floats);
+  const KernelSpec& spec = choice.kernel->spec;
   launch_before_filling(delta, problem);
-  params.dq.blocks = schedule_tiles(builder, problem, {block_rows, false});
+  sm90::DqSums& dq = params.dq;
+  dq.blocks = order_tiles(builder.chip(), problem, {spec.columns, false});
   Step step = step_of(builder.chip(), problem, choice.kernel);
   if (step.schedule.most_items() / builder.chip().multiprocessors() >=
       tuning::kLeastRoundsToHalveSections) {
     step.schedule.section_rows /= 2;
   }
-  const int64_t count = 2 + int64_t{problem.batch} * problem.kv_heads;
-  const std::span counters(builder.allocate<uint32_t>(count), count);
-  step.schedule.counter = counters.data();
-  params.dq.blocks.counter = counters.subspan(1).data();
-  params.dq.progress = counters.subspan(2).data();
-  prepare_schedule(builder, problem, step.schedule, counters,
-                   choice.gqa_splits > 1 ? GqaSplit::kPadding : 1);
+  Preparation preparation(builder, problem);
+  dq.data = builder.allocate<float>(sm90::DqSums::offset(
+      problem, sm90::blocks_of_batch(problem.queries, problem.batch, spec.columns), 0));
+  uint32_t* const counters =
+      preparation.allocate_counters(2 + int64_t{problem.batch} * problem.kv_heads);
+  step.schedule.counter = counters;
+  dq.blocks.counter = counters + 1;
+  dq.progress = counters + 2;
+  preparation.add(dq.blocks);
+  preparation.add(step.schedule, parts);
+  preparation.launch();
   launch_delta_beside(builder.chip(), delta, step, params);
   launch(builder, step, params);
   parts.finish();

@@ -1,4 +1,5 @@
 // The forward's choices and launches on Hopper.
+#include "plan/preparation.h"
 #include "plan/sm90.h"
 #include "plan/split_kv.h"
 #include "plan/staging.h"
@@ -96,9 +97,10 @@ void forward(Builder& builder, const Problem& given, const Choice& choice) {
   // Even tiles need no claims, unless another kernel holds some multiprocessors for long.
   const bool claims = step.schedule.section_rows != 0 || is_fp8 ||
                       model.microseconds(choice) >= tuning::kLeastTimeToClaim;
-  prepare_schedule(builder, params.problem, step.schedule,
-                   claims ? give_counters(builder, {&step}) : std::span<uint32_t>{}, 1,
-                   model.split_costs(choice));
+  Preparation preparation(builder, params.problem);
+  if (claims) preparation.give_counters({&step.schedule});
+  preparation.add(step.schedule, model.split_costs(choice));
+  preparation.launch();
   if (step.kernel->spec.promotion_blocks != 0) {
     transpose_values(builder, step, params);
   } else if (is_fp8) {

@@ -106,11 +106,12 @@ void combine_splits(Builder& builder, const Problem& problem, const Choice& choi
   const int64_t blocks =
       tiles * ceil_div<int64_t>(spec.rows * spec.value_dim / 4 * int64_t{std::bit_ceil(trips)},
                                 DefaultLayout::kThreads);
-  // Hopper's kernels let it start only when all before them has ended.
+  // The persistent kernels let it start only when all before them has ended.
+  const bool follows_persistent = choice.path == Path::kSm90 || choice.path == Path::kWgmma;
   builder.launch(builder.helper("combine", problem.out.dtype),
                  min_of(blocks, kBlocksPerMultiprocessor * builder.chip().multiprocessors()),
                  common::CombineParams{problem, schedule, spec.rows, Divisor(spec.value_dim / 4)},
-                 choice.path == Path::kSm90 ? Dependency::kEarlyItems : Dependency::kSerial);
+                 follows_persistent ? Dependency::kEarlyItems : Dependency::kSerial);
 }
 
 }  // namespace oneflash::plan

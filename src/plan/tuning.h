@@ -3,6 +3,8 @@
 //
 // `make refit` measures the first two tables anew. It times every candidate plan of some hundreds
 // of drawn calls from CUDA graphs, and fits the constants by least squares on the relative error.
+// Those of Hopper's launches, partial results, fused backward and shortest tiles were then
+// corrected by hand from such timings on an H200. The wide kernels' are from their speeds.
 #pragma once
 
 #include <string_view>
@@ -17,17 +19,17 @@ namespace oneflash::plan::tuning {
   X(kCachedMegabyte, 0.329)   /* the first two, for the first kCachedBytes of a call */     \
   X(kLoneMegabyte, 20.8)      /* by one multiprocessor alone, in a preliminary kernel */    \
   X(kOddHeadMegabyte, 40.4)   /* likewise by TMA, of heads that end inside a sector */      \
-  X(kHopperLaunch, 6.05)      /* filling and draining a Hopper kernel's pipelines */        \
+  X(kHopperLaunch, 4.8)       /* filling and draining a Hopper kernel's pipelines */        \
   X(kBlockwiseLaunch, 4.04)                                                                 \
   X(kDecodeLaunch, 1.2)                                                                     \
   X(kHelperLaunch, 0.857) /* any small kernel */                                            \
-  X(kCombineLaunch, 4.65)                                                                   \
-  X(kPartialMegabyte, 0.636)  /* of split-KV's results, written and combined */             \
+  X(kCombineLaunch, 3.9)                                                                    \
+  X(kPartialMegabyte, 0.52)   /* of split-KV's results, written and combined */             \
   X(kGqaSplitMegabyte, 0.575) /* of float32 dk and dv, written and added up */              \
-  X(kDqSumsMegabyte, 1.82)    /* of the fused backward's float32 dq, cleared and rounded */ \
+  X(kDqSumsMegabyte, 1.45)    /* of the fused backward's float32 dq, cleared and rounded */ \
   X(kExposedMegabyte, 0.265)  /* more, where no tile runs beside that */                    \
   X(kMissedMegabyte, 0.0545)  /* that this kernel streams from memory, and not from L2 */   \
-  X(kFusedTail, 4.02)         /* rounding the last of it, after the last tile */            \
+  X(kFusedTail, 3)            /* rounding the last of it, after the last tile */            \
   X(kOwnDeltaTile, 0.949)     /* what computing delta adds to a tile of dq */               \
   X(kHopperGigaflop, 155)     /* these five stand in for a kernel without a row below */    \
   X(kBlockwiseGigaflop, 450)                                                                \
@@ -55,14 +57,14 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_forward_hd48_vd48_skv1_r192_c128_s4_rs3", 1.22, 0.954},
     {"sm90_forward_hd64_vd64_skv1_r192_c128_s4_rs3", 1.26, 1.56},
     {"sm90_forward_hd48_vd48_skv1_r128_c128_s4_rs3_ro1", 1.08, 0.483},
-    {"sm90_forward_hd64_vd64_skv1_r128_c128_s4_rs3_ro1", 1.05, 1.29},
+    {"sm90_forward_hd64_vd64_skv1_r128_c128_s4_rs3_ro1", 1.05, 1.15},
     {"sm90_forward_hd80_vd80_skv1_r192_c96_s3_vs2_rs2", 1.19, 1.79},
     {"sm90_forward_hd96_vd96_skv1_r192_c96_s3_vs2_rs2", 1.12, 2.37},
     {"sm90_forward_hd80_vd80_skv1_r128_c128_s3_vs2_rs2_ro1", 1.2, 1.16},
     {"sm90_forward_hd96_vd96_skv1_r128_c128_s3_vs2_rs2_ro1", 1.13, 1.95},
     {"sm90_forward_hd128_vd128_skv1_r128_c128_s3_vs2_rs2", 1.38, 1.44},
     {"sm90_forward_hd128_vd128_skv1_r192_c80_s3_rs2", 1.17, 1.94},
-    {"sm90_forward_hd256_vd256_skv1_r128_c80", 1.4, 3.93},
+    {"sm90_forward_hd256_vd256_skv1_r128_c80", 1.4, 3.3},
     {"sm90_forward_hd64_vd64_skv1_r128_c128_s4_rs2_options", 0.951, 2.84},
     {"sm90_forward_hd128_vd128_skv1_r128_c128_rs2_options", 1.32, 3.28},
     {"sm90_forward_hd64_vd64_skv1_r128_c128_s3_rs2_sb1_options", 1.91, 0.825},
@@ -97,12 +99,14 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_backward_hd128_vd128_dk1_dv1_r128_r240_c64_s3_p4_sb1_options", 1.92, 2.25},
     {"sm90_backward_hd256_vd256_dk1_r128_c32_s3_options", 1.02, 2},
     {"sm90_backward_hd256_vd256_dv1_r128_c64_s3_vs2_options", 2.72, 2.02},
-    {"sm90_fused_hd48_vd48_dk1_dv1_r128_r240_adq1_c128_s3_vs2_p2", 2.03, 1.12},
+    {"sm90_fused_hd48_vd48_dk1_dv1_r128_r240_adq1_c128_s3_vs2_p2_ro1", 1.8, 1.12},
     {"sm90_fused_hd64_vd64_dk1_dv1_r128_r240_adq1_c128_s3_vs2_p2", 2.02, 1.4},
-    {"sm90_fused_hd80_vd80_dk1_dv1_r128_r240_adq1_c64_s3", 1.53, 6.74},
-    {"sm90_fused_hd96_vd96_dk1_dv1_r128_r240_adq1_c64_s3", 1.62, 4.37},
+    {"sm90_fused_hd80_vd80_dk1_dv1_r128_r240_adq1_c64_s3_ro2", 1.38, 4.5},
+    {"sm90_fused_hd96_vd96_dk1_dv1_r128_r240_adq1_c64_s3_ro1", 1.5, 4.37},
     {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3", 1.73, 1.57},
     {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3_p2_options", 1.51, 1.65},
+    {"wgmma_wide_forward_hd512_vd512_r64_w12_c64_skv1", 1.7, 4},
+    {"wgmma_wide_forward_hd576_vd512_r64_w12_c64_skv1", 1.7, 4},
     {"mma_short_forward_hd32_vd32_r16_c16_w1_b24_dense", 0.046, 0.0884},
     {"mma_short_forward_hd32_vd32_r32_c32_w2_b12_dense", 0.111, 0.167},
     {"mma_short_forward_hd32_vd32_r48_c48_w3_b7_dense", 0.228, 0.167},
@@ -111,7 +115,7 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"mma_short_forward_hd64_vd64_r32_c32_w2_b10_dense", 0.167, 0.192},
     {"mma_short_forward_hd64_vd64_r48_c48_w3_b5_dense", 0.339, 0.28},
     {"mma_short_forward_hd64_vd64_r64_c64_w4_b4_dense", 0.519, 0.338},
-    {"mma_short_forward_hd64_vd64_r80_c80_w5_b3_dense", 0.838, 0.372},
+    {"mma_short_forward_hd64_vd64_r80_c80_w5_b3_dense", 0.838, 0.7},
     {"mma_short_forward_hd96_vd96_r16_c16_w1_b16_dense", 0.0992, 0.164},
     {"mma_short_forward_hd96_vd96_r32_c32_w2_b8_dense", 0.255, 0.165},
     {"mma_short_forward_hd96_vd96_r64_c64_w4_b3_dense", 0.818, 0.294},

@@ -2,6 +2,8 @@
 #include "kernels/wgmma/layout.h"
 #include "plan/backends.h"
 #include "plan/blockwise.h"
+#include "plan/gqa_split.h"
+#include "plan/preparation.h"
 #include "plan/scatter.h"
 #include "plan/split_kv.h"
 #include "plan/staging.h"
@@ -14,17 +16,25 @@ std::optional<Refusal> offer_wide(const CostModel& model, Contest& contest) {
   if (problem.qv.present() && problem.head_dim > wgmma::kTailColumns) {
     return Refusal{"with qv it takes a head size of at most 64"};
   }
-  if (problem.is_backward() &&
+  if (problem.is_backward() && problem.indices.present() &&
       extents_of(problem.keys, problem.kv_heads, 1).vectors() > INT32_MAX) {
     return Refusal{"it counts the rows of dk in 32 bits"};
   }
   Request request =
       Request::of(problem.is_backward() ? "wgmma_wide_backward" : "wgmma_wide_forward",
-                  problem.q.dtype, problem);
+                  problem.q.dtype, problem, problem.is_backward() ? Job::kDq : Job::kAny);
   if (problem.qv.present()) request.head_dim += wgmma::kMainColumns;
   const Kernel* kernel = select(model.chip(), request);
   if (kernel == nullptr) return Refusal{nullptr, request};
-  offer_forward(model, contest, Path::kWgmma, *kernel);
+  if (!problem.is_backward() || problem.indices.present()) {
+    offer_forward(model, contest, Path::kWgmma, *kernel);
+    return std::nullopt;
+  }
+  const auto kernel_for = [&](Job job) {
+    return &require(model.chip(), Request::of(request.family, request.dtype, problem, job));
+  };
+  offer_gqa_splits(model, contest,
+                   {Path::kWgmma, kernel, kernel_for(Job::kDk), kernel_for(Job::kDv)});
   return std::nullopt;
 }
 
@@ -44,11 +54,28 @@ std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
   return std::nullopt;
 }
 
+void launch_separately(Builder& builder, const Problem& problem, const Choice& choice) {
+  const GqaSplit parts(builder, problem, choice.gqa_splits);
+  blockwise::Params params{.problem = parts.problem(), .gqa_splits = choice.gqa_splits};
+  params.schedule = order_tiles(builder.chip(), params.problem, {choice.dk->spec.rows, true});
+  Preparation preparation(builder, problem);
+  preparation.add(params.schedule, parts);
+  preparation.launch();
+  launch_blockwise(builder, *choice.kernel, {.problem = problem});
+  launch_scheduled(builder, *choice.dk, params);
+  launch_scheduled(builder, *choice.dv, params);
+  parts.finish();
+}
+
 Tensor backward(Builder& builder, const Problem& given, const Choice& choice) {
   Staging staging(builder, given);
   Problem problem = staging.problem();
   plan_delta(builder, problem).launch();
-  scatter_key_gradients(builder, *choice.kernel, problem, true);
+  if (problem.indices.present()) {
+    scatter_key_gradients(builder, *choice.kernel, problem, true);
+  } else {
+    launch_separately(builder, problem, choice);
+  }
   staging.finish();
   return problem.grad.delta;
 }

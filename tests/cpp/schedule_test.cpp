@@ -7,6 +7,8 @@
 #include <tuple>
 #include <vector>
 
+#include "core/dense_order.h"
+
 namespace oneflash {
 namespace {
 
@@ -96,6 +98,38 @@ TEST(Schedule, SplitsCoverEveryKeyOnceAndHavePartialResultsOfTheirOwn) {
       for (const auto& [tile, end] : covered) ASSERT_EQ(end, 1000);
       EXPECT_EQ(partials.size(), tiles * count);
       EXPECT_EQ(*partials.rbegin(), tiles * count - 1);
+    }
+  }
+}
+
+void expect_same_order(const Problem& problem, const Schedule& schedule) {
+  const DenseOrder order = DenseOrder::of(problem, schedule);
+  const auto fields = [](const WorkItem& item, const KeySplit& split) {
+    const auto& [queries, keys] = item.sequence;
+    return std::tuple(item.batch, item.head, item.row, queries.entry, queries.length, keys.entry,
+                      keys.length, split.index, split.count, split.partial());
+  };
+  for (uint32_t index = 0; index < schedule.split_items(); ++index) {
+    KeySplit splits[2];
+    const bool by_keys = schedule.rows_are_keys;
+    const WorkItem quick = order.item(problem, schedule, index, by_keys ? nullptr : &splits[0]);
+    const WorkItem general = work_item(problem, schedule, index, by_keys ? nullptr : &splits[1]);
+    ASSERT_EQ(fields(quick, splits[0]), fields(general, splits[1]));
+  }
+}
+
+TEST(Schedule, TheDenseOrderIsTheGeneralOne) {
+  for (const int32_t length : {1, 193, 700}) {
+    const Problem problem = dense_problem(3, 6, length, length + 100);
+    for (const int32_t section_rows : {0, 2 * length, 5 * length, 100000}) {
+      expect_same_order(problem, dense_schedule(problem, 128, 128, true, section_rows));
+      Schedule schedule = dense_schedule(problem, 192, 64, false, section_rows);
+      expect_same_order(problem, schedule);
+      schedule.packing = GqaPacking::of(4);
+      for (const uint32_t tiles : {1U, 5U, schedule.most_items()}) {
+        schedule.split_kv = {.tiles = tiles, .count = 3};
+        expect_same_order(problem, schedule);
+      }
     }
   }
 }

@@ -8,10 +8,10 @@ from checks import assert_same_bits, cases
 from emulation import activate, needs_emulator
 from inputs import make_cache, new_keys
 from plans import candidate
+from targets import allocate_with
 
 import oneflash
 from oneflash import _abi
-from oneflash._torch.arrays import TORCH
 
 pytestmark = needs_emulator
 
@@ -61,11 +61,11 @@ def test_a_stale_workspace(bound, lengths, monkeypatch, write_late):
     q = target.randn(len(lengths), 1, 4, 64)
     expected = oneflash.cache_attention(q, *cache)
 
-    def empty(like, shape, dtype):
+    def empty(like, shape, dtype, strides):
         array = torch.empty(shape, dtype=dtype)
         if dtype == torch.bool:
             write_late(array, torch.randint(1 - bound, bound, shape, dtype=torch.int32))
         return array
 
-    monkeypatch.setattr(TORCH, "empty", empty)
+    allocate_with(empty, monkeypatch)
     assert_same_bits("out", oneflash.cache_attention(q, *cache), expected)

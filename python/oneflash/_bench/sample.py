@@ -29,6 +29,11 @@ def agree(found: Sequence[Tensor], other: Sequence[Tensor]) -> bool:
     return True
 
 
+def _with_dv_in_dk(dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, Tensor]:
+    """With qv, v stands for the first columns of k, and gets their gradient too."""
+    return dq, dk + torch.nn.functional.pad(dv, (0, dk.shape[-1] - dv.shape[-1]))
+
+
 class Sample:
     """Some query rows of one head, in float64. With dout zero elsewhere they decide every gradient.
 
@@ -113,6 +118,9 @@ class Sample:
         sampled = self._queries(self.work.dout)
         self._sequence(dout)[self.rows, self.head] = sampled.to(dout.dtype)
         exact = torch.autograd.grad(self.out, self.leaves, sampled.double(), retain_graph=True)
-        for name, whole, expected in zip(("dq", "dk", "dv"), backward(dout), exact):
+        results = backward(dout)
+        if self.row.by_qv:
+            exact, results = _with_dv_in_dk(*exact), _with_dv_in_dk(*results)
+        for name, whole, expected in zip(("dq", "dk", "dv"), results, exact):
             found = self._queries(whole) if name == "dq" else self._keys(whole)
             self._require(name, whole, found, expected)

@@ -9,7 +9,7 @@ from oneflash._abi import FINE_MASK, MASK_TILE
 from oneflash._arrays import Array, Arrays
 from oneflash._masks import lists
 from oneflash._masks.arrays import arange, cast, mark, module_of, zeros
-from oneflash._masks.tiles import VISIBLE, Tiles, blocks_in, sparseness
+from oneflash._masks.tiles import Tiles, blocks_in, sparseness
 
 HALF_TILE = MASK_TILE // 2
 _ALL_QUARTERS = 0b1111
@@ -22,15 +22,25 @@ def _is_used(indices: Array, counts: Array | None, blocks: int) -> Array:
     )
 
 
+def _in_range(indices: Array, counts: Array | None, blocks: int) -> Array:
+    """int64. An entry that is not used becomes `blocks`."""
+    places = cast(indices, "int64")
+    if counts is None:
+        return places.clip(-1, blocks) % (blocks + 1)
+    return module_of(indices).where(_is_used(indices, counts, blocks), places, blocks)
+
+
+def _flags_at(places: Array, width: int) -> Array:
+    """uint8 (..., width): 1 at `places` (..., entries)."""
+    *lead, entries = places.shape
+    flags = zeros(places, (math.prod(lead), width), "uint8")
+    mark(flags, places.reshape(len(flags), entries))
+    return flags.reshape(*lead, width)
+
+
 def listed(indices: Array, counts: Array | None, blocks: int) -> Array:
     """uint8 (..., blocks): 1 for those among the first `counts` of `indices` (..., entries)."""
-    *lead, entries = indices.shape
-    places = module_of(indices).where(
-        _is_used(indices, counts, blocks), cast(indices, "int64"), blocks
-    )
-    flags = zeros(indices, (math.prod(lead), blocks + 1), "uint8")
-    mark(flags, places.reshape(len(flags), entries))
-    return flags.reshape(*lead, blocks + 1)[..., :blocks]
+    return _flags_at(_in_range(indices, counts, blocks), blocks + 1)[..., :blocks]
 
 
 def _halves(flags: Array, extent: int, size: int) -> tuple[Array, Array]:
@@ -44,14 +54,18 @@ def _halves(flags: Array, extent: int, size: int) -> tuple[Array, Array]:
 
 
 def _state_of(quarters: Array) -> Array:
-    """A tile's quarters give it one of 16 patterns, so the bits do not depend on the blocks."""
-    return module_of(quarters).where(quarters == _ALL_QUARTERS, VISIBLE, quarters + (quarters != 0))
+    """A tile's quarters give it one of 16 patterns, so the bits do not depend on the blocks.
+
+    No quarter makes it hidden (0), and all of them visible (1).
+    """
+    return -quarters & _ALL_QUARTERS
 
 
 def _bits_beside(like: Array) -> Array:
-    """Of the 14 patterns that show some of a tile's quarters."""
-    numbers = arange(like, _ALL_QUARTERS)
-    words = cast(-(numbers[1:, None] >> numbers[:4] & 1), "int32").reshape(-1, 2, 1, 2, 1)
+    """Of the 14 patterns that show some of a tile's quarters, which are 14 down to 1."""
+    numbers = arange(like, _ALL_QUARTERS - 1)
+    lacked = (numbers[:, None] + 1) >> numbers[:4] & 1
+    words = cast(lacked - 1, "int32").reshape(-1, 2, 1, 2, 1)
     spread = module_of(like).broadcast_to(words, (len(words), 2, HALF_TILE, 2, HALF_TILE // 32))
     return spread.reshape(len(words), MASK_TILE, -1)
 
@@ -67,6 +81,19 @@ def tiles_of_flags(flags: Array, lengths: tuple[int, int], sizes: tuple[int, int
     table = cast(_state_of((upper + 4 * lower).swapaxes(2, 3)), "int32")
     hints = _fineness(sizes) | sparseness(math.prod(table.shape), table.shape)
     return Tiles({"mask_tiles": table, "mask_bits": _bits_beside(flags)}, hints)
+
+
+def _table_of_quarters(places: Array, blocks: int) -> Array:
+    """For blocks that pair up into tiles both ways, in fewer passes than `tiles_of_flags`.
+
+    Each quarter is a byte of its tile's word, and one product weighs them all as `_state_of` does.
+    """
+    *lead, rows, entries = places.shape
+    bytes_ = (places + (places & -2)).reshape(*lead, rows // 2, 2, entries)
+    bytes_[..., 1, :] += 2
+    flags = _flags_at(bytes_.reshape(*lead, rows // 2, 2 * entries), 2 * blocks + 4)
+    words = flags.view(module_of(flags).int32)[..., :-1]
+    return words * 0x0F0E0C08 >> 24 & _ALL_QUARTERS
 
 
 def _tile_and_halves(blocks: Array, extent: int, size: int, second: int) -> tuple[Array, Array]:
@@ -115,6 +142,9 @@ def tiles_of_blocks(
         used = _is_used(indices, counts, blocks)[widen]
         arrays = _lists_of_blocks(indices[widen], used, lengths, sizes, shape)
         arrays["mask_bits"] = _bits_beside(indices)
+    elif sizes == (HALF_TILE, HALF_TILE) and blocks % 2 == indices.shape[-2] % 2 == 0:
+        table = _table_of_quarters(_in_range(indices, counts, blocks)[widen], blocks)
+        arrays = {"mask_tiles": table, "mask_bits": _bits_beside(indices)}
     else:
         arrays = tiles_of_flags(listed(indices, counts, blocks)[widen], lengths, sizes).arrays
     fills_tiles = counts is None and 2 * indices.shape[-1] > blocks

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from oneflash import _abi
 from oneflash._arrays import (
+    Allocator,
     ArrayKind,
     Arrays,
     Device,
@@ -73,21 +74,27 @@ class TorchArrays(ArrayKind):
 
     address = staticmethod(Tensor.data_ptr)  # type: ignore[assignment]
 
-    def empty(
-        self,
-        like: Tensor,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        strides: tuple[int, ...] = (),
-    ) -> Any:
+    def empty(self, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        return self.allocator(like)(shape, contiguous_strides(shape), dtype)
+
+    def allocator(self, like: Tensor) -> Allocator:
         """For real tensors only: no tracer sees it."""
-        strides = strides or contiguous_strides(shape)
-        if like.is_cuda:
-            if _empty_cuda and like.get_device() == torch._C._cuda_getDevice():
-                return _empty_cuda(shape, strides, dtype)
-        elif _empty_cpu:
-            return _empty_cpu(shape, strides, dtype)
-        return like.new_empty_strided(shape, strides, dtype=dtype)
+        index = like.get_device()
+        quick = _empty_cpu if index < 0 else index == torch._C._cuda_getDevice() and _empty_cuda
+        return quick or (
+            lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
+        )
+
+    def borrow(self, like: Tensor, size: int, stream: int) -> tuple[Any, int]:
+        """Bare memory takes half the time of a tensor."""
+        if like.is_cuda and like.get_device() == torch._C._cuda_getDevice():
+            address = torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+            return address, address
+        return super().borrow(like, size, stream)
+
+    def give_back(self, borrowed: Any) -> None:
+        if type(borrowed) is int:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(borrowed)
 
     def full(self, like: Tensor, count: int, value: int) -> Tensor:
         return like.new_full((count,), value, dtype=torch.int64)
@@ -141,7 +148,13 @@ def require_strided(arrays: Arrays) -> None:
             refuse_device(name, tensor.device, device)
 
 
-def mark_written(tensor: Tensor) -> None:
-    """Lets autograd notice that what it saved of the tensor is gone."""
-    if not tensor.is_inference():
-        increment_version(tensor)
+def _mark_each(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            increment_version(tensor)
+
+
+# Lets autograd notice that what it saved of these tensors is gone.
+mark_written: Callable[[Sequence[Tensor]], None] = (
+    torch._C._increment_version if torch.__version__ >= "2.6" else _mark_each
+)

@@ -61,8 +61,8 @@ class Pass(_calls.Call):
         self.written = [index for index, name in enumerate(arrays) if name in written]
 
     def launch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        for index in self.written:
-            mark_written(tensors[index])
+        if self.written:
+            mark_written([tensors[index] for index in self.written])
         if not profiler._is_profiler_enabled:
             return self.run(tensors)
         with torch._C._profiler._RecordFunctionFast(f"oneflash::{self.direction}"):

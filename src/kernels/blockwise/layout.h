@@ -61,6 +61,14 @@ struct Params {
   // first scatter it makes dbias alone. Those of the other kernels are for dk and dv.
   common::Scatter scatters[2];
   int32_t list_tiles;  // for a query and key head
+
+  // For the kernels of wgmma/layout.h.
+  uint32_t items;  // no more than this many
+  // The columns' operands are as wide as the kernel's, and each tail lies `tail_shift` bytes after
+  // the start of its row.
+  bool has_whole_columns;
+  int64_t tail_shift;
+  int32_t gqa_splits = 1;  // see plan/gqa_split.h: key head h reads head h / gqa_splits of k and v
 };
 
 // Each query's lse and delta, where queries are columns: for this block and for the next.

@@ -29,6 +29,10 @@ class Loader {
       for (const int64_t each : offset) lacks |= each == kNoRow;
       return ptx::any(lacks);
     }
+    OF_DEVICE bool lacks_pages() const {
+      return kSpec.has(Feature::kPaged) &&
+             ptx::any(offset[0] == kNoPage || offset[(kRows - 1) / (8 * kPassRows)] == kNoPage);
+    }
   };
 
   OF_DEVICE Loader(const Params& params, const Task& task) : params_(params), task_(task) {}
@@ -66,6 +70,54 @@ class Loader {
     if (looks_up_columns()) return load<Tile>(target, operand, found, column);
     load<Tile, false>(target, operand, task_.item.rows(!S::kByKeys),
                       S::kByKeys ? block.head : kv_head(), block.column, column);
+  }
+
+  // Where a thread's part of each pass comes from. With that known, loading takes little more than
+  // the copies themselves.
+  template <int kRows>
+  struct Sources {
+    const unsigned char* rows[kRows / kPassRows];
+    bool are_whole;  // if not, some row is missing and they are of no use
+  };
+
+  // For one warp, and an operand that is copied as it is.
+  template <int kRows>
+  OF_DEVICE Sources<kRows> find_sources(int which, const Block& block, int column) const {
+    static_assert(kThreads == 32 && !kWidens);
+    const Tensor& tensor = params_.operands[S::kColumnSide][which].tensor;
+    const unsigned char* first = address_of(tensor, column + thread() % 8 * kPieceColumns);
+    Sources<kRows> sources;
+    if (looks_up_columns()) {
+      const LookedUp<kRows> found = find_columns<kRows>(which, block);
+      sources.are_whole = !found.lacks_rows() && !found.lacks_pages();
+      OF_UNROLL
+      for (int pass = 0; pass < kRows / kPassRows; ++pass) {
+        const int64_t bytes = found.offset[pass / 8] * uint64_t{S::kElementBytes};
+        sources.rows[pass] = first + ptx::shuffle(bytes, pass % 8 * 4 + tile::lane() / 8);
+      }
+    } else {
+      const SequenceSpan& span = task_.item.rows(!S::kByKeys);
+      sources.are_whole = ptx::any(block.column + kRows <= span.length);
+      first +=
+          S::kElementBytes * tensor.offset(span.entry, span.start + block.column + thread() / 8,
+                                           S::kByKeys ? block.head : kv_head());
+      OF_UNROLL
+      for (int pass = 0; pass < kRows / kPassRows; ++pass) {
+        sources.rows[pass] = first + pass * kPassRows * S::kElementBytes * tensor.row_stride;
+      }
+    }
+    return sources;
+  }
+
+  // The operand must have all the tile's columns, which start `shift` bytes after the sources.
+  template <typename Tile>
+  OF_DEVICE static void load_whole(unsigned char* target, const Sources<Tile::kRows>& sources,
+                                   int64_t shift = 0) {
+    target += Tile::offset(thread() / 8, thread() % 8 * 16);
+    OF_UNROLL
+    for (int pass = 0; pass < Tile::kRows / kPassRows; ++pass) {
+      copy<Tile>(target, pass, sources.rows[pass] + shift, true, INT32_MAX);
+    }
   }
 
  private:
@@ -146,10 +198,7 @@ class Loader {
       return Row{(exists ? offset : 0) + column * (kGathers ? operand.tensor.column_stride : 1),
                  exists, offset == kNoPage};
     };
-    const bool spoiled =
-        kSpec.has(Feature::kPaged) &&
-        ptx::any(found.offset[0] == kNoPage || found.offset[(kPasses - 1) / 8] == kNoPage);
-    if (!spoiled && (!kWidens || operand.route == Route::kCopy)) {
+    if (!found.lacks_pages() && (!kWidens || operand.route == Route::kCopy)) {
       OF_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
         const Row source = row_of(pass);

@@ -54,22 +54,22 @@ struct Task {
     return task;
   }
 
-  // Returns false if this thread block has nothing to do.
+  // Takes the launch's piece of work with that number. Returns false if it is empty.
   template <KernelSpec kSpec>
-  OF_DEVICE bool claim(const Params& params) {
-    if constexpr (Shape<kSpec>::kIndexed) return claim_query<kSpec>(params);
+  OF_DEVICE bool claim(const Params& params, uint32_t number = ptx::block_index()) {
+    if constexpr (Shape<kSpec>::kIndexed) return claim_query<kSpec>(params, number);
     if constexpr (kSpec.is_dense()) {
       *this = of<kSpec>(params.problem, dense_item(params, kSpec.rows), 0);
       return true;
     }
     const Schedule& schedule = params.schedule;
     const uint32_t slices = kSpec.slice != 0 ? params.slices : 1;
-    const uint32_t index = params.first_item + ptx::block_index() / slices;
+    const uint32_t index = params.first_item + number / slices;
     if (index >= (kSpec.split_kv ? schedule.split_items() : schedule.items())) return false;
     KeySplit part;
     *this = of<kSpec>(params.problem,
                       work_item(params.problem, schedule, index, kSpec.split_kv ? &part : nullptr),
-                      static_cast<int32_t>(ptx::block_index() % slices), &schedule.packing);
+                      static_cast<int32_t>(number % slices), &schedule.packing);
     split = part;
     seen = part.share_of(seen, kSpec.columns);
     return item.has_work(kSpec.rows_are_keys());
@@ -85,10 +85,10 @@ struct Task {
 
   // Key heads change slowest, so that the keys in use fit L2 best.
   template <KernelSpec kSpec>
-  OF_DEVICE bool claim_query(const Params& params) {
+  OF_DEVICE bool claim_query(const Params& params, uint32_t number) {
     const Problem& problem = params.problem;
     const RowLayout& layout = problem.queries;
-    uint32_t rest = params.first_item + ptx::block_index() / params.slices;
+    uint32_t rest = params.first_item + number / params.slices;
     const auto take = [&](uint32_t count) {
       const uint32_t place = rest % count;
       rest /= count;
@@ -105,7 +105,7 @@ struct Task {
     const Range group{kv_head * problem.group + (kByKeys ? 0 : first),
                       (kv_head + 1) * problem.group};
     *this = {{batch, kByKeys ? kv_head : group.begin, query, sequence},
-             static_cast<int32_t>(ptx::block_index() % params.slices),
+             static_cast<int32_t>(number % params.slices),
              {problem.window, sequence.queries.length, sequence.keys.length},
              {0, kByKeys ? problem.group : problem.index_count},
              nullptr,

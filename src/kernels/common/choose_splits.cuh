@@ -11,15 +11,29 @@ namespace oneflash::common {
 template <typename Shared>
 class SplitChooser {
  public:
-  // The whole thread block takes part. Returns the most blocks of keys that an item should have.
+  OF_DEVICE static SequenceLoad load_of(const PrepareParams& params, const Lengths& lengths) {
+    const int32_t queries = lengths.rows;
+    if (queries == 0) return {};
+    const Schedule& schedule = params.sides[0].schedule;
+    const Band band{params.problem.window, queries, lengths.streamed};
+    const auto blocks = [&](Range rows) {
+      const auto keys = static_cast<float>(band.seen_by_any<false>(rows).size());
+      return round_up_float(keys * ptx::reciprocal(params.costs.block_keys));
+    };
+    const float first = blocks({0, min_of(schedule.tile_rows, queries)});
+    const float last = blocks({max_of(queries - schedule.tile_rows, 0), queries});
+    return {static_cast<float>(ceil_div(queries, schedule.tile_rows)) *
+                static_cast<float>(schedule.heads),
+            0.5F * (first + last), ptx::max(first, last)};
+  }
+
+  // The whole thread block takes part, once `shared.loads` are known. Returns the most blocks of
+  // keys that an item should have.
   OF_DEVICE static float longest_item(const PrepareParams& params, Shared& shared) {
     const int32_t batch = params.problem.batch;
-    for (int32_t index = ptx::thread_index(); index < batch; index += kThreads) {
-      shared.loads[index] = load_of(params, index);
-    }
-    ptx::sync_block();
     float longest = 1;
     float items = 0;
+    OF_NO_UNROLL
     for (int32_t index = tile::lane(); index < batch; index += 32) {
       longest = ptx::max(longest, shared.loads[index].longest);
       items += shared.loads[index].items;
@@ -30,6 +44,7 @@ class SplitChooser {
     const float limit = round_up_float(longest / splits_to_try(params.costs, sum_lanes(items)));
 
     SplitTotals own{};
+    OF_NO_UNROLL
     for (int32_t index = ptx::thread_index() / 32; index < batch; index += kThreads / 32) {
       add(own, params.costs, shared.loads[index], limit);
     }
@@ -46,23 +61,6 @@ class SplitChooser {
   OF_DEVICE static float round_up_float(float value) {
     const auto whole = static_cast<float>(static_cast<int32_t>(value));
     return whole < value ? whole + 1.0F : whole;
-  }
-
-  OF_DEVICE static SequenceLoad load_of(const PrepareParams& params, int32_t index) {
-    const Sequence sequence = locate(params.problem, index);
-    const int32_t queries = sequence.queries.length;
-    if (!sequence.valid() || queries == 0) return {};
-    const Schedule& schedule = params.schedule;
-    const Band band{params.problem.window, queries, sequence.keys.length};
-    const auto blocks = [&](Range rows) {
-      const auto keys = static_cast<float>(band.seen_by_any<false>(rows).size());
-      return round_up_float(keys * ptx::reciprocal(params.costs.block_keys));
-    };
-    const float first = blocks({0, min_of(schedule.tile_rows, queries)});
-    const float last = blocks({max_of(queries - schedule.tile_rows, 0), queries});
-    return {static_cast<float>(ceil_div(queries, schedule.tile_rows)) *
-                static_cast<float>(schedule.heads),
-            0.5F * (first + last), ptx::max(first, last)};
   }
 
   // For the longest sequence. Lane 0 splits nothing, and the last two fill the GPU once and twice.
@@ -93,7 +91,8 @@ class SplitChooser {
       all = {all.time + part.time, all.long_items + part.long_items, all.long_time + part.long_time,
              all.partials + part.partials};
     }
-    if (all.partials > static_cast<float>(params.schedule.split_kv.capacity)) return kInfinity;
+    if (all.partials > static_cast<float>(params.sides[0].schedule.split_kv.capacity))
+      return kInfinity;
     const SplitCosts& costs = params.costs;
     const float rounds = round_up_float(all.long_items / costs.slots);
     const float long_time = rounds * all.long_time / ptx::max(all.long_items, 1.0F);

@@ -17,6 +17,12 @@ struct ReducingLayout : DefaultLayout {
   };
 };
 
+// A sequence's, on the side that is tiled and on the other.
+struct Lengths {
+  int32_t rows;
+  int32_t streamed;
+};
+
 // See choose_splits.cuh.
 struct SequenceLoad {
   float items;  // unsplit
@@ -60,14 +66,35 @@ struct RowOutput {
   float filler;
 };
 
-struct PrepareParams {
-  Problem problem;
-  Schedule schedule;
-  uint32_t* counters;  // to be cleared
-  int64_t counter_count;
+// The arrays of one side whose rows are filled where no tile writes them.
+struct UnusedRows {
   RowOutput outputs[2];
+  int32_t heads;
+  bool of_keys;
+
+  OF_PORTABLE static constexpr UnusedRows of_forward(const Problem& problem) {
+    return {{{problem.out, problem.value_dim, 0.0F}, {problem.lse, 1, problem.empty_lse}},
+            problem.heads,
+            false};
+  }
+};
+
+struct PrepareParams {
+  static constexpr int kMostSides = 3;  // dq, dk and dv
+
+  struct Side {
+    Schedule schedule;
+    UnusedRows unused;
+  };
+
+  Problem problem;
+  Side sides[kMostSides];  // the thread blocks take them in turn
+  int32_t side_count;      // 0 where the host knows the lengths
+  uint32_t* counters;      // to be cleared
+  int64_t counter_count;
   SplitCosts costs;
 };
+static_assert(sizeof(PrepareParams) <= kMaxParamsBytes);
 
 struct CombineParams {
   static constexpr int32_t kPartsInFlight = 8;  // that a thread reads at once

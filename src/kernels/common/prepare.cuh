@@ -1,10 +1,13 @@
-// Runs before an attention kernel. Block 0 resets the schedule's counter and lists the tiles of a
-// packed batch, with `split_kv` after choosing each sequence's splits. Where lengths live on the
-// device, the others fill the output rows that no tile will write: with NaN where the sequence is
-// invalid, and otherwise with the output's filler.
+// Runs before attention kernels, and clears their counters. For each side, one thread block lists
+// the tiles of a packed batch, with `split_kv` after choosing each sequence's splits. The others
+// fill the rows that no tile will write.
+//
+// Attention waits for all this, and most of its time goes into fetching instructions. So it is
+// kept short.
 #pragma once
 
 #include "kernels/common/choose_splits.cuh"
+#include "kernels/common/unused_rows.cuh"
 
 namespace oneflash::common {
 
@@ -14,19 +17,21 @@ struct Prepare {
   using Params = PrepareParams;
 
   OF_DEVICE static void run(const Params& params) {
-    const Schedule& schedule = params.schedule;
     pdl_begin();
-    if (ptx::block_index() != 0) {
-      fill_rows(params, grid_thread() - kThreads, grid_threads() - kThreads, false);
-      return;
-    }
-    for (int64_t i = ptx::thread_index(); i < params.counter_count; i += kThreads) {
+    OF_NO_UNROLL
+    for (int64_t i = grid_thread(); i < params.counter_count; i += grid_threads()) {
       params.counters[i] = 0;
     }
+    const uint32_t sides = params.side_count;
+    if (sides == 0) return;
+    const uint32_t block = ptx::block_index() / sides;
+    const Params::Side& side = params.sides[ptx::block_index() % sides];
     // Offsets that fall back can give sequences more rows than there are.
-    if (schedule.table != nullptr && !list_tiles(params)) {
-      fill_rows(params, ptx::thread_index(), kThreads, true);
-    }
+    const bool lists = block == 0;
+    if (lists && (side.schedule.table == nullptr || list_tiles(params, side.schedule))) return;
+    fill_unused_rows(params.problem, side.unused,
+                     (lists ? 0 : int64_t{block - 1} * kThreads) + ptx::thread_index(),
+                     lists ? kThreads : int64_t{ptx::grid_size() / sides - 1} * kThreads, lists);
   }
 
  private:
@@ -36,131 +41,104 @@ struct Prepare {
     uint32_t tiles;
     int32_t splits;
     int length_class;  // 0 for the longest
-    int32_t rows;
-    int32_t streamed;
 
     OF_DEVICE uint32_t slots() const { return tiles * splits; }
   };
 
-  OF_DEVICE static Cost cost_of(const Params& params, int32_t index, float longest_item) {
-    const WorkItem item{index, 0, 0, locate(params.problem, index)};
-    const bool by_keys = params.schedule.rows_are_keys;
-    if (!item.has_work(by_keys)) return {};
-    const int32_t rows = item.rows(by_keys).length;
-    const int32_t streamed = item.rows(!by_keys).length;
-    float splits = 1.0F;
-    if constexpr (kSpec.split_kv) {
-      splits = Chooser::splits_of(ptx::shared_memory<typename Layout::Shared>().loads[index],
-                                  longest_item);
-    }
-    // A float's exponent and first two fraction bits are a logarithm in quarters.
-    const float length = static_cast<float>(streamed) * ptx::reciprocal(splits);
-    const uint32_t quarters = (ptx::bits_of(length + 1.0F) >> 21) - (127 << 2);
-    return {ceil_div<uint32_t>(rows, params.schedule.tile_rows), static_cast<int32_t>(splits),
-            Layout::kClasses - 1 - static_cast<int>(quarters), rows, streamed};
+  OF_DEVICE static auto& shared() { return ptx::shared_memory<typename Layout::Shared>(); }
+
+  // An invalid sequence has no rows.
+  OF_DEVICE static Lengths lengths_of(const Problem& problem, bool by_keys, int32_t index) {
+    const Sequence sequence = locate(problem, index);
+    if (!sequence.valid()) return {};
+    return by_keys ? Lengths{sequence.keys.length, sequence.queries.length}
+                   : Lengths{sequence.queries.length, sequence.keys.length};
   }
 
-  // Returns the place of the sequence's first partial result.
-  OF_DEVICE static uint32_t list_split_tiles(const Schedule& schedule, const Cost& cost,
-                                             uint32_t first_slot) {
-    auto& shared = ptx::shared_memory<typename Layout::Shared>();
-    const uint32_t tiles = cost.tiles * schedule.heads;
-    uint32_t* listed = schedule.split_kv.listed + 1 + ptx::atomic_add(&shared.split_tiles, tiles);
-    for (uint32_t tile = 0; tile < tiles; ++tile) listed[tile] = first_slot * schedule.heads + tile;
-    return ptx::atomic_add(&shared.partials, tiles * cost.splits);
+  OF_DEVICE static Cost cost_of(const Schedule& schedule, const Lengths& lengths, float splits) {
+    // A float's exponent and first two fraction bits are a logarithm in quarters.
+    const float length = static_cast<float>(lengths.streamed) * ptx::reciprocal(splits);
+    const uint32_t quarters = (ptx::bits_of(length + 1.0F) >> 21) - (127 << 2);
+    return {ceil_div<uint32_t>(lengths.rows, schedule.tile_rows), static_cast<int32_t>(splits),
+            Layout::kClasses - 1 - static_cast<int>(quarters)};
   }
 
   // A counting sort of the sequences. Returns false if their tiles do not fit the table.
-  OF_DEVICE static bool list_tiles(const Params& params) {
-    auto& shared = ptx::shared_memory<typename Layout::Shared>();
-    const Schedule& schedule = params.schedule;
+  OF_DEVICE static bool list_tiles(const Params& params, const Schedule& schedule) {
+    enum Phase { kWeigh, kCount, kPlace };
+    constexpr int kFirstPhase = kSpec.split_kv ? kWeigh : kCount;
     const int thread = ptx::thread_index();
     const int64_t batch = params.problem.batch;
-    if (thread < Layout::kClasses) shared.next_slot[thread] = 0;
-    if (thread == 0) shared.overflowed = shared.partials = shared.split_tiles = 0;
+    if (thread < Layout::kClasses) shared().next_slot[thread] = 0;
+    if (thread == 0) shared().overflowed = shared().partials = shared().split_tiles = 0;
+    ptx::sync_block();
+    Lengths lengths{};
     float longest_item = 0;
-    if constexpr (kSpec.split_kv) longest_item = Chooser::longest_item(params, shared);
-    ptx::sync_block();
-    for (int64_t index = thread; index < batch; index += kThreads) {
-      const Cost cost = cost_of(params, static_cast<int32_t>(index), longest_item);
-      const uint32_t before = ptx::atomic_add(&shared.next_slot[cost.length_class], cost.slots());
-      if (uint64_t{before} + cost.slots() > schedule.slots) shared.overflowed = 1;
-    }
-    ptx::sync_block();
-    uint64_t earlier = 0;
-    if (thread <= Layout::kClasses) {
-      for (int length_class = 0; length_class < thread; ++length_class) {
-        earlier += shared.next_slot[length_class];
+    OF_NO_UNROLL
+    for (int phase = kFirstPhase; phase <= kPlace; ++phase) {
+      OF_NO_UNROLL
+      for (int64_t wide = thread; wide < batch; wide += kThreads) {
+        const auto index = static_cast<int32_t>(wide);
+        if (phase == kFirstPhase || batch > kThreads) {
+          lengths = lengths_of(params.problem, schedule.rows_are_keys, index);
+        }
+        if (phase == kWeigh) {
+          shared().loads[index] = Chooser::load_of(params, lengths);
+          continue;
+        }
+        const Cost cost = cost_of(
+            schedule, lengths,
+            kSpec.split_kv ? Chooser::splits_of(shared().loads[index], longest_item) : 1.0F);
+        const uint32_t first =
+            ptx::atomic_add(&shared().next_slot[cost.length_class], cost.slots());
+        if (uint64_t{first} + cost.slots() > schedule.slots) shared().overflowed = 1;
+        if (phase == kPlace)
+          place(schedule, {index, first, lengths.rows, lengths.streamed, cost.splits}, cost);
       }
-    }
-    ptx::sync_block();
-    if (thread < Layout::kClasses) shared.next_slot[thread] = static_cast<uint32_t>(earlier);
-    if (thread == Layout::kClasses) {
-      if (earlier > schedule.slots) shared.overflowed = 1;
-      *schedule.slots_in_use = shared.overflowed != 0 ? 0 : static_cast<uint32_t>(earlier);
-    }
-    ptx::sync_block();
-    for (int64_t index = thread; shared.overflowed == 0 && index < batch; index += kThreads) {
-      const Cost cost = cost_of(params, static_cast<int32_t>(index), longest_item);
-      const uint32_t first = ptx::atomic_add(&shared.next_slot[cost.length_class], cost.slots());
-      const uint32_t first_partial =
-          kSpec.split_kv && cost.splits > 1 ? list_split_tiles(schedule, cost, first) : 0;
-      for (uint32_t slot = 0; slot < cost.slots(); ++slot) {
-        schedule.table[first + slot] = {static_cast<int32_t>(index),
-                                        first,
-                                        cost.rows,
-                                        cost.streamed,
-                                        cost.splits,
-                                        first_partial};
-      }
-    }
-    if constexpr (kSpec.split_kv) {
       ptx::sync_block();
-      if (thread == 0) schedule.split_kv.listed[0] = shared.split_tiles;
+      if constexpr (kSpec.split_kv) {
+        if (phase == kWeigh) longest_item = Chooser::longest_item(params, shared());
+      }
+      if (phase == kCount && !find_first_slots(schedule)) return false;
     }
-    return shared.overflowed == 0;
+    if (kSpec.split_kv && thread == 0) schedule.split_kv.listed[0] = shared().split_tiles;
+    return true;
   }
 
-  // Each lane judges a row, then the warp fills those that need it.
-  OF_DEVICE static void fill_rows(const Params& params, int64_t thread, int64_t threads,
-                                  bool spoil_all) {
-    const Problem& problem = params.problem;
-    const bool by_keys = params.schedule.rows_are_keys;
-    const RowLayout& layout = by_keys ? problem.keys : problem.queries;
-    const int64_t tokens = int64_t{layout.entries} * layout.rows;
-    for (int64_t first = thread - tile::lane(); first < tokens; first += threads) {
-      const int64_t token = min_of(first + tile::lane(), tokens - 1);
-      const VectorPlace place = VectorPlace::of(token, layout.rows, 1);
-      bool spoiled = spoil_all;
-      bool unused = true;
-      if (problem.batch != 0) {
-        const int32_t index = sequence_at(layout, problem.batch, place.entry, place.row);
-        const WorkItem item{index, 0, 0, locate(problem, index)};
-        const SequenceSpan& span = item.rows(by_keys);
-        spoiled = spoiled || !item.sequence.valid();
-        unused = !Range{span.start, span.start + span.length}.contains(place.row);
+  // From the count of each class's slots. Returns false if there are too many.
+  OF_DEVICE static bool find_first_slots(const Schedule& schedule) {
+    constexpr int kClassesOfLane = Layout::kClasses / 32;
+    if (ptx::thread_index() < 32) {
+      uint32_t* const own = shared().next_slot + kClassesOfLane * tile::lane();
+      int64_t end = 0;
+      for (int n = 0; n < kClassesOfLane; ++n) end += own[n];
+      for (int distance = 1; distance < 32; distance *= 2) {
+        const int64_t earlier = ptx::shuffle(end, max_of(tile::lane() - distance, 0));
+        if (tile::lane() >= distance) end += earlier;
       }
-      uint32_t pending = ptx::ballot((spoiled || unused) && first + tile::lane() < tokens);
-      for (; pending != 0; pending &= pending - 1) {
-        const int owner = ptx::lowest_set_bit(pending);
-        fill_row(params, ptx::shuffle(place.entry, owner), ptx::shuffle(place.row, owner),
-                 ptx::shuffle(static_cast<int>(spoiled), owner) != 0);
+      if (tile::lane() == 31) {
+        if (end > schedule.slots) shared().overflowed = 1;
+        *schedule.slots_in_use = shared().overflowed != 0 ? 0 : static_cast<uint32_t>(end);
       }
+      for (int n = kClassesOfLane - 1; n >= 0; --n) own[n] = static_cast<uint32_t>(end -= own[n]);
     }
+    ptx::sync_block();
+    return shared().overflowed == 0;
   }
 
-  OF_DEVICE static void fill_row(const Params& params, int32_t entry, int32_t row, bool spoiled) {
-    for (const RowOutput& output : params.outputs) {
-      if (!output.tensor.present()) continue;
-      for (int i = tile::lane();
-           i < (params.schedule.rows_are_keys ? params.problem.kv_heads : params.problem.heads) *
-                   output.columns;
-           i += 32) {
-        const int64_t offset =
-            output.tensor.offset(entry, row, i / output.columns, i % output.columns);
-        tile::store_element(output.tensor, offset, spoiled ? kNaN : output.filler);
-      }
+  // Writes a sequence's slots, and lists its tiles if they are split.
+  OF_DEVICE static void place(const Schedule& schedule, TileSlot slot, const Cost& cost) {
+    if (kSpec.split_kv && cost.splits > 1) {
+      const uint32_t tiles = cost.tiles * schedule.heads;
+      uint32_t* listed =
+          schedule.split_kv.listed + 1 + ptx::atomic_add(&shared().split_tiles, tiles);
+      OF_NO_UNROLL
+      for (uint32_t tile = 0; tile < tiles; ++tile)
+        listed[tile] = slot.first * schedule.heads + tile;
+      slot.first_partial = ptx::atomic_add(&shared().partials, tiles * cost.splits);
     }
+    OF_NO_UNROLL
+    for (uint32_t n = 0; n < cost.slots(); ++n) schedule.table[slot.first + n] = slot;
   }
 };
 

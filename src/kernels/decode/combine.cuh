@@ -2,6 +2,7 @@
 // warp takes a strip of one row. The narrower the strip, the more parts it reads at once.
 #pragma once
 
+#include "kernels/common/unused_rows.cuh"
 #include "kernels/decode/rows.cuh"
 
 namespace oneflash::decode {
@@ -12,6 +13,11 @@ struct CombineSplits {
   using Params = decode::Params;
 
   OF_DEVICE static void run(const Params& params) {
+    if (!is_plain(kSpec) && params.fills_unused_rows) {  // while the kernel before it still runs
+      common::fill_unused_rows(params.problem, params.unused_rows,
+                               int64_t{ptx::block_index()} * Layout::kThreads + ptx::thread_index(),
+                               int64_t{ptx::grid_size()} * Layout::kThreads);
+    }
     with_known_facts<kSpec>(params, [](const Params& known) { combine_strip(known); });
   }
 

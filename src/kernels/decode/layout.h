@@ -11,7 +11,7 @@
 
 #include "core/divisor.h"
 #include "core/sequence.h"
-#include "kernels/spec.h"
+#include "kernels/common/params.h"
 
 namespace oneflash::decode {
 
@@ -59,6 +59,8 @@ struct Params {
   Divisor combine_rows;      // the most that a block has
   Divisor combine_strips;    // of a row's columns, each for one warp
   int32_t strip_lanes_log2;  // of the lanes that cover a strip; the others take other parts
+  bool fills_unused_rows;    // the combine does, for ragged queries
+  common::UnusedRows unused_rows;
 
   OF_PORTABLE constexpr int32_t split_rows() const { return row_tiles.value() * kRows; }
   OF_PORTABLE constexpr int32_t partial_floats() const { return problem.value_dim + 4; }

@@ -53,11 +53,13 @@ function(_oneflash_mma_rows family dtype least greatest)
       list(APPEND features TAG ${tag})
     elseif(spec MATCHES " small(_spare)?$")
       list(APPEND features SMALL)
+    elseif(spec MATCHES " not_orin$")  # it would spill there
+      list(APPEND features EXCEPT 87)
     endif()
     if(family MATCHES "short" OR spec MATCHES " (indices|tangents|small_spare)$")
       list(APPEND features SPARE)
     endif()
-    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents|small|small_spare)$" "" spec "${spec}")
+    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents|small|small_spare|not_orin)$" "" spec "${spec}")
     if(NOT spec MATCHES "dq=1")
       list(REMOVE_ITEM features ${_plain_mma_backward})
     endif()
@@ -96,9 +98,8 @@ _oneflash_mma_16(mma_forward 75 999
   "head_dim=128 value_dim=128 rows=64 columns=64 warps=4 split_kv=1 options")
 _oneflash_mma_16(mma_forward 90 100 "head_dim=192 value_dim=128 rows=128 columns=64 warps=4 lean=1")
 _oneflash_mma_16(mma_forward 80 999 "head_dim=192 value_dim=128 rows=128 columns=64 warps=8 small")
-_oneflash_mma_16(mma_forward 90 100 "head_dim=256 value_dim=256 rows=64 columns=64 warps=4")
 _oneflash_mma_16(mma_forward 80 999
-  "head_dim=256 value_dim=256 rows=128 columns=32 warps=8 small"
+  "head_dim=256 value_dim=256 rows=64 columns=64 warps=4"
   "head_dim=256 value_dim=256 rows=64 columns=32 warps=4 split_kv=1 options")
 _oneflash_mma_16(mma_forward 90 100
   "head_dim=512 value_dim=512 rows=128 columns=64 warps=8 slice=256")
@@ -107,7 +108,7 @@ _oneflash_mma_16(mma_max_scores 75 999 "rows=128 columns=64 warps=8 options")
 
 set(fused "dk=1 dv=1 adds_dq=1")
 _oneflash_mma_16(mma_fused 80 100
-  "${fused} head_dim=64 value_dim=64 rows=128 columns=128 warps=8 lean=1")
+  "${fused} head_dim=64 value_dim=64 rows=128 columns=128 warps=8 not_orin")
 _oneflash_mma_16(mma_fused 80 999
   "${fused} head_dim=64 value_dim=64 rows=128 columns=64 warps=8")
 _oneflash_mma_16(mma_fused 75 75
@@ -116,9 +117,9 @@ _oneflash_mma_16(mma_fused 75 999
   "${fused} head_dim=64 value_dim=64 rows=64 columns=64 warps=4 stages=1 options")
 _oneflash_mma_16(mma_fused 80 100
   "${fused} head_dim=96 value_dim=96 rows=128 columns=64 warps=8"
-  "${fused} head_dim=128 value_dim=128 rows=128 columns=64 warps=8 lean=1")
+  "${fused} head_dim=128 value_dim=128 rows=128 columns=64 warps=8 not_orin")
 _oneflash_mma_16(mma_fused 80 999
-  "${fused} head_dim=128 value_dim=128 rows=128 columns=32 warps=8 stages=1 small_spare"
+  "${fused} head_dim=128 value_dim=128 rows=128 columns=32 warps=8 stages=1 small"
   "${fused} head_dim=128 value_dim=128 rows=64 columns=64 warps=8 stages=1 options")
 _oneflash_mma_16(mma_fused 75 75
   "${fused} head_dim=128 value_dim=128 rows=64 columns=32 warps=8 stages=1"

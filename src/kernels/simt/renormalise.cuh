@@ -41,9 +41,10 @@ class Renormalise {
 
   OF_DEVICE static float lse_log2(const Problem& problem, const WorkItem& item, int32_t row) {
     const SequenceSpan& span = item.sequence.queries;
-    if (row >= span.length) return kInfinity;
-    return attention::lse_log2_of(
-        *problem.lse.at<const float>(span.entry, span.start + row, item.head));
+    // Without a branch, a lane's reads are all under way at once.
+    const float lse = *problem.lse.at<const float>(
+        span.entry, span.start + min_of(row, span.length - 1), item.head);
+    return attention::lse_log2_of(row < span.length ? lse : kInfinity);
   }
 
   // Among the warp's own rows of the tile.

@@ -75,7 +75,7 @@ class Consumer {
  public:
   using L = Layout<kSpec>;
   static constexpr bool kReleasesAtOnce =
-      !L::kStagesResults && kSpec.register_operands == L::kResidents;
+      !L::kStagesResults && kSpec.register_operands == L::kResidents && !kSpec.adds_dq;
   // The next tile's resident operands can only start to load when this one's last scores are done.
   static constexpr bool kResidentsComeLate =
       !L::kStagesResults && !kReleasesAtOnce && !kSpec.adds_dq;

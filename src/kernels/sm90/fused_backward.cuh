@@ -53,9 +53,9 @@ struct FusedBackward {
       await_gemms<0>(piece);
       consumer.ping_pong_arrive();
       if (consumer.warpgroup() == 1) release_keys();
-      stage_piece(piece);
+      stage_piece(consumer, piece);
       ptx::fence_async_shared();  // TMA will read the piece
-      add_staged_piece(due.sums(consumer.tile()));
+      add_staged_piece(consumer, due.sums(consumer.tile()));
       consumer.leave_tile();
       Steps::epilogue(params, consumer, sums);
       consumer.complete_additions();
@@ -105,7 +105,7 @@ struct FusedBackward {
       consumer.gemm_pv(sums.dv, operands.p, outlook.vdo_stage, fresh);
       consumer.gemm_ds(sums.dqk, operands.ds, outlook.qk_stage, fresh);
       await_gemms<2>(piece);
-      stage_piece(piece);
+      stage_piece(consumer, piece);
       await_gemms<1>(sums.dv, operands.p);
       consumer.vdo.release(outlook.vdo_stage);
       // After a tile's last block these use stale operands, as in the forward.
@@ -116,7 +116,7 @@ struct FusedBackward {
       ptx::fence_async_shared();  // TMA will read the piece, and the next turn's wgmma dS
       consumer.ping_pong_arrive();
 
-      add_staged_piece(due.sums(consumer.tile()));
+      add_staged_piece(consumer, due.sums(consumer.tile()));
       due = {index, due.buffer ^ 1};
       outlook = Steps::look_ahead(problem, consumer, rows, !last);
       await_gemms<Steps::kOverlaps ? 1 : 0>(scores);
@@ -162,24 +162,32 @@ struct FusedBackward {
 
   OF_DEVICE static int consumer_thread() { return ptx::thread_index() - kWarpgroupThreads; }
 
+  // The others lie past the head, and are zero.
+  OF_DEVICE static int columns_in_use(const Consumer<kSpec>& consumer) {
+    constexpr int kOfLast = kSpec.head_dim - (KeyTile::kPanels - 1) * 64;
+    return KeyTile::kPanels == 2 && consumer.warpgroup() == 0 ? 64 : kOfLast;
+  }
+
   // Each warp has a staging area of its own.
-  OF_DEVICE static void stage_piece(const DqFragment& piece) {
+  OF_DEVICE static void stage_piece(const Consumer<kSpec>& consumer, const DqFragment& piece) {
     ptx::bulk_wait_read<0>();
     ptx::sync_warp();
     OF_UNROLL
     for (int i = 0; i < 32; i += 4) {
+      // ptxas serialises a product of which a part is never read.
+      if (KeyTile::kPanels == 2 && tile::column_of(i) >= columns_in_use(consumer)) continue;
       *reinterpret_cast<tile::Floats4*>(shared().staged +
                                         DqSums::place(consumer_thread(), i / 4)) = {
           {piece[i], piece[i + 1], piece[i + 2], piece[i + 3]}};
     }
   }
 
-  OF_DEVICE static void add_staged_piece(float* sums) {
+  OF_DEVICE static void add_staged_piece(const Consumer<kSpec>& consumer, float* sums) {
     ptx::sync_warp();
     const int place = DqSums::place(ptx::shuffle(consumer_thread(), 0), 0);
     if (ptx::elect_one() && sums != nullptr) {
       ptx::bulk_add(sums + place, ptx::shared_address(shared().staged + place),
-                    32 * sizeof(DqFragment));
+                    16 * sizeof(float) * columns_in_use(consumer));
       ptx::bulk_commit();
     }
   }

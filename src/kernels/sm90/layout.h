@@ -14,8 +14,8 @@
 
 #include <type_traits>
 
+#include "core/dense_order.h"
 #include "core/dropout.h"
-#include "core/schedule.h"
 #include "core/tensor_map.h"
 #include "kernels/common/params.h"
 #include "kernels/tile/pipeline.h"
@@ -36,7 +36,8 @@ struct DqSums {
   static constexpr int kBlockFloats = 2 * kPieceFloats;
 
   float* data;
-  Schedule blocks;     // its counter hands them out for clearing
+  Schedule blocks;  // its counter hands them out for clearing
+  DenseOrder dense_order;
   uint32_t* progress;  // see DqProgress
 
   OF_PORTABLE static constexpr int64_t offset(const Problem& problem, int64_t block, int32_t head) {
@@ -62,6 +63,7 @@ struct Params {
   MapAddressing addressing[kMaps];
   Problem problem;
   Schedule schedule;
+  DenseOrder dense_order;
   int32_t page_box_rows;  // paged keys: the rows of one copy, which divide a page and a block
   Divisor page_rows;
   int32_t gqa_splits = 1;  // see plan/gqa_split.h: key head h reads head h / gqa_splits of k and v

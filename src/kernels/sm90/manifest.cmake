@@ -105,10 +105,10 @@ _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
   "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
 
 _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward SPECS
-  "${d48} ${dkv} adds_dq=1 columns=128 stages=3 vdo_stages=2 prefetch=2"
+  "${d48} ${dkv} adds_dq=1 columns=128 stages=3 vdo_stages=2 prefetch=2 register_operands=1"
   "${d64} ${dkv} adds_dq=1 columns=128 stages=3 vdo_stages=2 prefetch=2"
-  "${d80} ${dkv} adds_dq=1 columns=64 stages=3"
-  "${d96} ${dkv} adds_dq=1 columns=64 stages=3"
+  "${d80} ${dkv} adds_dq=1 columns=64 stages=3 register_operands=2"
+  "${d96} ${dkv} adds_dq=1 columns=64 stages=3 register_operands=1"
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3")
 # It has no registers for the score mods.
 _oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward TAG options FEATURES ${masks} SPECS

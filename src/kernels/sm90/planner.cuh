@@ -62,8 +62,8 @@ class Planner {
   // Returns false if the item has no rows.
   OF_DEVICE static bool describe(const Params& params, uint32_t index, Tile& tile) {
     KeySplit split;
-    const WorkItem item =
-        work_item(params.problem, params.schedule, index, kSpec.split_kv ? &split : nullptr);
+    const WorkItem item = params.dense_order.item(params.problem, params.schedule, index,
+                                                  kSpec.split_kv ? &split : nullptr);
     if (!ptx::any(item.has_work(kByKeys))) return false;
     if (!ptx::elect_one()) return true;
     const Problem& problem = params.problem;

@@ -63,7 +63,7 @@ class Sweeper {
   OF_DEVICE static void clear_sums(const Params& params) {
     const Schedule& blocks = params.dq.blocks;
     for (uint32_t index = claim(blocks); ptx::any(index < blocks.items()); index = claim(blocks)) {
-      const WorkItem item = work_item(params.problem, blocks, index);
+      const WorkItem item = params.dq.dense_order.item(params.problem, blocks, index);
       if (!ptx::any(item.has_work(false))) continue;
       auto* const sums = reinterpret_cast<tile::Floats4*>(sums_of(params, item)) + tile::lane();
       OF_NO_UNROLL
@@ -83,7 +83,7 @@ class Sweeper {
                                        ShouldStop should_stop) {
     const Schedule& blocks = params.dq.blocks;
     for (; ptx::any(index < blocks.items()); index += step) {
-      const WorkItem item = work_item(params.problem, blocks, index);
+      const WorkItem item = params.dq.dense_order.item(params.problem, blocks, index);
       if (!ptx::any(item.has_work(false))) continue;
       const float* sums = sums_of(params, item);
       const DqProgress<kSpec> progress = progress_of(params, item);

@@ -29,9 +29,15 @@ _oneflash_wgmma_kernels(wgmma_wide_forward WideForward wide_forward wgmma::WideL
   "${d512} columns=64"
   "${d576} columns=64")
 _oneflash_wgmma_kernels(wgmma_wide_backward WideBackward wide_backward wgmma::WideLayout
-                        HOT FEATURES chunk SPECS
+                        HOT FEATURES chunk deterministic SPECS
   "${d512} columns=32 dq=1"
   "${d576} columns=32 dq=1")
+_oneflash_wgmma_kernels(wgmma_wide_backward WideBackward wide_backward wgmma::WideLayout
+                        HOT FEATURES chunk SPECS
+  "${d512} columns=32 dk=1"
+  "${d576} columns=32 dk=1"
+  "${d512} columns=64 dv=1"
+  "${d576} columns=32 dv=1")
 _oneflash_wgmma_kernels(wgmma_wide_backward WideBackward wide_backward wgmma::WideLayout
                         HOT FEATURES chunk indices TAG indices SPECS
   "${d512} columns=32 dq=1"

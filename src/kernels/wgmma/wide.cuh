@@ -1,66 +1,11 @@
-// What both passes for wide heads share: the roles, the producers, and a consumer's products.
+// What both passes for wide heads share: the roles, and a consumer's products.
 #pragma once
 
-#include "kernels/blockwise/loader.cuh"
-#include "kernels/blockwise/softmax_step.cuh"
 #include "kernels/ptx/matrix.cuh"
-#include "kernels/wgmma/layout.h"
 #include "kernels/wgmma/products.cuh"
+#include "kernels/wgmma/wide_producer.cuh"
 
 namespace oneflash::wgmma {
-
-using blockwise::Block;
-using blockwise::Params;
-using blockwise::Task;
-
-inline constexpr int kWarpgroupThreads = 128;
-
-// Which slots a block is in.
-struct SlotCursor {
-  bool values_are_in_keys;
-  uint32_t step = 0;
-
-  OF_DEVICE int keys(int half) const {
-    return half + static_cast<int>(values_are_in_keys ? step % 2 * 2 : 0);
-  }
-  OF_DEVICE int values(int half) const { return values_are_in_keys ? keys(half) : 2 + half; }
-  OF_DEVICE uint32_t full_parity() const { return (values_are_in_keys ? step / 2 : step) % 2; }
-};
-
-template <KernelSpec kSpec>
-OF_DEVICE void produce(const Params& params, const Task& task, int slot) {
-  using L = WideLayout<kSpec>;
-  auto& shared = ptx::shared_memory<typename L::Shared>();
-  const blockwise::Loader<kSpec, 32> loader(params, task);
-  blockwise::Progress<kSpec> progress(params.problem, task);
-  const int half = slot % 2;
-  const Range clear = task.band.seen_by_all<false>(task.tokens_of<kSpec>(0, kSpec.rows));
-  for (SlotCursor cursor{params.values_are_in_keys}; progress.advance(params.problem, task);
-       ++cursor.step) {
-    if (cursor.keys(half) != slot && cursor.values(half) != slot) continue;
-    const Block& block = progress.current();
-    const int which = cursor.keys(half) == slot ? 0 : 1;
-    const bool has_tail = L::kHasTail && which == 0 && half == 1;
-    const auto found = loader.template find_columns<kSpec.columns>(which, block);
-    const auto tail =
-        has_tail ? loader.template find_columns<kSpec.columns>(blockwise::kTail, block) : found;
-    const bool masked =
-        L::kIndexed ? found.lacks_rows() : blockwise::needs_mask<kSpec>(block, clear);
-    ptx::barrier_wait(shared.slots.empty[slot], cursor.full_parity() ^ 1);
-    if (L::kForward && ptx::elect_one()) shared.needs_mask[slot] = masked;
-    loader.template load_columns<typename L::ColumnsHalf>(shared.columns[slot].bytes, which, block,
-                                                          found, half * kHalfColumns);
-    if (has_tail) {
-      loader.template load_columns<typename L::ColumnsTail>(shared.tails[slot / 2].bytes,
-                                                            blockwise::kTail, block, tail, 0);
-    }
-    ptx::copy_commit();
-    ptx::copy_wait<0>();
-    ptx::fence_async_shared();
-    ptx::sync_warp();
-    if (ptx::elect_one()) ptx::barrier_arrive(shared.slots.full[slot]);
-  }
-}
 
 // The warpgroup that sums half `kHalf` of the results.
 template <KernelSpec kSpec, int kHalf>
@@ -70,65 +15,61 @@ class WideConsumer {
   using Scores = float[kSpec.columns / 2];
   using Probs = uint32_t[kSpec.columns / 16][4];
 
-  OF_DEVICE WideConsumer(const Params& params, const Task& task)
-      : cursor{params.values_are_in_keys} {
-    const blockwise::Loader<kSpec, kWarpgroupThreads> loader(params, task);
-    OF_UNROLL
-    for (int which = 0; which < (L::kForward ? 1 : 2); ++which) {
-      loader.template load_rows<typename L::RowsHalf>(shared().rows[2 * which + kHalf].bytes, which,
-                                                      0, kHalf * kHalfColumns);
-    }
-    if constexpr (L::kHasTail && kHalf == 1) {
-      loader.template load_rows<typename L::RowsTail>(shared().rows_tail.bytes, blockwise::kTail);
-    }
-    ptx::copy_commit();
-    ptx::copy_wait<0>();
-    ptx::fence_async_shared();
-    meet(kLoaded);
+  OF_DEVICE explicit WideConsumer(const Params& params)
+      : cursor(SlotCursor<kSpec>::first(params)) {}
+
+  // Waits for the thread block's tile with that count, and its rows. Returns false after the last.
+  OF_DEVICE static bool await_tile(uint32_t count) {
+    ptx::barrier_wait(shared().tile.full[0], count % 2);
+    return ptx::any(shared().tasks[count % kTaskSlots].exists);
   }
+  // Call once for each tile, when no product will read its rows any more.
+  OF_DEVICE static void release_rows() { release(shared().tile.empty[0]); }
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
   OF_DEVICE static int thread() { return ptx::thread_index() % kWarpgroupThreads; }
-  OF_DEVICE static int lane_row() { return thread() / 32 * 16 + tile::lane_row(); }
+  OF_DEVICE static int lane_row() { return thread() / 32 * 16 + ptx::fresh_lane() / 4; }
 
-  // Named barriers of both warpgroups.
-  enum Meeting { kLoaded = 1, kHanded, kTaken };
   OF_DEVICE static void meet(Meeting meeting) { ptx::named_sync(meeting, 2 * kWarpgroupThreads); }
   OF_DEVICE static void announce(Meeting meeting) {
     ptx::named_arrive(meeting, 2 * kWarpgroupThreads);
   }
-  OF_DEVICE static void meet_own_warps() { ptx::named_sync(kTaken + 1 + kHalf, kWarpgroupThreads); }
+  OF_DEVICE static void meet_own_warps() {
+    ptx::named_sync(kFirstConsumer + kHalf, kWarpgroupThreads);
+  }
 
-  // Piece `n` of the four that a thread hands to its twin. A warp's lie in its own rows of the
-  // tile.
+  // Piece `n` of those that a thread hands to its twin. A warp's lie in its own rows of the tile.
+  static constexpr int kHandedPieces = L::Handed::kBytes / kWarpgroupThreads / 16;
   OF_DEVICE static tile::Words4& handed(int buffer, int n) {
     return reinterpret_cast<tile::Words4*>(
-        shared().handed[buffer].bytes)[(thread() / 32 * 4 + n) * 32 + tile::lane()];
+        shared().handed[buffer].bytes)[(thread() / 32 * kHandedPieces + n) * 32 + tile::lane()];
   }
 
-  OF_DEVICE void await(int slot) const {
-    ptx::barrier_wait(shared().slots.full[slot], cursor.full_parity());
+  OF_DEVICE static void await(Slot slot) {
+    ptx::barrier_wait(shared().slots.full[slot.index], slot.full_parity);
   }
-  OF_DEVICE static void release(int slot) {
-    ptx::sync_warp();
-    if (ptx::elect_one()) ptx::barrier_arrive(shared().slots.empty[slot]);
-  }
+  OF_DEVICE static void release(Slot slot) { release(shared().slots.empty[slot.index]); }
 
   // Issues S = Q K^T, or for `kWhich` 1 dP = dO V^T: a group for each half when its slot is full.
-  // The second half comes first, since its slot is the first to be free again.
   template <int kWhich>
   OF_DEVICE void gemm_scores(Scores& scores) const {
-    OF_UNROLL
-    for (int half = 1; half >= 0; --half) {
-      const int slot = kWhich == 0 ? cursor.keys(half) : cursor.values(half);
-      await(slot);
-      ptx::wgmma_fence();
-      add_scores(scores, shared().rows[2 * kWhich + half], shared().columns[slot], half == 1);
-      if (L::kHasTail && kWhich == 0 && half == 1) {
-        add_scores(scores, shared().rows_tail, shared().tails[slot / 2], false);
+    gemm_half<kWhich>(scores, L::kFirstHalf, true);
+    gemm_half<kWhich>(scores, 1 - L::kFirstHalf, false);
+  }
+
+  // With `fresh` it overwrites the scores.
+  template <int kWhich>
+  OF_DEVICE void gemm_half(Scores& scores, int half, bool fresh) const {
+    const Slot slot = kWhich == 0 ? cursor.keys(half) : cursor.values(half);
+    await(slot);
+    ptx::wgmma_fence();
+    add_scores(scores, shared().rows[2 * kWhich + half], shared().columns[slot.index], fresh);
+    if constexpr (L::kHasTail && kWhich == 0) {
+      if (half == L::kFirstHalf) {
+        add_scores(scores, shared().rows_tail, shared().tails[slot.index / 2], false);
       }
-      ptx::wgmma_commit();
     }
+    ptx::wgmma_commit();
   }
 
   // sums += probs * columns, without the fence and the commit.
@@ -146,9 +87,14 @@ class WideConsumer {
     return ptx::shared_address(&tile) + (cursor.step >> 31);
   }
 
-  SlotCursor cursor;
+  SlotCursor<kSpec> cursor;
 
  private:
+  OF_DEVICE static void release(uint64_t& empty) {
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::barrier_arrive(empty);
+  }
+
   template <typename Rows, typename Columns>
   OF_DEVICE void add_scores(Scores& scores, const Rows& rows, const Columns& columns,
                             bool fresh) const {
@@ -161,30 +107,39 @@ class WideConsumer {
   }
 };
 
-// `Pass::consume<half>(params, task)` is the kernel proper, and gets `Pass::kRegisters[half]`.
+template <KernelSpec kSpec, typename Pass, int kHalf>
+OF_DEVICE void consume_tiles(const Params& params) {
+  ptx::grow_registers<Pass::kRegisters[kHalf]>();
+  WideConsumer<kSpec, kHalf> consumer(params);
+  for (uint32_t count = 0; consumer.await_tile(count); ++count) {
+    Pass::consume(params,
+                  reinterpret_cast<const Task&>(consumer.shared().tasks[count % kTaskSlots].task),
+                  consumer);
+  }
+}
+
+// `Pass::consume(params, task, consumer)` is the kernel proper, and gets `Pass::kRegisters[half]`.
 template <KernelSpec kSpec, typename Pass>
 OF_DEVICE void run_wide(const Params& params) {
   constexpr int kAtLaunch = 168;
   auto& shared = ptx::shared_memory<typename WideLayout<kSpec>::Shared>();
-  Task claimed;
-  if (!claimed.claim<kSpec>(params)) return;
-  const Task& task = claimed.copied_to(shared.task);
-  auto& slots = shared.slots;
-  if (ptx::thread_index() < kSlots) {
-    ptx::barrier_init(slots.full[ptx::thread_index()], 1);
-    ptx::barrier_init(slots.empty[ptx::thread_index()], 4);
+  if (ptx::thread_index() == 0) {
+    ptx::barrier_init(shared.tile.full[0], 4);
+    ptx::barrier_init(shared.tile.empty[0], 8);
+    for (uint64_t& barrier : shared.slots.full) ptx::barrier_init(barrier, 1);
+    for (uint64_t& barrier : shared.slots.empty) ptx::barrier_init(barrier, 4);
   }
   ptx::sync_block();
+  ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
   const int warp = blockwise::warp_index();
   if (warp < 4) {
     ptx::shrink_registers<3 * kAtLaunch - Pass::kRegisters[0] - Pass::kRegisters[1]>();
-    produce<kSpec>(params, task, warp);
+    WideProducer<kSpec>::run(params);
   } else if (warp < 8) {
-    ptx::grow_registers<Pass::kRegisters[0]>();
-    Pass::template consume<0>(params, task);
+    consume_tiles<kSpec, Pass, 0>(params);
   } else {
-    ptx::grow_registers<Pass::kRegisters[1]>();
-    Pass::template consume<1>(params, task);
+    consume_tiles<kSpec, Pass, 1>(params);
   }
 }
 

@@ -31,13 +31,21 @@ def _jobs(device: torch.device, row: rows.Row, direction: str) -> dict[str, Job]
         """q, k, v and dout of each, all different, so that XLA merges no two calls."""
         return [[x[(layer + n) % _LAYERS] for n in range(4)] for layer in range(_LAYERS)]
 
+    def wait_for_torch(_: object) -> None:
+        """Its turns are then as long as JAX's, and meet the power limit alike."""
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+
     def under_torch() -> Job:
         attend = functools.partial(oneflash.attention, causal=row.causal)
         if direction == "forward":
-            return Job(lambda: tuple(attend(*x[:3]) for x in layers(tensors)))
+            return Job(lambda: tuple(attend(*x[:3]) for x in layers(tensors)), wait=wait_for_torch)
         leaves = layers([x.detach().requires_grad_() for x in tensors])
         graphs = [(attend(*x[:3]), x[:3], x[3].detach()) for x in leaves]
-        return Job(lambda: sum((torch.autograd.grad(*x, retain_graph=True) for x in graphs), ()))
+        return Job(
+            lambda: sum((torch.autograd.grad(*x, retain_graph=True) for x in graphs), ()),
+            wait=wait_for_torch,
+        )
 
     def under_jax(function: Callable[..., Any], **options: str) -> Job:
         attend = functools.partial(function, is_causal=row.causal, **options)

@@ -154,7 +154,7 @@ def rotate(x: Tensor, parts: Parts, inplace: bool) -> Tensor:
     elif inplace and x.stride(-1) == 1 and not layers.may_overlap_itself(x):
         for index, rotation in turning:
             _launch(_part(x, index), _part(x, index), rotation)
-        mark_written(x)
+        mark_written([x])
         return x
     else:
         out = _rotated(x, parts)

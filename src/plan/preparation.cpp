@@ -1,0 +1,99 @@
+#include "plan/preparation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "plan/select.h"
+
+namespace oneflash::plan {
+namespace {
+
+common::UnusedRows unused_rows_of(const Problem& problem, bool of_keys, int32_t padding) {
+  const Gradients& grad = problem.grad;
+  if (of_keys) {
+    return {{{grad.dk, round_up(problem.head_dim, padding), 0.0F},
+             {grad.dv, round_up(problem.value_dim, padding), 0.0F}},
+            problem.kv_heads,
+            true};
+  }
+  if (!problem.is_backward()) return common::UnusedRows::of_forward(problem);
+  return {{{grad.dq, problem.head_dim, 0.0F}, {grad.delta, 1, 0.0F}}, problem.heads, false};
+}
+
+}  // namespace
+
+void Preparation::add(Schedule& schedule, const common::SplitCosts& costs) {
+  params_.costs = costs;
+  add_side(schedule, params_.problem, 1);
+}
+
+void Preparation::add(Schedule& schedule, const GqaSplit& parts) {
+  add_side(schedule, parts.problem(), parts.padding());
+}
+
+void Preparation::add_side(Schedule& schedule, const Problem& problem, int32_t padding) {
+  if (!has_index_arrays(problem)) return;
+  const RowLayout& layout = schedule.rows_are_keys ? problem.keys : problem.queries;
+  if (schedule.tile_rows != 0 && (layout.packed() || schedule.split_kv.listed != nullptr)) {
+    schedule.slots_in_use = builder_.allocate<uint32_t>(1);
+    schedule.table = builder_.allocate<TileSlot>(schedule.slots);
+  }
+  params_.sides[params_.side_count++] = {schedule,
+                                         unused_rows_of(problem, schedule.rows_are_keys, padding)};
+}
+
+uint32_t* Preparation::allocate_counters(int64_t count) {
+  params_.counter_count = count;
+  return params_.counters = builder_.allocate<uint32_t>(count);
+}
+
+void Preparation::give_counters(std::initializer_list<Schedule*> schedules) {
+  if (std::ranges::all_of(schedules, [&](const Schedule* schedule) {
+        return std::cmp_less_equal(schedule->most_split_items(), builder_.chip().multiprocessors());
+      })) {
+    return;
+  }
+  for (uint32_t* next = allocate_counters(std::ssize(schedules)); Schedule * schedule : schedules) {
+    schedule->counter = next++;
+  }
+}
+
+void Preparation::launch() {
+  constexpr int kThreads = DefaultLayout::kThreads;
+  int64_t tokens = 0;
+  for (const auto& side : std::span(params_.sides, params_.side_count)) {
+    const RowLayout& layout = side.unused.of_keys ? params_.problem.keys : params_.problem.queries;
+    tokens = max_of(tokens, int64_t{layout.entries} * layout.rows);
+  }
+  if (params_.side_count == 0 && params_.counter_count == 0) return;
+  const bool splits = params_.sides[0].schedule.split_kv.listed != nullptr;
+  builder_.launch(require(builder_.chip(), {.family = "prepare", .split_kv = splits}),
+                  max_of(params_.side_count, 1) * (1 + builder_.strided_grid(tokens, kThreads)),
+                  params_, Dependency::kPdl);
+}
+
+Schedule schedule_tiles(Builder& builder, const Problem& problem, const TileOrder& order) {
+  Schedule schedule = order_tiles(builder.chip(), problem, order);
+  if (!has_index_arrays(problem)) return schedule;
+  Preparation preparation(builder, problem);
+  preparation.add(schedule);
+  preparation.launch();
+  return schedule;
+}
+
+void fill_unused_rows(Builder& builder, const Problem& problem, bool of_keys) {
+  Schedule no_tiles{.rows_are_keys = of_keys};
+  Preparation preparation(builder, problem);
+  preparation.add(no_tiles);
+  preparation.launch();
+}
+
+void fill_unused_tangents(Builder& builder, const Problem& problem) {
+  Problem tangents = problem;
+  tangents.out = problem.grad.dout;
+  tangents.lse = problem.grad.dlse;
+  tangents.empty_lse = 0;
+  fill_unused_rows(builder, tangents);
+}
+
+}  // namespace oneflash::plan
