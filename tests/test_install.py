@@ -27,7 +27,7 @@ CLEAN = {
     key: text
     for key, text in os.environ.items()
     if not key.startswith(("PYTHON", "ONEFLASH", "UV_"))
-}
+} | {"CUDA_VISIBLE_DEVICES": ""}  # the wheel is for the CPU alone
 
 
 FOR_THE_CPU = (

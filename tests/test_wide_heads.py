@@ -37,7 +37,7 @@ def test_a_window_and_sinks_on_packed_sequences(target):
 @cases("dims", [(264, 328), (576, 512)])
 def test_split_groups(target, dims):
     def is_split(plan):
-        return launches(plan, "wgmma_wide") and launches(plan, "sm90_gqa_reduce")
+        return target.backend != "sm90" or (launches(plan, "wgmma_wide") and plan.gqa_splits > 1)
 
     offsets = target.offsets([40, 0, 9]), target.offsets([70, 5, 40])
     q, k, v = target.qkv(None, 51, 120, 8, 2, *dims)

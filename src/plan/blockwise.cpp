@@ -76,6 +76,8 @@ void describe_operands(const Kernel& kernel, blockwise::Params& params) {
 void launch_wide(Builder& builder, const Kernel& kernel, int64_t items, blockwise::Params& params) {
   set_tails_apart(params);
   compare_columns(kernel.spec, params);
+  // With slots of their own for V, the producers have no time to spare: d512 lost 2 to 8%.
+  params.prefetches = params.values_are_in_keys;
   params.items = static_cast<uint32_t>(items);
   const int64_t blocks = min_of<int64_t>(items, builder.chip().multiprocessors());
   if (blocks < items && params.schedule.counter == nullptr) {

@@ -68,6 +68,7 @@ struct Params {
   // the start of its row.
   bool has_whole_columns;
   int64_t tail_shift;
+  bool prefetches;         // the next keys into L2
   int32_t gqa_splits = 1;  // see plan/gqa_split.h: key head h reads head h / gqa_splits of k and v
 };
 

@@ -109,6 +109,16 @@ class Loader {
     return sources;
   }
 
+  // Asks L2 for what `load_whole` will copy.
+  template <typename Tile>
+  OF_DEVICE static void prefetch_whole(const Sources<Tile::kRows>& sources) {
+    constexpr int kPieceBytes = Tile::kPanels * tile::kPanelWidth / 8;
+    OF_UNROLL
+    for (const unsigned char* row : sources.rows) {
+      ptx::prefetch_line(row + thread() % 8 * (kPieceBytes - 16));
+    }
+  }
+
   // The operand must have all the tile's columns, which start `shift` bytes after the sources.
   template <typename Tile>
   OF_DEVICE static void load_whole(unsigned char* target, const Sources<Tile::kRows>& sources,

@@ -146,10 +146,15 @@ class WideProducer {
     }
     const bool masked =
         L::kIndexed ? !sources.are_whole : blockwise::needs_mask<kSpec>(block, clear);
+    const bool is_whole = sources.are_whole && params.has_whole_columns;
+    // This slot has too little time to be filled from memory.
+    if (L::kForward && is_whole && params.prefetches && half != L::kFirstHalf) {
+      Loader::template prefetch_whole<Half>(sources);
+    }
 
     ptx::barrier_wait(shared().slots.empty[slot.index], slot.full_parity ^ 1);
     unsigned char* const target = shared().columns[slot.index].bytes;
-    if (!OF_RARELY(!sources.are_whole || !params.has_whole_columns)) {
+    if (!OF_RARELY(!is_whole)) {
       Loader::template load_whole<Half>(target, sources);
       if (has_tail) {
         Loader::template load_whole<typename L::ColumnsTail>(
