@@ -128,8 +128,7 @@ def _offsets(document_ids: Tensor) -> Tensor | None:
     return torch.nn.functional.pad(starts, (0, 1), value=steps.numel())
 
 
-def _compact_mask(
-    dtype: torch.dtype,
+def _describe(
     *,
     batch_size: int,
     q_length: int,
@@ -140,8 +139,8 @@ def _compact_mask(
     attention_mask: Tensor | None = None,
     device: torch.device | str = "cpu",
     **_: Any,
-) -> CompactMask | None:
-    """None if we cannot describe the mask."""
+) -> tuple[Band, dict[str, Tensor | None]] | None:
+    """A CompactMask's band and parts, or None if it cannot stand for the mask."""
     rules = _Rules()
     if not (_recognise(mask_function, rules) and batch_size and q_length and kv_length):
         return None
@@ -166,8 +165,7 @@ def _compact_mask(
         if missing := kv_length - shown.shape[1]:  # a static cache's unfilled rows
             shown = torch.nn.functional.pad(shown, (0, missing))
         parts.update(_padding(shown, band, q_length))
-    extent = torch.empty(batch_size, 0, q_length, kv_length, dtype=dtype, device=device)
-    return CompactMask(band, extent, **parts)
+    return band, parts
 
 
 def _may_be_compact(request: dict[str, Any]) -> bool:
@@ -182,24 +180,35 @@ def _may_be_compact(request: dict[str, Any]) -> bool:
     return kind == "cpu" or (kind == "cuda" and not torch.cuda.is_current_stream_capturing())
 
 
+def _may_leave_out(band: Band, known: Habits, request: dict[str, Any]) -> bool:
+    """Whether the model does the same without a mask that has no parts."""
+    if band.window is not None:
+        return False
+    as_sdpa, flags = known
+    queries, keys = request["q_length"], request["kv_length"]
+    may_skip = request.get("allow_is_bidirectional_skip") and (flags == {False} or not as_sdpa)
+    if may_skip and not band.causal:
+        return True
+    is_top_left = band.causal and (band.top_left or queries == keys)
+    is_implied = queries > 1 if is_top_left else queries == 1 and not band.causal
+    return bool(
+        as_sdpa and flags == {True} and is_implied and request.get("allow_is_causal_skip", True)
+    )
+
+
 def onefa_mask(**request: Any) -> Tensor | None:
     """To the model it is "sdpa"'s mask if the model is known to take those, else "eager"'s."""
-    as_sdpa, flags = habits.get(type(request.get("config")), _UNKNOWN)
-    mask = None
-    if _may_be_compact(request):
-        dtype = request.pop("dtype", torch.float32)
-        mask = _compact_mask(torch.bool if as_sdpa else dtype, **request)
-        request["dtype"] = dtype
-    if mask is None:
-        dense: Tensor | None = (_sdpa_mask if as_sdpa else _eager_mask)(**request)
+    known = habits.get(type(request.get("config")), _UNKNOWN)
+    described = _describe(**request) if _may_be_compact(request) else None
+    if described is None:
+        dense: Tensor | None = (_sdpa_mask if known.takes_sdpa_masks else _eager_mask)(**request)
         return dense
-    if mask.is_full_or_causal:
-        queries, keys = mask.shape[2:]
-        may_skip = request.get("allow_is_bidirectional_skip") and (flags == {False} or not as_sdpa)
-        if may_skip and not mask.band.causal:
-            return None
-        is_top_left = mask.band.causal and (mask.band.top_left or queries == keys)
-        is_implied = queries > 1 if is_top_left else queries == 1 and not mask.band.causal
-        if as_sdpa and flags == {True} and is_implied and request.get("allow_is_causal_skip", True):
-            return None
-    return mask
+    band, parts = described
+    if not parts and _may_leave_out(band, known, request):
+        return None
+    extent = torch.empty(
+        (request["batch_size"], 0, request["q_length"], request["kv_length"]),
+        dtype=torch.bool if known.takes_sdpa_masks else request.get("dtype", torch.float32),
+        device=request.get("device", "cpu"),
+    )
+    return CompactMask(band, extent, **parts)
