@@ -1,18 +1,16 @@
 #include "plan/blockwise.h"
 
 #include "core/error.h"
-#include "kernels/wgmma/layout.h"
 #include "plan/preparation.h"
 #include "plan/select.h"
 #include "plan/split_kv.h"
 #include "plan/staging.h"
+#include "plan/wide.h"
 
 namespace oneflash::plan {
 namespace {
 
 using blockwise::Route;
-
-bool is_persistent(const Kernel& kernel) { return kernel.family.starts_with("wgmma_wide"); }
 
 blockwise::Operand describe_operand(const Tensor& tensor, int32_t columns, DType tile_type) {
   if (!tensor.present()) return {};
@@ -22,38 +20,6 @@ blockwise::Operand describe_operand(const Tensor& tensor, int32_t columns, DType
     if (2 * bytes_of(tensor.dtype) == bytes_of(tile_type)) route = Route::kWiden;
   }
   return {tensor, columns, route};
-}
-
-// The operands of S become a main part and a tail. With qv, that is the main part and q the tail.
-void set_tails_apart(blockwise::Params& params) {
-  const Problem& problem = params.problem;
-  params.values_are_in_keys = problem.qv.present() || (problem.values_are_in_keys() &&
-                                                       problem.value_dim <= wgmma::kMainColumns);
-  for (auto& side : params.operands) {
-    blockwise::Operand& tail = side[blockwise::kTail];
-    tail = side[0];
-    if (problem.qv.present()) {
-      side[0] = side[1];
-    } else if (tail.columns > wgmma::kMainColumns) {
-      tail.tensor.data = tail.tensor.at<uint16_t>(0, 0, 0, wgmma::kMainColumns);
-      tail.columns -= wgmma::kMainColumns;
-    }
-  }
-}
-
-// Whether the producers may load without looking at the columns.
-void compare_columns(const KernelSpec& spec, blockwise::Params& params) {
-  const auto& side =
-      params.operands[spec.rows_are_keys() ? blockwise::kQuerySide : blockwise::kKeySide];
-  const Tensor& main = side[0].tensor;
-  const blockwise::Operand& tail = side[blockwise::kTail];
-  Tensor moved = tail.tensor;
-  moved.data = main.data;
-  params.has_whole_columns = min_of(side[0].columns, side[1].columns) >= wgmma::kMainColumns &&
-                             (spec.head_dim == wgmma::kMainColumns ||
-                              (tail.columns == wgmma::kTailColumns && moved == main));
-  params.tail_shift = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tail.tensor.data) -
-                                           reinterpret_cast<uintptr_t>(main.data));
 }
 
 void describe_operands(const Kernel& kernel, blockwise::Params& params) {
@@ -73,25 +39,11 @@ void describe_operands(const Kernel& kernel, blockwise::Params& params) {
   }
 }
 
-void launch_wide(Builder& builder, const Kernel& kernel, int64_t items, blockwise::Params& params) {
-  set_tails_apart(params);
-  compare_columns(kernel.spec, params);
-  // With slots of their own for V, the producers have no time to spare: d512 lost 2 to 8%.
-  params.prefetches = params.values_are_in_keys;
-  params.items = static_cast<uint32_t>(items);
-  const int64_t blocks = min_of<int64_t>(items, builder.chip().multiprocessors());
-  if (blocks < items && params.schedule.counter == nullptr) {
-    params.schedule.counter = builder.allocate<uint32_t>(1);
-    builder.zero_words(params.schedule.counter, 1);
-  }
-  builder.launch(kernel, blocks, params, Dependency::kPdl);
-}
-
 // More items than one grid holds take several launches.
 void launch_items(Builder& builder, const Kernel& kernel, int64_t items,
                   blockwise::Params& params) {
   describe_operands(kernel, params);
-  if (is_persistent(kernel)) return launch_wide(builder, kernel, items, params);
+  if (is_wide(kernel)) return launch_wide(builder, kernel, items, params);
   const int64_t most = INT32_MAX / params.slices;
   for (int64_t first = 0; first < items; first += most) {
     params.first_item = static_cast<uint32_t>(first);
@@ -139,7 +91,7 @@ void forward_blockwise(Builder& builder, const Problem& given, const Choice& cho
   } else {
     params.schedule = forward_schedule(builder, params.problem, choice);
     Preparation preparation(builder, params.problem);
-    if (is_persistent(kernel) && has_index_arrays(given)) {
+    if (is_wide(kernel) && has_index_arrays(given)) {
       preparation.give_counters({&params.schedule});
     }
     preparation.add(params.schedule, CostModel(builder.chip(), given).split_costs(choice));

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "plan/blockwise.h"
 #include "plan/preparation.h"
+#include "plan/wide.h"
 
 namespace oneflash::plan {
 namespace {
@@ -53,15 +54,14 @@ void ScatteredSums::finish() const {
                   params_);
 }
 
-void scatter_key_gradients(Builder& builder, const Kernel& kernel, const Problem& problem,
-                           bool is_wide) {
+void scatter_key_gradients(Builder& builder, const Kernel& kernel, const Problem& problem) {
   check_room(problem, 1.0 * problem.index_count * problem.queries.longest);
   const auto sums_of = [&](const Tensor& gradient, int32_t columns, int32_t padded) {
     return ScatteredSums(builder, gradient, extents_of(problem.keys, problem.kv_heads, columns),
-                         problem.deterministic, is_wide ? padded : 0);
+                         problem.deterministic, is_wide(kernel) ? padded : 0);
   };
   const ScatteredSums dk = sums_of(problem.grad.dk, problem.head_dim, kernel.spec.head_dim);
-  if (is_wide && problem.may_sum_dk_dv && problem.value_dim <= problem.head_dim) {
+  if (is_wide(kernel) && problem.may_sum_dk_dv && problem.value_dim <= problem.head_dim) {
     launch_blockwise(builder, kernel, {.problem = problem, .scatters = {dk.scatter()}});
     dk.finish();
     copy_tensor(builder, {}, problem.grad.dv,
@@ -93,7 +93,7 @@ Tensor backward_with_indices(Builder& builder, Problem problem, const Choice& ch
   }
   launch_blockwise(builder, dq, {.problem = problem});
   if (problem.grad.dbias.present()) scatter_bias_gradient(builder, dq, problem);
-  scatter_key_gradients(builder, *choice.dk, problem, false);
+  scatter_key_gradients(builder, *choice.dk, problem);
   return problem.grad.delta;
 }
 

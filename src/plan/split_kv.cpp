@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "plan/shared_steps.h"
+#include "plan/wide.h"
 
 namespace oneflash::plan {
 namespace {
@@ -107,7 +108,7 @@ void combine_splits(Builder& builder, const Problem& problem, const Choice& choi
       tiles * ceil_div<int64_t>(spec.rows * spec.value_dim / 4 * int64_t{std::bit_ceil(trips)},
                                 DefaultLayout::kThreads);
   // The persistent kernels let it start only when all before them has ended.
-  const bool follows_persistent = choice.path == Path::kSm90 || choice.path == Path::kWgmma;
+  const bool follows_persistent = choice.path == Path::kSm90 || is_wide(*choice.kernel);
   builder.launch(builder.helper("combine", problem.out.dtype),
                  min_of(blocks, kBlocksPerMultiprocessor * builder.chip().multiprocessors()),
                  common::CombineParams{problem, schedule, spec.rows, Divisor(spec.value_dim / 4)},

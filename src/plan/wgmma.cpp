@@ -72,7 +72,7 @@ Tensor backward(Builder& builder, const Problem& given, const Choice& choice) {
   Problem problem = staging.problem();
   plan_delta(builder, problem).launch();
   if (problem.indices.present()) {
-    scatter_key_gradients(builder, *choice.kernel, problem, true);
+    scatter_key_gradients(builder, *choice.kernel, problem);
   } else {
     launch_separately(builder, problem, choice);
   }
