@@ -27,8 +27,9 @@ void forget_addresses(Problem& p) {
 #define OF_FORGET(field, feature, kind) each(p.field);
   OF_SCORE_MODS(OF_FORGET)
 #undef OF_FORGET
-  for (RowLayout* layout : {&p.queries, &p.keys, &p.append.layout})
+  for (RowLayout* layout : {&p.queries, &p.keys, &p.append.layout}) {
     each(layout->offsets, layout->used);
+  }
   Gradients& grad = p.grad;
   each(grad.dout, grad.dlse, grad.dq, grad.dk, grad.dv, grad.delta, grad.dsinks, grad.dbias);
   each(p.tile_mask.tiles, p.tile_mask.key_lists, p.tile_mask.entries, p.tile_mask.bits);

@@ -45,7 +45,7 @@ void launch_wide(Builder& builder, const Kernel& kernel, int64_t items, blockwis
   // With slots of their own for V, the producers have no time to spare: d512 lost 2 to 8%.
   params.prefetches = params.values_are_in_keys;
   params.items = static_cast<uint32_t>(items);
-  const int64_t blocks = min_of<int64_t>(items, builder.chip().multiprocessors());
+  const auto blocks = min_of<int64_t>(items, builder.chip().multiprocessors());
   if (blocks < items && params.schedule.counter == nullptr) {
     params.schedule.counter = builder.allocate<uint32_t>(1);
     builder.zero_words(params.schedule.counter, 1);

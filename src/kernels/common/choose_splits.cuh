@@ -91,8 +91,9 @@ class SplitChooser {
       all = {all.time + part.time, all.long_items + part.long_items, all.long_time + part.long_time,
              all.partials + part.partials};
     }
-    if (all.partials > static_cast<float>(params.sides[0].schedule.split_kv.capacity))
+    if (all.partials > static_cast<float>(params.sides[0].schedule.split_kv.capacity)) {
       return kInfinity;
+    }
     const SplitCosts& costs = params.costs;
     const float rounds = round_up_float(all.long_items / costs.slots);
     const float long_time = rounds * all.long_time / ptx::max(all.long_items, 1.0F);

@@ -92,8 +92,9 @@ struct Prepare {
         const uint32_t first =
             ptx::atomic_add(&shared().next_slot[cost.length_class], cost.slots());
         if (uint64_t{first} + cost.slots() > schedule.slots) shared().overflowed = 1;
-        if (phase == kPlace)
+        if (phase == kPlace) {
           place(schedule, {index, first, lengths.rows, lengths.streamed, cost.splits}, cost);
+        }
       }
       ptx::sync_block();
       if constexpr (kSpec.split_kv) {
@@ -133,8 +134,9 @@ struct Prepare {
       uint32_t* listed =
           schedule.split_kv.listed + 1 + ptx::atomic_add(&shared().split_tiles, tiles);
       OF_NO_UNROLL
-      for (uint32_t tile = 0; tile < tiles; ++tile)
+      for (uint32_t tile = 0; tile < tiles; ++tile) {
         listed[tile] = slot.first * schedule.heads + tile;
+      }
       slot.first_partial = ptx::atomic_add(&shared().partials, tiles * cost.splits);
     }
     OF_NO_UNROLL
