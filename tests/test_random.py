@@ -112,6 +112,11 @@ def sometimes_check_max(target, entry, inputs, options):
         assert_max_scores(largest, entry, inputs, options)
 
 
+def draw_out(target, like):
+    """An array to fill, in one of the forms that a view can have."""
+    return view_of(target, FORMS[torch.initial_seed() // 3 % len(FORMS)], like * torch.nan)
+
+
 def draw_lists(target, q, kv_heads, count, keys):
     if count is None:
         return {}
@@ -178,6 +183,10 @@ def both_passes(
     stated = reference_options(options, batch, heads, queries, keys)
     exact = call(reference, wide, **stated)
     assert_results(out, lse, exact, v)
+    if torch.initial_seed() % 3 == 2:
+        given = draw_out(target, out.detach())
+        assert call(oneflash, inputs, out=given, **options) is given
+        assert_results(given, lse, exact, v)
     if listed is None:
         ours = functools.partial(call, oneflash, return_lse=True, **options)
         sometimes_check_tangents(ours, functools.partial(call, reference, **stated), inputs, out)
@@ -260,9 +269,11 @@ def cached(
         options.update(make_option(target, name, batch, queries or 300, reach, heads))
     options.update(draw_lists(target, q, kv_heads, listed, max(filled)))
     copies = [cache.clone() for cache in caches]
+    given = draw_out(target, q) if torch.initial_seed() % 3 == 2 else None
     out, lse = oneflash.cache_attention(
-        q, *caches, cache_seqlens, return_lse=True, **where, **options
+        q, *caches, cache_seqlens, return_lse=True, out=given, **where, **options
     )
+    assert given is None or out is given
     stated = reference_options(options, 0, 0, 0, 0)
     # A back end may round rotated queries to their type, which alone can move an lse by 0.01.
     either = [
