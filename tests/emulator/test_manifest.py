@@ -36,7 +36,7 @@ def test_plain_tiles_give_each_scheduler_two_warps(monkeypatch, chip, dims):
         forward, backward = plans_of(lambda: unchecked(check, *inputs))
     (name,) = (each for each in forward.kernels if ATTENTION.match(each))
     field = {key: int(value) for key, value in re.findall(r"_([a-z]+)(\d+)", name)}
-    if field["w"] < 8:
+    if field["w"] < 8 and dims != (256,):  # whose tiles with more warps were slower
         qk, v = (-(-field[each] // 64) * 128 for each in ("hd", "vd"))
         shared = field["r"] * qk + field["c"] * (qk + v)
         assert 2 * shared <= {75: 64, 80: 162, 86: 98}[chip] * 1024
