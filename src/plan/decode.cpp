@@ -179,7 +179,8 @@ void launch(Builder& builder, const Problem& ready, const Choice& choice, bool a
   if (!params.split_kv) return;
   builder.launch(plain ? builder.helper("decode_plain_combine", kernel.spec.dtype)
                        : builder.helper("decode_combine"),
-                 combine_blocks, params, Dependency::kPdl);
+                 combine_blocks, params,
+                 params.fills_unused_rows ? Dependency::kEarlyItems : Dependency::kPdl);
 }
 
 // A misaligned cache is copied, so that a view gets the kernel, and so the bits, of a dense one.

@@ -126,11 +126,10 @@ class EarlierKernels final : Unit {
     awaited_.set(here.thread);
   }
 
-  // The kernel after one of these relies on all that it has waited for.
+  // A kernel that runs beside one of these relies on all that it has waited for.
   void admit() const {
-    const Dependency dependency = here.launch->dependency;
-    const bool relied_on =
-        dependency == Dependency::kEarlyItems || (must_await() && here.launch->runs_beside_next);
+    const bool relied_on = here.launch->runs_beside_next &&
+                           (here.launch->dependency == Dependency::kEarlyItems || must_await());
     if (relied_on && !awaited_[here.thread]) {
       fault("the next kernel is admitted before the wait for earlier kernels");
     }
