@@ -28,6 +28,7 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 from inputs import FORMS, OPTIONS, key_lists, make_cache, make_option, new_keys, rotary, view_of
 from plans import candidate
+from targets import EMULATED
 
 import oneflash
 
@@ -39,7 +40,8 @@ SEED = int(os.environ.get("ONEFLASH_TEST_SEED", "0"))
 # draws would depend on the tests that ran earlier. It has no setting for that.
 providers.is_local_module_file = lambda path: False
 
-pytestmark = [pytest.mark.parametrize("shard", range(SHARDS)), pytest.mark.timeout(120 + DRAWS)]
+SECONDS = 120 + DRAWS * (40 if EMULATED else 1)
+pytestmark = [pytest.mark.parametrize("shard", range(SHARDS)), pytest.mark.timeout(SECONDS)]
 
 EDGES = st.sampled_from([16, 64, 80, 96, 128, 176, 192, 256])
 LENGTH = st.integers(0, 300) | st.integers(1, 8) | st.builds(int.__add__, EDGES, st.integers(-1, 1))

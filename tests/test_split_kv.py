@@ -41,7 +41,10 @@ def few(target):
 def test_packed_heads(target, dim, group, causal):
     if dim > 128 and not target.has_ampere_instructions():
         pytest.skip("wide heads go in panels there")
-    inputs = target.qkv(2, 200 // group + 1, 150, 2 * group, 2, dim, dtype=FP16)
+    queries = 200 // group + 1
+    if dim > 128 and target.chip and target.backend != "sm90":
+        queries = min(queries, 63)  # whole tiles would fill so small a chip without packing
+    inputs = target.qkv(2, queries, 150, 2 * group, 2, dim, dtype=FP16)
     check_plans(packs, check, *inputs, causal=causal, backward=False, most=few(target))
 
 
