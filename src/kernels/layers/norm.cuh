@@ -5,6 +5,7 @@
 #include "kernels/common/grid.cuh"
 #include "kernels/layers/eight.cuh"
 #include "kernels/layers/layout.h"
+#include "kernels/ptx/barrier.cuh"
 
 namespace oneflash::layers {
 
@@ -24,13 +25,12 @@ class RowShare {
     if (params.dropout.active()) stream_ = DropoutStream::of(params.dropout, 0, 0);
   }
 
-  // Calls `take(row)` equally often in all threads, if need be with rows past the end.
+  // Calls `take(row)` equally often in a warp's threads, if need be with rows past the end. The
+  // kernels are short of instruction slots, so a warp that has no row takes none.
   template <typename Take>
   OF_DEVICE void for_each_row(Take take) const {
     OF_NO_UNROLL
-    for (int32_t done = 0; done < params_.problem.rows; done += params_.row_step) {
-      take(first_row_ == kIdle ? kIdle : done + first_row_);
-    }
+    for (int32_t row = first_row_; ptx::any(has(row)); row = after(row)) take(row);
   }
 
   OF_DEVICE int32_t first_row() const { return first_row_; }
@@ -78,7 +78,7 @@ class RowShare {
     }
   }
 
-  // From each thread's sums to the row's means. The whole thread block takes part.
+  // From each thread's sums to the row's means. All the warps of the row take part.
   template <int kCount>
   OF_DEVICE void average(float (&sums)[kCount]) {
     for (float& sum : sums) sum = common::sum_lanes(sum, min_of(params_.lanes, 32));
@@ -87,9 +87,9 @@ class RowShare {
       for (int i = 0; i < kCount && tile::lane() == 0; ++i) {
         of_warps[ptx::thread_index() / 32][i] = sums[i];
       }
-      ptx::sync_block();
+      ptx::named_sync(1 + place_, params_.lanes);
       const int32_t warps = params_.lanes / 32;
-      const bool counts = first_row_ != kIdle && tile::lane() % 16 < warps;
+      const bool counts = tile::lane() % 16 < warps;
       for (int i = 0; i < kCount; ++i) {
         sums[i] = common::sum_lanes(counts ? of_warps[place_ * warps + tile::lane() % 16][i] : 0.0F,
                                     NormParams::kThreads / 32);
