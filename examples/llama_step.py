@@ -1,6 +1,7 @@
 """Times a training step of a transformers Llama with random weights, under each attention kernel.
 
-On a GPU the model has 1B parameters and takes 16384 tokens. On a CPU it is tiny.
+On a GPU the model has 1B parameters and takes 16384 tokens. On a CPU it is tiny. Steps follow one
+another without a pause, so the card runs at its power limit. FA3 joins in if installed.
 """
 
 from __future__ import annotations
@@ -17,9 +18,15 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import oneflash
+from oneflash._bench import upstream  # tells the real FA3 from oneflash under its name
 
 LARGE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 TINY = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 1}
+
+
+def attend_with_fa3(_: Any, *tensors: torch.Tensor, **__: Any) -> tuple[torch.Tensor, None]:
+    q, k, v = (x.transpose(1, 2) for x in tensors[:3])
+    return upstream.fa3().flash_attn_func(q, k, v, causal=True), None
 
 
 def main() -> int:
@@ -44,15 +51,19 @@ def main() -> int:
     optimiser = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
     oneflash.activate("transformers")
-    kernels: dict[str, Any] = {"torch's flash": SDPBackend.FLASH_ATTENTION, "oneflash": None}
+    kernels: dict[str, Any] = {"torch's flash": SDPBackend.FLASH_ATTENTION, "oneflash": "onefa"}
     if device != "cpu":
         kernels["cuDNN"] = SDPBackend.CUDNN_ATTENTION
+        if upstream.fa3():
+            transformers.AttentionInterface.register("fa3", attend_with_fa3)
+            kernels["FA3"] = "fa3"
 
     def step(backend: Any) -> tuple[float, float, torch.Tensor]:
         """Returns the seconds taken, the loss, and the gradient of the first layer's values."""
-        model.set_attn_implementation("onefa" if backend is None else "sdpa")
+        is_torch = isinstance(backend, SDPBackend)
+        model.set_attn_implementation("sdpa" if is_torch else backend)
         began = time.perf_counter()
-        with contextlib.nullcontext() if backend is None else sdpa_kernel(backend):
+        with sdpa_kernel(backend) if is_torch else contextlib.nullcontext():
             loss = model(batch, labels=batch).loss
         optimiser.zero_grad()
         loss.backward()
