@@ -85,7 +85,10 @@ typedef enum oneflash_flags {
   ONEFLASH_FINE_MASK = 1 << 11,
   /* The caller needs only the sum of dv and the first columns of dk, as where v is a view of k. The
    * backward may then put all of that in dk, and zeros in dv, which is faster for wide heads. */
-  ONEFLASH_SUM_OF_DK_DV = 1 << 12
+  ONEFLASH_SUM_OF_DK_DV = 1 << 12,
+  /* `out` and `lse` are of the call's own keys, and not merged with those of others, as in ring
+   * attention. The backward can then keep an offset common to the keys out of dq at little cost. */
+  ONEFLASH_WHOLE_ROWS = 1 << 13
 } oneflash_flags;
 
 /* A view of memory on the call's device. Strides count elements, and may be zero or negative in

@@ -125,6 +125,12 @@ def listed_keys(target):
         check_max("attention", *target.qkv(1, 2, 90, 4, 1, 64), indices=indices)
 
 
+def sorted_lists(target):
+    keys = 400 if target.chip else 40_000  # whose gradients outgrow L2
+    inputs, indices = target.qkv(1, 2, keys, 4, 1, 128), key_lists(target, (1, 2, 300), keys)
+    check_plans(partial(launches, text="sort_lists"), check, *inputs, indices=indices)
+
+
 def tangents(target):
     check_tangents(*target.qkv(1, 70, 90, 2, 1, 128), causal=True)
 
@@ -166,6 +172,7 @@ CALLS = {
     "sm90 wide": ("sm90", 90, wide),
     "sm90 indices": ("sm90", 90, listed_keys),
     "mma indices": ("mma", 80, listed_keys),
+    "mma sorted indices": ("mma", 90, sorted_lists),
     "simt indices": ("simt", 61, listed_keys),
     "sm90 tangents": ("sm90", 90, tangents),
     "mma tangents": ("mma", 86, tangents),

@@ -68,3 +68,17 @@ def test_bad_offsets_give_nan(target, monkeypatch, side, overlap):
 @cases("dim", [64, 96, 128])
 def test_several_tiles_for_every_block(target, dim, causal):
     check_fused(target, *target.qkv(5, 1000, 2100, 16, 8, dim), causal=causal)
+
+
+@CAUSAL
+@cases("dim", [64, 128])
+def test_splits_of_the_queries(target, dim, causal):
+    if target.backend != "sm90":
+        pytest.skip("only Hopper's fused kernel splits them")
+    inputs = target.qkv(1, 900, 250, 2, 1, dim)
+    window = (20, None) if causal else None
+    check_plans(lambda plan: plan.query_splits > 1, check, *inputs, window=window)
+
+
+def test_softcap(target):
+    check_fused(target, *target.qkv(1, 270, 300, 2, 1, 128), causal=True, softcap=2.0)

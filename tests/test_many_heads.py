@@ -23,7 +23,7 @@ def runs_beside(first, reader):
 
 
 def makes_delta(plan):
-    return launches(plan, "sm90_backward") and not launches(plan, "delta")
+    return launches(plan, "sm90_backward") and "kOwnDeltaTile" in plan.cost_terms
 
 
 @ONE_AT_A_TIME

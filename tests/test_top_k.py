@@ -38,6 +38,22 @@ def test_latent_keys(target, heads, dim, dtype):
     assert target.backend != "sm90" or all(launches(plan, "wgmma_wide") for plan in plans)
 
 
+@cases("dim, form", [(128, "int64"), (128, "shared"), (72, "packed"), (576, "strided")])
+def test_lists_that_are_sorted_first(target, dim, form):
+    keys, kv_heads = 700 if target.chip else 40_000, 1 if dim == 576 else 2
+    inputs = latent(target, 2, 2, keys, 8) if dim == 576 else target.qkv(2, 2, keys, 8, 2, dim)
+    indices, offsets = key_lists(target, (2, 2, kv_heads, 600), keys, torch.int64), []
+    indices[..., 4] = 2**32 + 5
+    indices = indices[..., ::2] if form == "strided" else indices[..., :300]
+    if form == "shared":
+        indices = indices[:, :, 0].clamp(max=keys).int()
+    if form == "packed":
+        *inputs, indices = (x.flatten(0, 1) for x in (*inputs, indices))
+        offsets = [target.offsets([1, 3]), target.offsets([keys + 9, keys - 9])]
+    _, backward = plans_of(lambda: check(*inputs, *offsets, indices=indices, causal=True))
+    assert backward.backend == "cpu" or launches(backward, "sort_lists")
+
+
 def test_wide_values_of_their_own(target):
     check(*target.qkv(1, 2, 99, 8, 2, 512), indices=key_lists(target, (1, 2, 2, 140), 99))
 

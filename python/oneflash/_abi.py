@@ -40,6 +40,7 @@ MAX_SCORES = 1 << 9
 TANGENTS = 1 << 10
 FINE_MASK = 1 << 11
 SUM_OF_DK_DV = 1 << 12
+WHOLE_ROWS = 1 << 13
 
 # Keyed by the name that torch, NumPy and ml_dtypes share.
 DTYPES = {

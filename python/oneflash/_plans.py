@@ -45,6 +45,7 @@ class Plan:
     candidates: int = 0
     estimated_microseconds: float = 0.0
     cost_terms: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)
+    query_splits: int = 1
 
     @property
     def kernels(self) -> list[str]:
@@ -55,7 +56,7 @@ class Plan:
             return f"{self.direction} on {self.backend}: {self.reason}"
         features = f" with {', '.join(self.features)}" if self.features else ""
         head = f"{self.direction} on {self.backend}{features}"
-        for name in ("packed_heads", "splits", "gqa_splits"):
+        for name in ("packed_heads", "splits", "gqa_splits", "query_splits"):
             if (value := getattr(self, name)) != 1:
                 head += f", {name}={value}"
         lines = [f"{head}, {self.workspace_bytes} bytes of workspace", *map(str, self.launches)]

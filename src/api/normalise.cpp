@@ -6,13 +6,14 @@
 
 #include "api/arguments.h"
 #include "core/dropout.h"
+#include "core/mean_key.h"
 
 namespace oneflash::api {
 namespace {
 
 constexpr int64_t kMaxBatch = INT32_MAX - 1;
 constexpr double kMaxScale = 0x1p120;
-constexpr uint32_t kAttentionFlags = (ONEFLASH_SUM_OF_DK_DV << 1) - 1;
+constexpr uint32_t kAttentionFlags = (ONEFLASH_WHOLE_ROWS << 1) - 1;
 
 constexpr Axis kBatch{"batch", &Tensor::batch_stride, 0, kMaxBatch};
 constexpr Axis kOffsets{"batch + 1", &Tensor::batch_stride, 1, kMaxBatch + 1};
@@ -118,6 +119,7 @@ class AttentionReader {
     read_rotary();
     if (has(ONEFLASH_TANGENTS)) read_tangents();
     if (backward_) read_gradients();
+    problem_.subtracts_mean_key = has(ONEFLASH_WHOLE_ROWS) && can_subtract_mean_key(problem_);
     return problem_;
   }
 

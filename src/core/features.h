@@ -48,7 +48,8 @@ namespace oneflash {
   X(kMaxScores, "max_scores", problem.finds_max_scores)                                           \
   X(kTangents, "tangents", problem.has_tangents)                                                  \
   X(kIndices, "indices", problem.indices.present())                                               \
-  X(kDiagonalDbias, "diagonal_dbias", problem.is_backward() && problem.dbias_is_by_distance())
+  X(kDiagonalDbias, "diagonal_dbias", problem.is_backward() && problem.dbias_is_by_distance())    \
+  X(kMeanKey, "mean_key", problem.subtracts_mean_key)
 
 enum class Feature {
 #define OF_MOD(field, enumerator, kind) enumerator,
@@ -97,8 +98,8 @@ inline constexpr Features kDefiningFeatures{Feature::kTangents, Feature::kIndice
 
 // Those that concern only the kernel that makes dq.
 inline constexpr Features kDqFeatures{Feature::kDeterministic, Feature::kCenterKeys,
-                                      Feature::kDbias, Feature::kExactDbias,
-                                      Feature::kDiagonalDbias};
+                                      Feature::kDbias,         Feature::kExactDbias,
+                                      Feature::kDiagonalDbias, Feature::kMeanKey};
 
 inline constexpr const char* kFeatureNames[] = {
 #define OF_NAME(enumerator, name, present) name,

@@ -169,7 +169,8 @@ struct Gradients {
   Tensor delta;
   Tensor dsinks;
   Tensor dbias;
-  Tensor row_factors;      // a GPU's own, with adjacent rows: see kernels/simt/renormalise.cuh
+  Tensor row_factors;  // a GPU's own, with adjacent rows: see kernels/simt/renormalise.cuh
+  Tensor mean_keys;    // likewise: of each sequence and key head, padded to a multiple of 8 columns
   int32_t dbias_shape[4];  // (batch, heads, queries, keys): it may reach past every sequence
 
   bool operator==(const Gradients&) const = default;
@@ -197,6 +198,7 @@ struct Problem {
   int32_t num_splits;
   bool deterministic;
   bool center_keys;
+  bool subtracts_mean_key;  // see core/mean_key.h
   bool may_sum_dk_dv;
   bool finds_max_scores;  // into lse, and there is no out
   bool has_tangents;

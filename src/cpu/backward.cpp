@@ -1,10 +1,13 @@
 // The backward pass. As in the forward, a task takes a block of lanes through its key blocks, and
 // so owns its dq. The tasks of a unit hand each key block's dk and dv on from one to the next,
 // always in the same order, and the last writes them out, or with indices adds them to their keys.
+#include <bit>
 #include <cmath>
+#include <numeric>
 #include <span>
 #include <thread>
 
+#include "core/mean_key.h"
 #include "cpu/backend.h"
 #include "cpu/bias_gradient.h"
 #include "cpu/factors.h"
@@ -96,6 +99,7 @@ class BackwardWorker {
             scratch_.matrix(kLanes, std::max({problem.head_dim, problem.value_dim, kKeyBlock}))),
         keys_(scratch_.matrix(kKeyBlock, problem.head_dim)),
         key_buffer_(scratch_.matrix(kKeyBlock, problem.head_dim)),
+        centered_keys_(scratch_.matrix(kKeyBlock, problem.head_dim)),
         transposed_key_buffer_(scratch_.matrix(kKeyBlock, problem.head_dim)),
         values_(scratch_.matrix(kKeyBlock, problem.value_dim)),
         value_buffer_(scratch_.matrix(kKeyBlock, problem.value_dim)),
@@ -126,6 +130,7 @@ class BackwardWorker {
     const Range blocks = unit.blocks_of(task);
     const Range shown = overlap(blocks, blocks_shown(problem_, unit, block));
     renormalise(shown);
+    if (problem_.subtracts_mean_key) find_mean_key();
     for (int32_t index = shown.begin; problem_.center_keys && index < shown.end; ++index) {
       for_each_tile(index, [&](Tile& tile, Range keys) { add_to_delta(tile, keys); });
     }
@@ -227,6 +232,41 @@ class BackwardWorker {
     }
   }
 
+  void find_mean_key() {
+    const KeySample sample(unit_->band, 1);
+    const SequenceSpan& span = unit_->sequence.keys;
+    const std::span mean(mean_key_.values, problem_.head_dim);
+    const float share = 1.0F / static_cast<float>(max_of(sample.count(), 1));
+    float* key = keys_.row(0);
+    float* squares = centered_keys_.row(0);
+    std::ranges::fill(mean, 0.0F);
+    std::fill_n(squares, mean.size(), 0.0F);
+    for (int32_t number = 0; number < sample.count(); ++number) {
+      read_row(kernels_, problem_.k,
+               address(problem_.k, span.entry, span.start + sample.key(number), unit_->kv_head),
+               problem_.head_dim, key);
+      for (size_t column = 0; column < mean.size(); ++column) {
+        mean[column] += key[column] * share;
+        squares[column] += key[column] * key[column] * share;
+      }
+    }
+    has_mean_key_ = offset_matters(std::inner_product(mean.begin(), mean.end(), mean.begin(), 0.0F),
+                                   std::accumulate(squares, squares + mean.size(), 0.0F));
+    // With a bfloat16's bits, so that a key less it mostly fits one too.
+    for (float& each : mean)
+      each = std::bit_cast<float>((std::bit_cast<uint32_t>(each) + 0x8000U) & 0xFFFF0000U);
+  }
+
+  Matrix less_mean_key(const Matrix& keys) const {
+    if (!has_mean_key_) return keys;
+    const Matrix centered = centered_keys_.slice(0, keys.rows);
+    copy(keys, centered);
+    for (int32_t row = 0; row < keys.rows; ++row) {
+      add_scaled(mean_key_.values, -1, keys.columns, centered.row(row));
+    }
+    return centered;
+  }
+
   void pack_keys(Range range) {
     const Range seen = unit_->keys_seen();
     kernels_.widen(list_.of_keys(problem_, problem_.k, keys_.columns, *unit_, range, seen), keys_);
@@ -234,7 +274,7 @@ class BackwardWorker {
                    values_);
     const Matrix keys = keys_.slice(0, range.size());
     packed_ = {range, factors_.left(keys, key_buffer_),
-               factors_.left_transposed(keys, transposed_key_buffer_),
+               factors_.left_transposed(less_mean_key(keys), transposed_key_buffer_),
                factors_.left(values_.slice(0, range.size()), value_buffer_)};
   }
 
@@ -367,6 +407,7 @@ class BackwardWorker {
   Matrix by_lane_;
   Matrix keys_;
   Matrix key_buffer_;
+  Matrix centered_keys_;
   Matrix transposed_key_buffer_;
   Matrix values_;
   Matrix value_buffer_;
@@ -376,6 +417,8 @@ class BackwardWorker {
   BackwardUnit* unit_ = nullptr;
   std::span<Tile> active_;
   Range seen_{};
+  FloatRow mean_key_{};
+  bool has_mean_key_ = false;  // that is not zero
   PackedKeys packed_{};
   Matrix dropout_{};
 };

@@ -40,9 +40,9 @@ class AddressWalk {
   }
   void visit(const Problem& p) const {
     (*this)(p.q, p.k, p.v, p.qv, p.out, p.lse, p.bias, p.tile_mask.tiles, p.tile_mask.bits,
-            p.tile_mask.quarters);
+            p.tile_mask.quarters, p.indices);
     (*this)(p.grad.dout, p.grad.dq, p.grad.dk, p.grad.dv, p.grad.delta, p.grad.dbias,
-            p.grad.row_factors);
+            p.grad.row_factors, p.grad.mean_keys);
   }
   void visit(const MergeProblem&) const {}
   void visit(const DropoutMaskProblem&) const {}
@@ -59,8 +59,9 @@ class AddressWalk {
   void visit(const common::CopyParams& p) const { (*this)(p.source, p.destination); }
   void visit(const common::Scatter& s) const { (*this)(s.sums, s.largest); }
   void visit(const common::RoundSumsParams& p) const { (*this)(p.scatter, p.destination); }
+  void visit(const common::SortListsParams& p) const { visit(p.sorted); }
   void visit(const common::MaskQuartersParams& p) const { (*this)(p.bits, p.quarters); }
-  void visit(const common::DeltaParams& p) const { (*this)(p.out, p.dout, p.delta); }
+  void visit(const common::DeltaParams& p) const { visit(p.problem); }
   void visit(const common::AppendParams& p) const { (*this)(p.problem, p.rotated_q); }
   void visit(const common::MaskTilesParams& p) const { (*this)(p.tiles, p.bits); }
   void visit(const common::PaddingTilesParams& p) const { (*this)(p.bias, p.tiles); }

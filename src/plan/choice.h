@@ -21,6 +21,7 @@ struct Choice {
 
   // The backward.
   int32_t gqa_splits = 1;    // see plan/gqa_split.h
+  int32_t query_splits = 1;  // likewise
   bool makes_delta = false;  // in the kernel of dq
 
   bool is_decode() const { return path == Path::kDecode || path == Path::kSimtDecode; }

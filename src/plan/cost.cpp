@@ -200,9 +200,11 @@ Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
     count = max_of(1.0, (length - 1.0) / shape.tokens + idle);
     const bool self_attention = !problem_.cache.paged() && problem_.window.left >= sequence_.keys;
     if (self_attention) {
-      mean *= 1.5;
-      most *= min_of(3.0, 0.5 + 0.5 * problem_.batch);
+      mean *= min_of(1.8, 0.8 + 0.35 * problem_.batch);
+      most *= min_of(4.5, 0.5 + 0.5 * problem_.batch);
     }
+    // The device splits the tallest tiles more often, and their partial results are the largest.
+    if (problem_.cache.paged() && spec.rows > 128 && spec.value_dim >= 128) mean *= 1.2;
   }
   const double passes = by_keys ? 1.0 * problem_.group / heads : 1;
   const double streams = 1.0 * problem_.batch * problem_.kv_heads * (by_keys ? heads : 1);
@@ -328,7 +330,10 @@ double CostModel::ratio_to_preliminary(const Kernel& reader, double bytes) const
 double CostModel::hopper_backward(const Choice& choice) const {
   const Kernel& first = *choice.kernel;
   if (first.spec.adds_dq) {
-    const Tiles tiles = tiles_of(first, choice.gqa_splits);
+    Tiles tiles = tiles_of(first, choice.gqa_splits);
+    tiles.count *= choice.query_splits;
+    tiles.mean_steps /= choice.query_splits;
+    tiles.most_steps = std::ceil(tiles.most_steps / choice.query_splits);
     // No tile runs beside the clearing of the first heads' sums, or the rounding of the last ones'.
     const double exposed = min_of(
         1.0, max_of(chip_.multiprocessors() / tiles.count, tiles.even ? 0 : tiles.last_section));
@@ -372,6 +377,7 @@ double CostModel::backward(const Choice& choice) const {
   }
   if (choice.makes_delta) {
     bytes += delta_bytes() / 2;
+    if (problem_.subtracts_mean_key) time += constant(kHelperLaunch);
   } else {
     const bool beside =
         hopper && ratio_to_preliminary(kernel, delta_bytes()) >= tuning::kLeastRatioToOverlap;
@@ -380,9 +386,8 @@ double CostModel::backward(const Choice& choice) const {
         constant(kLoneMegabyte) * 1e-6 * delta_bytes() / chip_.multiprocessors();
     time += constant(kHelperLaunch) + (beside ? 0.25 * in_advance + 0.75 * on_a_part : in_advance);
   }
-  if (choice.gqa_splits > 1) {
-    time += constant(kHelperLaunch) +
-            constant(kGqaSplitMegabyte) * 1e-6 * 2 * key_bytes() * choice.gqa_splits;
+  if (const int32_t parts = choice.gqa_splits * choice.query_splits; parts > 1) {
+    time += constant(kHelperLaunch) + constant(kGqaSplitMegabyte) * 1e-6 * 2 * key_bytes() * parts;
   }
   return time + slower_of(compute, memory_time(bytes, kMemoryMegabyte));
 }

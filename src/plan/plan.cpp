@@ -18,7 +18,8 @@ std::string describe_choice(const Plan& plan) {
   if (choice.kernel == nullptr) return "";
   return concat(R"(, "packed_heads": )", choice.packed_heads, R"(, "splits": )",
                 choice.splits_on_device ? R"("on_device")" : concat(choice.splits),
-                R"(, "gqa_splits": )", choice.gqa_splits, R"(, "candidates": )", plan.candidates,
+                R"(, "gqa_splits": )", choice.gqa_splits, R"(, "query_splits": )",
+                choice.query_splits, R"(, "candidates": )", plan.candidates,
                 R"(, "estimated_microseconds": )", plan.microseconds,
                 plan.cost_terms.empty() ? "" : R"(, "cost_terms": )", plan.cost_terms);
 }

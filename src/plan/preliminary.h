@@ -27,6 +27,9 @@ class Preliminary {
   Preliminary(Builder& builder, const Kernel& kernel, const Params& params)
       : builder_(builder), kernel_(kernel), rest_(params) {}
 
+  // Launches only the work that is not by heads.
+  void launch_other_work() { launch_heads(0, builder_.chip().multiprocessors()); }
+
   // Launches whatever is left. With an overlap, the reader must be the next kernel.
   void launch(const Overlap& overlap = {}) {
     launch_heads(rest_.portion.heads - overlap.late_heads, builder_.chip().multiprocessors());
@@ -38,10 +41,12 @@ class Preliminary {
   void launch_heads(int64_t heads, int64_t blocks) {
     Params part = rest_;
     part.portion.heads = heads;
-    builder_.launch(kernel_, min_of(blocks, heads * part.portion.pieces), part,
-                    part.portion.runs_beside ? Dependency::kLatePortion : Dependency::kPdl);
+    builder_.launch(kernel_,
+                    min_of(blocks, max_of(heads * part.portion.pieces, part.portion.other_pieces)),
+                    part, part.portion.runs_beside ? Dependency::kLatePortion : Dependency::kPdl);
     rest_.portion.first_head += heads;
     rest_.portion.heads -= heads;
+    rest_.portion.other_pieces = 0;
   }
 
   Builder& builder_;

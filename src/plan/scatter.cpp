@@ -1,5 +1,7 @@
 #include "plan/scatter.h"
 
+#include <bit>
+
 #include "core/error.h"
 #include "plan/blockwise.h"
 #include "plan/preparation.h"
@@ -36,6 +38,26 @@ void scatter_bias_gradient(Builder& builder, const Kernel& kernel, const Problem
   dbias.finish();
 }
 
+// Where the sums of a key head outgrow L2.
+Problem with_sorted_lists(Builder& builder, const Problem& problem) {
+  constexpr int32_t kBuckets = DefaultLayout::kThreads;
+  const int32_t keys = problem.keys.longest;
+  if (problem.deterministic || problem.num_splits == 1 || problem.index_count < kBuckets ||
+      2 * int64_t{keys} <= rows_that_fit_l2(builder.chip(), problem)) {
+    return problem;
+  }
+  const Tensor& lists = problem.indices;
+  const Extents extents = extents_of(problem.queries, lists.head_stride != 0 ? problem.kv_heads : 1,
+                                     problem.index_count);
+  Problem sorted = problem;
+  sorted.indices = allocate_tensor(builder, DType::kI32, extents);
+  const auto shift =
+      static_cast<int32_t>(std::bit_width(static_cast<uint32_t>(keys - 1) / kBuckets));
+  builder.launch(builder.helper("sort_lists"), builder.strided_grid(extents.vectors(), 1),
+                 common::SortListsParams{lists, sorted.indices, extents, shift});
+  return sorted;
+}
+
 }  // namespace
 
 ScatteredSums::ScatteredSums(Builder& builder, const Tensor& gradient, const Extents& extents,
@@ -54,8 +76,9 @@ void ScatteredSums::finish() const {
                   params_);
 }
 
-void scatter_key_gradients(Builder& builder, const Kernel& kernel, const Problem& problem) {
-  check_room(problem, 1.0 * problem.index_count * problem.queries.longest);
+void scatter_key_gradients(Builder& builder, const Kernel& kernel, const Problem& given) {
+  check_room(given, 1.0 * given.index_count * given.queries.longest);
+  const Problem problem = with_sorted_lists(builder, given);
   const auto sums_of = [&](const Tensor& gradient, int32_t columns, int32_t padded) {
     return ScatteredSums(builder, gradient, extents_of(problem.keys, problem.kv_heads, columns),
                          problem.deterministic, is_wide(kernel) ? padded : 0);

@@ -1,6 +1,9 @@
 #include "plan/shared_steps.h"
 
+#include <bit>
+
 #include "core/error.h"
+#include "core/mean_key.h"
 #include "plan/cost.h"
 #include "plan/select.h"
 
@@ -26,6 +29,24 @@ Problem with_padding_hidden(Builder& builder, const Problem& problem) {
                                             static_cast<int32_t*>(tiled.tile_mask.tiles.data)},
                  Dependency::kPdl);
   return tiled;
+}
+
+common::MeanKeyParams plan_mean_keys(Builder& builder, Problem& problem) {
+  if (!problem.subtracts_mean_key) return {};
+  const Extents extents{problem.batch, 1, problem.kv_heads, round_up(problem.head_dim, 8)};
+  problem.grad.mean_keys = allocate_tensor(builder, problem.k.dtype, extents);
+  const uint32_t eights = extents.columns / 8;
+  const uint32_t across = min_of(std::bit_ceil(eights), 32U);
+  const auto parts = static_cast<int32_t>(ceil_div(eights, across));
+  // The ways decide the order of the sums, which with num_splits == 1 may not follow the batch.
+  const uint32_t wanted =
+      problem.num_splits == 1 ? 32 : KeySample::count_among(problem.keys.longest) / 16;
+  return {static_cast<int32_t>(extents.vectors() * parts),
+          Divisor(parts),
+          Divisor(extents.heads),
+          std::countr_zero(across),
+          std::countr_zero(std::bit_ceil(clamp_to(wanted, 1U, 32 / across))),
+          is_aligned(problem.k, problem.head_dim)};
 }
 
 }  // namespace
@@ -176,10 +197,11 @@ Preliminary<common::DeltaParams> plan_delta(Builder& builder, Problem& problem) 
   const bool vectorised = bytes_of(problem.out.dtype) == 2 &&
                           is_aligned(problem.out, extents.columns) &&
                           is_aligned(grad.dout, extents.columns);
-  return {builder,
-          builder.helper("delta"),
-          {portion_of(extents, common::DeltaParams::kPieceRows), problem.out, grad.dout, grad.dlse,
-           grad.delta, extents, vectorised}};
+  const common::MeanKeyParams means = plan_mean_keys(builder, problem);
+  common::Portion portion = portion_of(extents, common::DeltaParams::kPieceRows);
+  portion.other_pieces =
+      ceil_div<int64_t>(int64_t{means.groups} << (means.log2_across + means.log2_ways), 32);
+  return {builder, builder.helper("delta"), {portion, problem, means, extents, vectorised}};
 }
 
 }  // namespace oneflash::plan

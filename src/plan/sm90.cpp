@@ -151,8 +151,8 @@ void launch(Builder& builder, const Step& step, sm90::Params& params) {
 Overlap choose_overlap(const Chip& chip, const Problem& problem, const Step& reader, double bytes) {
   const Schedule& schedule = reader.schedule;
   // Without a counter, the reader's blocks that start late would also end late.
-  if (has_index_arrays(problem) || schedule.counter == nullptr || schedule.most_items() == 0 ||
-      problem.keys.longest == 0) {
+  if (has_index_arrays(problem) || schedule.heads > problem.heads || schedule.counter == nullptr ||
+      schedule.most_items() == 0 || problem.keys.longest == 0) {
     return {};
   }
   // The late heads must be done before the reader has used up the early ones, which are a quarter.

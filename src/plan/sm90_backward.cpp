@@ -1,4 +1,6 @@
 // The backward's choices and launches on Hopper.
+#include <bit>
+
 #include "plan/bias_gradient.h"
 #include "plan/blockwise.h"
 #include "plan/gqa_split.h"
@@ -38,10 +40,9 @@ void launch_delta_beside(const Chip& chip, Delta& delta, const Step& reader, sm9
 void launch_separately(Builder& builder, const Problem& problem, const Choice& choice,
                        Delta& delta) {
   const Chip& chip = builder.chip();
-  const int32_t gqa_splits = choice.gqa_splits;
-  const GqaSplit parts(builder, problem, gqa_splits);
+  const GqaSplit parts(builder, problem, choice);
   sm90::Params by_queries{.problem = problem, .dbias_is_shared = problem.dbias_is_shared()};
-  sm90::Params by_keys{.problem = parts.problem(), .gqa_splits = gqa_splits};
+  sm90::Params by_keys{.problem = parts.problem(), .gqa_splits = choice.gqa_splits};
   const BiasGradient dbias(builder, by_queries.problem);
   Step dq = step_of(chip, problem, choice.kernel);
   by_queries.makes_delta = choice.makes_delta;
@@ -66,7 +67,7 @@ void launch_separately(Builder& builder, const Problem& problem, const Choice& c
   preparation.add(dk.schedule, parts);
   if (dv.kernel != nullptr) preparation.add(dv.schedule, parts);
   preparation.launch();
-  if (needs_delta) launch_delta_beside(chip, delta, dq, by_queries);
+  needs_delta ? launch_delta_beside(chip, delta, dq, by_queries) : delta.launch_other_work();
   launch(builder, dq, by_queries);
   by_keys.runs_beside = dq.schedule.most_items() != 0 && !by_queries.makes_delta;
   launch(builder, dk, by_keys);
@@ -77,14 +78,19 @@ void launch_separately(Builder& builder, const Problem& problem, const Choice& c
 }
 
 void launch_fused(Builder& builder, const Problem& whole, const Choice& choice, Delta& delta) {
-  const GqaSplit parts(builder, whole, choice.gqa_splits);
+  const GqaSplit parts(builder, whole, choice);
   const Problem& problem = parts.problem();
-  sm90::Params params{.problem = problem, .gqa_splits = choice.gqa_splits};
+  sm90::Params params{
+      .problem = problem,
+      .gqa_splits = choice.gqa_splits,
+      .log2_query_splits = std::countr_zero(static_cast<uint32_t>(choice.query_splits))};
   const KernelSpec& spec = choice.kernel->spec;
   launch_before_filling(delta, problem);
   sm90::DqSums& dq = params.dq;
   dq.blocks = order_tiles(builder.chip(), problem, {spec.columns, false});
   Step step = step_of(builder.chip(), problem, choice.kernel);
+  step.schedule.heads *= choice.query_splits;
+  step.schedule.sharing *= choice.query_splits;
   if (step.schedule.most_items() / builder.chip().multiprocessors() >=
       tuning::kLeastRoundsToHalveSections) {
     step.schedule.section_rows /= 2;

@@ -12,29 +12,29 @@
 namespace oneflash::plan::tuning {
 
 // X(name, microseconds)
-#define OF_TIMES(X)                                                                         \
-  X(kMemoryMegabyte, 0.351)   /* read from or written to memory by the tiled kernels */     \
-  X(kDecodeMegabyte, 0.329)   /* the same for decode, which only streams */                 \
-  X(kRereadMegabyte, 0.00659) /* that decode reads again, for each further tile of rows */  \
-  X(kCachedMegabyte, 0.329)   /* the first two, for the first kCachedBytes of a call */     \
-  X(kLoneMegabyte, 20.8)      /* by one multiprocessor alone, in a preliminary kernel */    \
-  X(kOddHeadMegabyte, 40.4)   /* likewise by TMA, of heads that end inside a sector */      \
-  X(kHopperLaunch, 4.8)       /* filling and draining a Hopper kernel's pipelines */        \
-  X(kBlockwiseLaunch, 4.04)                                                                 \
-  X(kDecodeLaunch, 1.2)                                                                     \
-  X(kHelperLaunch, 0.857) /* any small kernel */                                            \
-  X(kCombineLaunch, 3.9)                                                                    \
-  X(kPartialMegabyte, 0.52)   /* of split-KV's results, written and combined */             \
-  X(kGqaSplitMegabyte, 0.575) /* of float32 dk and dv, written and added up */              \
-  X(kDqSumsMegabyte, 1.45)    /* of the fused backward's float32 dq, cleared and rounded */ \
-  X(kExposedMegabyte, 0.265)  /* more, where no tile runs beside that */                    \
-  X(kMissedMegabyte, 0.0545)  /* that this kernel streams from memory, and not from L2 */   \
-  X(kFusedTail, 3)            /* rounding the last of it, after the last tile */            \
-  X(kOwnDeltaTile, 0.949)     /* what computing delta adds to a tile of dq */               \
-  X(kHopperGigaflop, 155)     /* these five stand in for a kernel without a row below */    \
-  X(kBlockwiseGigaflop, 450)                                                                \
-  X(kFmaGigaflop, 6000) /* from the 22 TFLOP/s of simt's forward */                         \
-  X(kTile, 1.91)                                                                            \
+#define OF_TIMES(X)                                                                        \
+  X(kMemoryMegabyte, 0.351)   /* read from or written to memory by the tiled kernels */    \
+  X(kDecodeMegabyte, 0.329)   /* the same for decode, which only streams */                \
+  X(kRereadMegabyte, 0.00659) /* that decode reads again, for each further tile of rows */ \
+  X(kCachedMegabyte, 0.329)   /* the first two, for the first kCachedBytes of a call */    \
+  X(kLoneMegabyte, 20.8)      /* by one multiprocessor alone, in a preliminary kernel */   \
+  X(kOddHeadMegabyte, 40.4)   /* likewise by TMA, of heads that end inside a sector */     \
+  X(kHopperLaunch, 4.8)       /* filling and draining a Hopper kernel's pipelines */       \
+  X(kBlockwiseLaunch, 4.04)                                                                \
+  X(kDecodeLaunch, 1.2)                                                                    \
+  X(kHelperLaunch, 0.857) /* any small kernel */                                           \
+  X(kCombineLaunch, 3.9)                                                                   \
+  X(kPartialMegabyte, 0.52)  /* of split-KV's results, written and combined */             \
+  X(kGqaSplitMegabyte, 0.64) /* of float32 dk and dv, written and added up */              \
+  X(kDqSumsMegabyte, 1.45)   /* of the fused backward's float32 dq, cleared and rounded */ \
+  X(kExposedMegabyte, 0.265) /* more, where no tile runs beside that */                    \
+  X(kMissedMegabyte, 0.0545) /* that this kernel streams from memory, and not from L2 */   \
+  X(kFusedTail, 9)           /* rounding the last of it, after the last tile */            \
+  X(kOwnDeltaTile, 0.949)    /* what computing delta adds to a tile of dq */               \
+  X(kHopperGigaflop, 155)    /* these five stand in for a kernel without a row below */    \
+  X(kBlockwiseGigaflop, 450)                                                               \
+  X(kFmaGigaflop, 6000) /* from the 22 TFLOP/s of simt's forward */                        \
+  X(kTile, 1.91)                                                                           \
   X(kOptionsMegascore, 6.89) /* what dropout or a score mod adds, on one multiprocessor */
 
 // On one multiprocessor: a step, which is one block of columns for one tile of rows, and what
@@ -55,18 +55,19 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"decode_hd256_vd256_c16_s128_b2_options", 0.494, 4.66},
     {"sm90_forward_hd32_vd32_skv1_r192_c128_s4_rs3", 1.09, 1.74},
     {"sm90_forward_hd48_vd48_skv1_r192_c128_s4_rs3", 1.22, 0.954},
-    {"sm90_forward_hd64_vd64_skv1_r192_c128_s4_rs3", 1.26, 1.56},
+    {"sm90_forward_hd64_vd64_skv1_r192_c128_s4_rs3", 1.31, 1.56},
     {"sm90_forward_hd48_vd48_skv1_r128_c128_s4_rs3_ro1", 1.08, 0.483},
     {"sm90_forward_hd64_vd64_skv1_r128_c128_s4_rs3_ro1", 1.05, 1.15},
     {"sm90_forward_hd80_vd80_skv1_r192_c96_s3_vs2_rs2", 1.19, 1.79},
     {"sm90_forward_hd96_vd96_skv1_r192_c96_s3_vs2_rs2", 1.12, 2.37},
     {"sm90_forward_hd80_vd80_skv1_r128_c128_s3_vs2_rs2_ro1", 1.2, 1.16},
     {"sm90_forward_hd96_vd96_skv1_r128_c128_s3_vs2_rs2_ro1", 1.13, 1.95},
-    {"sm90_forward_hd128_vd128_skv1_r128_c128_s3_vs2_rs2", 1.38, 1.44},
-    {"sm90_forward_hd128_vd128_skv1_r192_c80_s3_rs2", 1.17, 1.94},
+    {"sm90_forward_hd128_vd128_skv1_r128_c128_s3_vs2_rs2", 1.35, 1.6},
+    {"sm90_forward_hd128_vd128_skv1_r192_c80_s3_rs2", 1.18, 2.7},
     {"sm90_forward_hd256_vd256_skv1_r128_c80", 1.4, 3.3},
     {"sm90_forward_hd64_vd64_skv1_r128_c128_s4_rs2_options", 0.951, 2.84},
     {"sm90_forward_hd128_vd128_skv1_r128_c128_rs2_options", 1.32, 3.28},
+    {"sm90_forward_hd128_vd128_skv1_r192_c80_s3_rs2_softcap", 1.75, 3},
     {"sm90_forward_hd64_vd64_skv1_r128_c128_s3_rs2_sb1_options", 1.91, 0.825},
     {"sm90_forward_hd128_vd128_skv1_r128_c64_s3_rs2_ro1_sb1_options", 0.982, 2.21},
     {"sm90_forward_hd256_vd256_skv1_r128_c64_s3_vs2_options", 1.45, 4.42},
@@ -79,13 +80,13 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_backward_hd64_vd64_dq1_r192_c96_s4_rs2", 1.31, 2.31},
     {"sm90_backward_hd80_vd80_dq1_r128_c128_s3_vs2", 1.15, 3.24},
     {"sm90_backward_hd96_vd96_dq1_r128_c128_s3_vs2", 1.56, 2.31},
-    {"sm90_backward_hd128_vd128_dq1_r128_c128_s3_vs2", 1.75, 3.66},
+    {"sm90_backward_hd128_vd128_dq1_r128_c128_s3_vs2", 2, 3.4},
     {"sm90_backward_hd256_vd256_dq1_r128_c64_vs1", 2.14, 3.23},
     {"sm90_backward_hd48_vd48_dk1_dv1_r128_r240_c128_s4_rs2_o1_p4", 1.8, 0.835},
     {"sm90_backward_hd64_vd64_dk1_dv1_r128_r240_c128_s4_rs2_o1_p4", 1.71, 0.342},
     {"sm90_backward_hd80_vd80_dk1_dv1_r128_r240_c64_s3_rs2", 1.23, 2.15},
     {"sm90_backward_hd96_vd96_dk1_dv1_r128_r240_c64_s3_rs2", 1.27, 2.32},
-    {"sm90_backward_hd128_vd128_dk1_dv1_r128_r240_c64_s3_rs2", 1.42, 0.943},
+    {"sm90_backward_hd128_vd128_dk1_dv1_r128_r240_c64_s3_rs2", 1.36, 0.943},
     {"sm90_backward_hd256_vd256_dk1_r128_c64_vs1_r240", 2.14, 2.27},
     {"sm90_backward_hd256_vd256_dv1_r128_c64_s3_vs2", 1.07, 2.2},
     {"sm90_backward_hd64_vd64_dq1_r128_c64_s4_rs2_options", 0.478, 3.27},
@@ -105,6 +106,7 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_fused_hd96_vd96_dk1_dv1_r128_r240_adq1_c64_s3_ro1", 1.5, 4.37},
     {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3", 1.73, 1.57},
     {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3_p2_options", 1.51, 1.65},
+    {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3_p2_softcap", 1.73, 1.57},
     {"wgmma_wide_forward_hd512_vd512_r64_w12_c64_skv1", 1.7, 4},
     {"wgmma_wide_forward_hd576_vd512_r64_w12_c64_skv1", 1.7, 4},
     {"mma_short_forward_hd32_vd32_r16_c16_w1_b24_dense", 0.046, 0.0884},

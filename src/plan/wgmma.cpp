@@ -55,7 +55,7 @@ std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
 }
 
 void launch_separately(Builder& builder, const Problem& problem, const Choice& choice) {
-  const GqaSplit parts(builder, problem, choice.gqa_splits);
+  const GqaSplit parts(builder, problem, choice);
   blockwise::Params params{.problem = parts.problem(), .gqa_splits = choice.gqa_splits};
   params.schedule = order_tiles(builder.chip(), params.problem, {choice.dk->spec.rows, true});
   Preparation preparation(builder, problem);

@@ -65,6 +65,8 @@ def calls_for(name, target):
         options["mask"] = target.randn(1, keys) > -1
         if name.startswith(("sm90_forward", "sm90_backward")) and name.endswith("options"):
             options["softcap"] = 4.0
+    elif name.endswith("softcap"):
+        options["softcap"] = 4.0
     elif name.endswith("dense_bias"):
         options.update(bias=target.randn(queries, keys), learned=())
     elif "short" in name and "dense" not in name:

@@ -87,7 +87,7 @@ def test_math(driver):
     special = torch.tensor(ties + edges)
     pairs[: len(special), 0] = special
     pairs[100 : 100 + len(special), 1] = special
-    got = table(driver.run("math", 256, pairs), torch.float32, 256, 12)
+    got = table(driver.run("math", 256, pairs), torch.float32, 256, 15)
     x, y = pairs.unbind(1)
     same(got[:, 0], torch.where(x < -126, 0, x.exp2()), rtol=2**-21)
     same(got[:, 1], x.log2(), rtol=2**-21, atol=2**-21)
@@ -97,7 +97,12 @@ def test_math(driver):
     same(got[:, 7], pairs.view(torch.float16)[:, 1])
     same(got[:, 8:9].contiguous().view(torch.float16), pairs.half())
     same(got[:, 9:10].contiguous().view(torch.bfloat16), pairs.bfloat16())
-    same(got[:, 10:].contiguous().view(torch.int16), pairs.view(torch.int16)[:, [0, 2, 1, 3]] >> 15)
+    signs = pairs.view(torch.int16)[:, [0, 2, 1, 3]] >> 15
+    same(got[:, 10:12].contiguous().view(torch.int16), signs)
+    same(got[:, 12], x.tanh(), rtol=2**-16)
+    for column, dtype in ((13, torch.float16), (14, torch.bfloat16)):
+        left, right = pairs.view(dtype).chunk(2, 1)
+        same(got[:, column : column + 1].contiguous().view(dtype), left + right)
 
 
 def test_every_e4m3_value_widens_exactly(driver):
@@ -202,9 +207,11 @@ def test_barrier_test_follows_the_phase(driver):
 def test_barriers_registers_and_bulk_add(driver):
     need(driver, 90)
     rows = small_integers(5, 128).float()
-    got = table(driver.run("pipeline", 384, rows), torch.float32, 3, 128)
+    got = table(driver.run("pipeline", 384, rows), torch.float32, 4, 128)
     pairs = torch.stack([torch.full((64,), 2.0), rows[-1].view(64, 2).sum(1)], 1)
-    same(got, torch.stack([rows.sum(0), rows[-1], pairs.flatten()]))
+    fours = torch.tensor([4.0, 8.0, 12.0, 0.0]).repeat(32, 1)
+    fours[:, 3] = rows[-1].view(32, 4).sum(1)
+    same(got, torch.stack([rows.sum(0), rows[-1], pairs.flatten(), fours.flatten()]))
 
 
 def test_reductions(driver):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from oneflash import _latent
+from oneflash import _abi, _latent
 from oneflash._arrays import Arrays
 from oneflash._errors import wrong
 from oneflash._fields import Options, gradients_for
@@ -48,6 +48,7 @@ def _backward(options: Options, _: Any, residuals: Any, cotangents: Arrays) -> t
     if "alibi_slopes" in perturbed:
         complaint = "gets no gradient: apply jax.lax.stop_gradient, or pass a learned bias as bias"
         raise wrong(ValueError, "alibi_slopes", complaint)
+    options = options._replace(flags=options.flags | _abi.WHOLE_ROWS)
     arrays = dict(saved)
     for name in ("out", "lse"):
         if name in cotangents and not isinstance(cotangents[name], SymbolicZero):

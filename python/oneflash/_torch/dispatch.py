@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from oneflash import _calls, _latent
+from oneflash import _abi, _calls, _latent
 from oneflash._arrays import Arrays
 from oneflash._calls import Strides
 from oneflash._errors import wrong
@@ -104,7 +104,8 @@ class Derivative:
         inputs: Sequence[str],
         imitation: Imitation = _AS_ITSELF,
     ) -> None:
-        self.options, self.inputs, self.imitation = options, tuple(inputs), imitation
+        self.options = options._replace(flags=options.flags | _abi.WHOLE_ROWS)
+        self.inputs, self.imitation = tuple(inputs), imitation
         self.names = (*names, "out", "lse", "dout")
 
     def save(self, ctx: Any, *tensors: Tensor) -> None:

@@ -192,6 +192,12 @@ OF_DEVICE FragmentBits<kSize> softmax_backward(float (&scores)[kSize], float (&d
   return kept;
 }
 
+template <int kSize>
+OF_DEVICE void add_to_row_sums(float (&sums)[2], const float (&fragment)[kSize]) {
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) sums[tile::half_of(i)] += fragment[i];
+}
+
 // Calls `visit(i, pointer)` for values i and i + 1 together, if every such pair of the block is an
 // aligned one in `matrix`. Otherwise returns false.
 template <typename Element, int kSize, typename Visit>

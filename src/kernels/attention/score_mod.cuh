@@ -3,8 +3,6 @@
 // They work in natural units, so that a huge bias absorbs a score exactly as it does in torch.
 #pragma once
 
-#include <type_traits>
-
 #include "core/features.h"
 #include "kernels/attention/mask.cuh"
 
@@ -19,44 +17,12 @@ OF_DEVICE void scale_scores(float (&scores)[kSize], float factor) {
   for (int i = 0; i < kSize; ++i) scores[i] = ptx::multiply(scores[i], factor);
 }
 
-// The hardware's tanh is too coarse: its error, times the cap, would reach P as several percent.
-// This is 1 - 2 / (1 + e^2x) of x times `factor`, in a form whose constants need no register.
-OF_DEVICE float tanh_by_exp2(float x, float factor) {
+// Of x times `factor`. The hardware's tanh is known to be exact enough only on Hopper: the error
+// that PTX allows, times the cap, would reach P as several percent. The other form is 1 - 2 / (1 +
+// e^2x), arranged so that its constants need no register.
+OF_DEVICE float tanh_of(float x, float factor) {
+  if constexpr (ptx::kArchitecture == 90) return ptx::tanh(x * factor);
   return 1.0F - ptx::reciprocal(0.5F + ptx::exp2(x * (2.0F * kLog2E * factor) - 1.0F));
-}
-
-// A minimax fit, with a relative error of 1.2e-6 up to this size.
-inline constexpr float kSmallForTanh = 0.8F;
-OF_DEVICE float tanh_of_small(float x) {
-  const float u = ptx::multiply(x, x);
-  const float high = ptx::fma(ptx::fma(0.012286414F, u, -0.049446937F), u, 0.13243251F);
-  return ptx::multiply(x, ptx::fma(ptx::fma(high, u, -0.33327582F), u, 1.0F));
-}
-
-// The polynomial spares the special function units, which limit Hopper's forward. A score's bits
-// never depend on its neighbours, only the time does.
-template <bool kByPolynomial, int kSize>
-OF_DEVICE void apply_tanh(float (&scores)[kSize], float factor) {
-  if constexpr (!kByPolynomial) {
-    OF_UNROLL
-    for (float& x : scores) x = tanh_by_exp2(x, factor);
-    return;
-  }
-  scale_scores(scores, factor);
-  float largest[2] = {};
-  OF_UNROLL
-  for (int i = 0; i < kSize; ++i) largest[i % 2] = ptx::max(largest[i % 2], ptx::abs(scores[i]));
-  if (OF_RARELY(ptx::any(ptx::max(largest[0], largest[1]) > kSmallForTanh))) {
-    OF_UNROLL
-    for (float& x : scores) {
-      const float small = tanh_of_small(x);
-      const float large = tanh_by_exp2(x, 1.0F);
-      x = ptx::abs(x) > kSmallForTanh ? large : small;
-    }
-  } else {
-    OF_UNROLL
-    for (float& x : scores) x = tanh_of_small(x);
-  }
 }
 
 struct WithoutSlopes {
@@ -66,10 +32,12 @@ struct WithoutSlopes {
 template <int kSize, typename WithSlope>
 OF_DEVICE void apply_softcap(float (&scores)[kSize], float scale, float softcap,
                              WithSlope with_slope) {
-  constexpr bool kForward = std::is_same_v<WithSlope, WithoutSlopes>;
-  apply_tanh<kForward && ptx::kArchitecture == 90>(scores, scale * ptx::reciprocal(softcap));
+  const float factor = scale * ptx::reciprocal(softcap);
   OF_UNROLL
-  for (int i = 0; i < kSize; ++i) with_slope(i, ptx::fma(-scores[i], scores[i], 1.0F));
+  for (int i = 0; i < kSize; ++i) {
+    scores[i] = tanh_of(scores[i], factor);
+    with_slope(i, ptx::fma(-scores[i], scores[i], 1.0F));
+  }
 }
 
 template <int kSize, bool kRowsAreKeys>

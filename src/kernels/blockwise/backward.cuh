@@ -50,6 +50,10 @@ class Backward {
     return kSpec.has(Feature::kCenterKeys) && params_.measures_delta;
   }
 
+  OF_DEVICE bool subtracts_mean_key() const {
+    return kSpec.has(Feature::kMeanKey) && params_.problem.subtracts_mean_key;
+  }
+
   // Every warp gets the same answer.
   OF_DEVICE static bool has_huge_row(const Problem& problem, const Task& task) {
     bool found = false;
@@ -122,11 +126,10 @@ class Backward {
   template <typename Place>
   OF_DEVICE void use_ds(const float (&p)[kScores], const float (&ds)[kScores], const Place& place) {
     const Tensor& dbias = params_.problem.grad.dbias;
-    if (measures_delta() || renormalises(params_)) {
-      OF_UNROLL
-      for (int i = 0; i < kScores; ++i) {
-        measured_[tile::half_of(i)] += renormalises(params_) ? p[i] : ds[i];
-      }
+    if (renormalises(params_)) {
+      attention::add_to_row_sums(measured_, p);
+    } else if (measures_delta() || subtracts_mean_key()) {
+      attention::add_to_row_sums(measured_, ds);
     } else if constexpr (kIndexed) {
       if (scatters_dbias()) scatter_dbias(ds, place);
     } else if (kSpec.has(Feature::kDbias) && dbias.present() && task_.slice == 0) {
@@ -161,11 +164,17 @@ class Backward {
     }
   }
 
-  OF_DEVICE void epilogue() const {
+  OF_DEVICE void epilogue() {
     const Problem& problem = params_.problem;
     const Gradients& grad = problem.grad;
     if (measures_delta()) return write_delta();
     if (scatters_dbias()) return;
+    if constexpr (kSpec.has(Feature::kMeanKey)) {
+      if (subtracts_mean_key()) {
+        blockwise::subtract_mean_key<Products>(problem, task_, dqk_[0], measured_,
+                                               task_.slice * kSpec.slice);
+      }
+    }
     if constexpr (kSpec.dv) {
       write(1, grad.dv, problem.value_dim, dv_[0], problem.dropout.keep_scale);
     }

@@ -83,7 +83,8 @@ struct Task {
     return copy;
   }
 
-  // Key heads change slowest, so that the keys in use fit L2 best.
+  // Key heads change slowest, so that the keys in use fit L2 best. For the same reason, tiles of
+  // keys that run together have one place in their lists; see common/sort_lists.cuh.
   template <KernelSpec kSpec>
   OF_DEVICE bool claim_query(const Params& params, uint32_t number) {
     const Problem& problem = params.problem;
@@ -94,14 +95,16 @@ struct Task {
       rest /= count;
       return static_cast<int32_t>(place);
     };
-    const int32_t first = take(params.list_tiles) * kSpec.rows;
-    const int32_t token = take(layout.rows);
+    constexpr bool kByKeys = kSpec.rows_are_keys();
+    const int32_t inner = take(kByKeys ? layout.rows : params.list_tiles);
+    const int32_t outer = take(kByKeys ? params.list_tiles : layout.rows);
+    const int32_t token = kByKeys ? inner : outer;
+    const int32_t first = (kByKeys ? outer : inner) * kSpec.rows;
     const int32_t batch = sequence_at(layout, problem.batch, take(layout.entries), token);
     const auto kv_head = static_cast<int32_t>(rest);
     const Sequence sequence = locate(problem, batch);
     const int32_t query = token - sequence.queries.start;
     if (!sequence.valid() || !Range{0, sequence.queries.length}.contains(query)) return false;
-    constexpr bool kByKeys = kSpec.rows_are_keys();
     const Range group{kv_head * problem.group + (kByKeys ? 0 : first),
                       (kv_head + 1) * problem.group};
     *this = {{batch, kByKeys ? kv_head : group.begin, query, sequence},

@@ -1,6 +1,7 @@
 // The backward's row sums: delta = dout . out - dlse, and from them the gradient of the sinks.
 #pragma once
 
+#include "kernels/common/mean_key.cuh"
 #include "kernels/common/portion.cuh"
 
 namespace oneflash::common {
@@ -12,24 +13,30 @@ struct Delta {
 
   OF_DEVICE static void run(const Params& params) {
     const Extents& extents = params.extents;
-    for_each_piece<32>(params.portion, [&](int64_t head, int32_t piece) {
+    const Gradients& grad = params.problem.grad;
+    const auto sum_rows = [&](int64_t head, int32_t piece) {
       VectorPlace place = VectorPlace::of_head(head, extents.heads);
       place.row = piece * Params::kPieceRows + tile::lane() / kLanes;
-      int64_t out = place.in(params.out);
-      int64_t dout = place.in(params.dout);
+      int64_t out = place.in(params.problem.out);
+      int64_t dout = place.in(params.problem.grad.dout);
       float own = 0.0F;  // each lane keeps the sum of one step
       OF_NO_UNROLL
       for (int step = 0; step < kLanes; ++step) {
         const bool exists = step * kStepRows < extents.rows - place.row;
         const float sum = tile::quad_sum(exists ? dot(params, out, dout) : 0.0F);
         if (step == part()) own = sum;
-        out += kStepRows * params.out.row_stride;
-        dout += kStepRows * params.dout.row_stride;
+        out += kStepRows * params.problem.out.row_stride;
+        dout += kStepRows * params.problem.grad.dout.row_stride;
       }
       if (part() * kStepRows >= extents.rows - place.row) return;
       place.row += part() * kStepRows;
-      if (params.dlse.present()) own -= tile::load_element(params.dlse, place.in(params.dlse));
-      static_cast<float*>(params.delta.data)[place.in(params.delta)] = own;
+      if (grad.dlse.present()) own -= tile::load_element(grad.dlse, place.in(grad.dlse));
+      static_cast<float*>(grad.delta.data)[place.in(grad.delta)] = own;
+    };
+    for_each_piece<32>(params.portion, sum_rows, [&](int64_t piece) {
+      params.problem.k.dtype == DType::kF16
+          ? MeanKeys<DType::kF16>::find(params.problem, params.mean_keys, piece)
+          : MeanKeys<DType::kBF16>::find(params.problem, params.mean_keys, piece);
     });
   }
 
@@ -43,14 +50,16 @@ struct Delta {
   // This lane's part, for the rows at these offsets.
   OF_DEVICE static float dot(const Params& params, int64_t out, int64_t dout) {
     if (params.vectorised) {
-      return params.out.dtype == DType::kF16 ? dot_as<DType::kF16>(params, out, dout)
-                                             : dot_as<DType::kBF16>(params, out, dout);
+      return params.problem.out.dtype == DType::kF16 ? dot_as<DType::kF16>(params, out, dout)
+                                                     : dot_as<DType::kBF16>(params, out, dout);
     }
     float sum = 0.0F;
     OF_NO_UNROLL
     for (int column = part(); column < params.extents.columns; column += kLanes) {
-      sum += tile::load_element(params.out, out + column * params.out.column_stride) *
-             tile::load_element(params.dout, dout + column * params.dout.column_stride);
+      sum +=
+          tile::load_element(params.problem.out, out + column * params.problem.out.column_stride) *
+          tile::load_element(params.problem.grad.dout,
+                             dout + column * params.problem.grad.dout.column_stride);
     }
     return sum;
   }
@@ -75,8 +84,8 @@ struct Delta {
       OF_UNROLL
       for (int n = 0; n < kInFlight; ++n) {
         if (first + n * kLanes >= count) continue;
-        left[n] = (vectors(params.out, out) + first)[n * kLanes];
-        right[n] = (vectors(params.dout, dout) + first)[n * kLanes];
+        left[n] = (vectors(params.problem.out, out) + first)[n * kLanes];
+        right[n] = (vectors(params.problem.grad.dout, dout) + first)[n * kLanes];
       }
       OF_UNROLL
       for (int i = 0; i < 8 * kInFlight; ++i) {

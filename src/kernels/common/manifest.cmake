@@ -8,6 +8,7 @@ _oneflash_common_kernel(combine       Combine       PlainLayout    combine DTYPE
 _oneflash_common_kernel(copy          Copy          PlainLayout    copy)
 _oneflash_common_kernel(convert       Convert       PlainLayout    copy)
 _oneflash_common_kernel(round_sums    RoundSums     PlainLayout    scatter)
+_oneflash_common_kernel(sort_lists    SortLists     SortListsLayout sort_lists)
 _oneflash_common_kernel(delta         Delta         PortionLayout  delta)
 _oneflash_common_kernel(sink_gradient SinkGradient  ReducingLayout delta)
 _oneflash_common_kernel(append        AppendToCache PlainLayout    append)

@@ -125,6 +125,20 @@ struct CopyParams {
   int32_t source_columns;
 };
 
+template <KernelSpec>
+struct SortListsLayout : DefaultLayout {
+  struct Shared {
+    uint32_t next[kThreads];  // each bucket's count, and then its next place
+  };
+};
+
+struct SortListsParams {
+  Tensor lists;
+  Tensor sorted;
+  Extents extents;
+  int32_t shift;  // from a key to its bucket
+};
+
 struct RoundSumsParams {
   Scatter scatter;
   Tensor destination;
@@ -140,7 +154,8 @@ struct Portion {
   int64_t first_head;
   int64_t heads;
   int32_t pieces;
-  bool runs_beside;  // the next kernel
+  bool runs_beside;      // the next kernel
+  int64_t other_pieces;  // of work that is not by heads, in the first launch
 };
 
 template <KernelSpec>
@@ -148,14 +163,24 @@ struct PortionLayout : DefaultLayout {
   static constexpr int kThreads = Portion::kThreads;
 };
 
+// See mean_key.cuh.
+struct MeanKeyParams {
+  static constexpr int kKeysOfLane = 4;  // at a time
+
+  int32_t groups;
+  Divisor parts;  // of a head
+  Divisor heads;
+  int32_t log2_across;  // a group's lanes that share a key
+  int32_t log2_ways;    // and that share columns
+  bool vectorised;      // k is read in aligned pieces of 16 bytes
+};
+
 struct DeltaParams {
   static constexpr int kPieceRows = 32;
 
   Portion portion;
-  Tensor out;
-  Tensor dout;
-  Tensor dlse;
-  Tensor delta;
+  Problem problem;
+  MeanKeyParams mean_keys;
   Extents extents;
   bool vectorised;  // both inputs are 16-bit and read in aligned pieces of 16 bytes
 };

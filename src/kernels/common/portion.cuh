@@ -5,10 +5,14 @@
 
 namespace oneflash::common {
 
+struct NoOtherPieces {
+  OF_DEVICE void operator()(int64_t /*number*/) const {}
+};
+
 // Calls `visit(head, piece)` with `kPieceThreads` threads for each piece. Heads go fastest, since
-// they are usually adjacent in memory.
-template <int kPieceThreads, typename Visit>
-OF_DEVICE void for_each_piece(const Portion& portion, Visit visit) {
+// they are usually adjacent in memory. Before those it calls `other(number)` for the other pieces.
+template <int kPieceThreads, typename Visit, typename Other = NoOtherPieces>
+OF_DEVICE void for_each_piece(const Portion& portion, Visit visit, Other other = {}) {
   if (portion.runs_beside) {
     ptx::pdl_wait();  // the next kernel relies on them without waiting
     ptx::pdl_launch_dependents();
@@ -16,9 +20,11 @@ OF_DEVICE void for_each_piece(const Portion& portion, Visit visit) {
     pdl_begin();
   }
   const int64_t step = int64_t{ptx::grid_size()} * (Portion::kThreads / kPieceThreads);
+  int64_t index = ptx::thread_index() / kPieceThreads * ptx::grid_size() + ptx::block_index();
   OF_NO_UNROLL
-  for (int64_t index = ptx::thread_index() / kPieceThreads * ptx::grid_size() + ptx::block_index();
-       index < portion.heads * portion.pieces; index += step) {
+  for (; index < portion.other_pieces; index += step) other(index);
+  OF_NO_UNROLL
+  for (index -= portion.other_pieces; index < portion.heads * portion.pieces; index += step) {
     visit(portion.first_head + index % portion.heads, static_cast<int32_t>(index / portion.heads));
   }
 }

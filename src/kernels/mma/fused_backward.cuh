@@ -6,6 +6,7 @@
 // squarish pieces, which need the fewest reads of shared memory for each mma.
 #pragma once
 
+#include "kernels/attention/mean_key.cuh"
 #include "kernels/blockwise/loader.cuh"
 #include "kernels/blockwise/stats.cuh"
 #include "kernels/mma/layout.h"
@@ -83,6 +84,7 @@ class FusedBackward {
     if (progress.has_next()) {
       loader_.template load_rows<typename L::Keys>(at(0), 0);
       loader_.template load_rows<typename L::Values>(at(L::kValuesAt), 1);
+      load_mean_key();
       load_queries(progress.next(), stage);
       if constexpr (L::kKeptSteps != 0) {
         static_assert(Scores::kFragments == 1);
@@ -130,6 +132,19 @@ class FusedBackward {
           problem.dropout.keep_scale);
     store(problem.grad.dk, item.sequence.keys, item.row, item.head, problem.head_dim, dk_,
           problem.scale);
+  }
+
+  // Zeros where there is none. Every thread copies a piece, since after a branch on the thread
+  // ptxas gives up uniform registers.
+  OF_DEVICE void load_mean_key() const {
+    const Problem& problem = params_.problem;
+    const int column = 8 * ptx::thread_index() % kSpec.head_dim;
+    const bool exists = problem.subtracts_mean_key && column < problem.head_dim;
+    ptx::copy_async(
+        ptx::shared_address(at(L::kMeanKeyAt + 2 * column)),
+        exists ? attention::mean_key_of(problem, task_.item.batch, task_.item.head) + column
+               : problem.k.data,
+        exists);
   }
 
   OF_DEVICE void load_queries(const Block& block, int stage) {
@@ -212,15 +227,33 @@ class FusedBackward {
                                                                     Sums::column_warp(warp_)));
   }
 
+  // dS (K - mean); see core/mean_key.h.
+  OF_DEVICE void gemm_dq(Dq& dq) const {
+    const TileReader<typename L::Probs, Role::kTransposedA> ds(
+        at(L::kProbsAt), 0, kStripsOfP + Dq::first_row(warp_) / 16);
+    const TileReader<typename L::Keys, Role::kTransposedB, Dq::kColumnWarps> keys(
+        at(0), 0, Dq::column_warp(warp_));
+    const auto* mean = reinterpret_cast<const uint16_t*>(at(L::kMeanKeyAt));
+    ShiftedReader<kType, decltype(keys), Dq::kParts> centered{keys};
+    uint32_t bits = 0;
+    OF_UNROLL
+    for (int i = 0; i < 2 * Dq::kParts; ++i) {
+      const uint32_t own = mean[16 * (i / 2 * Dq::kColumnWarps + Dq::column_warp(warp_)) +
+                                i % 2 * 8 + ptx::fresh_lane() / 4];
+      centered.shifts[i / 2][i % 2] = (own ^ 0x8000U) * 0x10001U;
+      bits |= own;
+    }
+    if (OF_RARELY(ptx::any(bits != 0))) {
+      multiply<kType, kSpec.rows / 16, Dq::kParts>(dq.values, ds, centered);
+    } else {
+      multiply<kType, kSpec.rows / 16, Dq::kParts>(dq.values, ds, keys);
+    }
+  }
+
   OF_DEVICE void add_to_dq(const Block& block) const {
     const Problem& problem = params_.problem;
     Dq dq;
-    multiply<kType, kSpec.rows / 16, Dq::kParts>(
-        dq.values,
-        TileReader<typename L::Probs, Role::kTransposedA>(at(L::kProbsAt), 0,
-                                                          kStripsOfP + Dq::first_row(warp_) / 16),
-        TileReader<typename L::Keys, Role::kTransposedB, Dq::kColumnWarps>(at(0), 0,
-                                                                           Dq::column_warp(warp_)));
+    gemm_dq(dq);
 
     const SequenceSpan& span = task_.item.sequence.queries;
     if constexpr (kSpec.owns_dq) {

@@ -21,8 +21,10 @@ struct FusedLayout : blockwise::Shape<kSpec> {
       kValuesAt + Values::kBytes - kSpec.register_operands * Values::kPanelBytes;
   static constexpr int kStagesAt = kProbsAt + Probs::kBytes;
   static constexpr int kStageBytes = Queries::kBytes + Douts::kBytes;
-  using Shared = blockwise::SharedOf<
-      kSpec, blockwise::SharedTiles<kStagesAt + kSpec.stages * kStageBytes, kSpec.columns>>;
+  static constexpr int kMeanKeyAt = kStagesAt + kSpec.stages * kStageBytes;
+  using Shared =
+      blockwise::SharedOf<kSpec,
+                          blockwise::SharedTiles<kMeanKeyAt + 2 * kSpec.head_dim, kSpec.columns>>;
 };
 
 template <KernelSpec kSpec>

@@ -63,6 +63,9 @@ function(_oneflash_mma_rows family dtype least greatest)
     if(NOT spec MATCHES "dq=1")
       list(REMOVE_ITEM features ${_plain_mma_backward})
     endif()
+    if(spec MATCHES "dq=1" AND NOT dtype STREQUAL "f32" AND NOT "indices" IN_LIST features)
+      list(PREPEND features mean_key)
+    endif()
     oneflash_kernels(${family} ${source} LAYOUT_SOURCE mma/layout.h SM ${least} ${greatest} AMPERE
                      DTYPES ${dtype} SPECS ${spec} FEATURES ${features})
   endforeach()
@@ -196,6 +199,10 @@ _oneflash_mma_16(mma_wide_forward 75 999 "rows=128 columns=64 warps=8 slice=128 
 _oneflash_mma_16(mma_forward 80 999
   "${d128} rows=16 columns=32 warps=1 indices"
   "head_dim=256 value_dim=256 rows=16 columns=32 warps=1 indices")
+# Compiled for Hopper itself, it adds four floats at a time.
+oneflash_kernels(mma_backward ${_mma_backward} LAYOUT_SOURCE mma/layout.h SM 90 90 DTYPES f16 bf16
+                 FEATURES ${sequences} chunk indices TAG hopper_indices
+                 SPECS "dk=1 dv=1 ${d128} rows=64 columns=16 warps=4")
 _oneflash_mma_16(mma_backward 80 999
   "dq=1 ${d128} rows=16 columns=32 warps=1 indices"
   "dk=1 dv=1 ${d128} rows=64 columns=16 warps=4 indices")

@@ -75,6 +75,20 @@ class PartlyKeptReader {
   uint32_t kept_[max_of(kKeptSteps, 1)][4] = {};
 };
 
+// A transposed B operand plus a vector, of which it has the lane's columns, each twice in a word.
+template <DType kType, typename Reader, int kParts>
+struct ShiftedReader {
+  const Reader& source;
+  uint32_t shifts[kParts][2];
+
+  OF_DEVICE void read(uint32_t (&registers)[4], int step, int part) const {
+    source.read(registers, step, part);
+    OF_UNROLL
+    for (int i = 0; i < 4; ++i)
+      registers[i] = tile::add_pairs<kType>(registers[i], shifts[part][i / 2]);
+  }
+};
+
 // Adds a product of 16-bit operands to `kParts` x 16 columns of each fragment, from value `first`.
 template <DType kType, int kSteps, int kParts, int kFragments, int kSize, typename A, typename B>
 OF_DEVICE void multiply(float (&sums)[kFragments][kSize], const A& a, const B& b, int first = 0) {

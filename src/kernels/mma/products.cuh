@@ -20,7 +20,7 @@ struct Products : blockwise::SynchronousProducts {
     OF_DEVICE float rounded(int i) const { return tile::unpack_pair<kType>(pair[i / 2], i % 2); }
   };
 
-  OF_DEVICE static int column_of_sum(int n) { return tile::lane_column() + n / 2 * 8 + n % 2; }
+  OF_DEVICE static int column_of_sum(int n) { return tile::column_in_row(n); }
 
   template <typename Rows, typename Columns, int kFragments, int kSize>
   OF_DEVICE static void add_scores(float (&scores)[kFragments][kSize], const unsigned char* rows,

@@ -75,6 +75,14 @@ OF_DEVICE void add_pair_to_global(float* target, float first, float second) {
   }
 }
 
+// From sm_90: for four, aligned to 16 bytes.
+OF_DEVICE void add_four_to_global(float* target, float first, float second, float third,
+                                  float fourth) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(first),
+               "f"(second), "f"(third), "f"(fourth)
+               : "memory");
+}
+
 // A relaxed atomic maximum.
 OF_DEVICE void raise_in_global(uint32_t* target, uint32_t value) {
   asm volatile("red.global.max.u32 [%0], %1;" ::"l"(target), "r"(value) : "memory");

@@ -23,6 +23,13 @@ OF_DEVICE float reciprocal(float x) {
   return y;
 }
 
+// From sm_75. PTX promises a relative error of only 2^-11, but an H100's is below 2^-16.
+OF_DEVICE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // If one argument is NaN, these give the other.
 OF_DEVICE float max(float a, float b) { return fmaxf(a, b); }
 OF_DEVICE float min(float a, float b) { return fminf(a, b); }
@@ -59,6 +66,24 @@ OF_DEVICE uint32_t pack_bf16(float first, float second) {
       return x != x ? 0x7FFFU : (bits + 0x7FFFU + (bits >> 16 & 1U)) >> 16;
     };
     return round(first) | round(second) << 16;
+  }
+}
+
+// Of packed pairs.
+OF_DEVICE uint32_t add_f16(uint32_t left, uint32_t right) {
+  uint32_t pair;
+  asm("add.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(left), "r"(right));
+  return pair;
+}
+
+OF_DEVICE uint32_t add_bf16(uint32_t left, uint32_t right) {
+  if constexpr (kArchitecture >= 80) {
+    uint32_t pair;
+    asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(pair) : "r"(left), "r"(right), "r"(0x3F803F80U));
+    return pair;
+  } else {
+    return pack_bf16(float_of(left << 16) + float_of(right << 16),
+                     float_of(left & 0xFFFF0000U) + float_of(right & 0xFFFF0000U));
   }
 }
 

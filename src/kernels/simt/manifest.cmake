@@ -14,7 +14,7 @@ _oneflash_simt_kernels(simt_forward Forward attention "${forward_only}"
 _oneflash_simt_kernels(simt_max_scores MaxScores attention "${forward_only};max_scores"
   "rows=64 warps=4")
 
-_oneflash_simt_kernels(simt_backward Backward attention "deterministic;center_keys"
+_oneflash_simt_kernels(simt_backward Backward attention "deterministic;center_keys;mean_key"
   "dq=1 rows=64 warps=4 slice=64"
   "dq=1 rows=64 warps=4 slice=128")
 _oneflash_simt_kernels(simt_backward Backward attention ""

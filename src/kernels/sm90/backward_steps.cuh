@@ -23,7 +23,7 @@ struct BackwardSteps {
   struct Sums {
     float dqk[kWantsDs ? kSpec.head_dim / 2 : 1];
     float dv[kSpec.dv ? kSpec.value_dim / 2 : 1];
-    float measured[2];  // see Params::measures_delta
+    float ds[2];  // of its rows: for the mean key, or see Params::measures_delta
   };
 
   // The visible columns of the lane's two rows, and for queries their lse and delta.
@@ -143,6 +143,10 @@ struct BackwardSteps {
     if constexpr (kSpec.has(Feature::kCenterKeys) || kSpec.has(Feature::kDbias)) {
       use_ds(params, dp, work.place, sums);
     }
+    if constexpr (kSpec.dq && kSpec.has(Feature::kMeanKey)) {
+      if (OF_RARELY((block.flags & Block::kMeanKey) != 0))
+        attention::add_along_rows<kSpec.dtype>(sums.ds, operands.ds);
+    }
     if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
       attention::drop_probs(operands.p, outlook.kept);
     }
@@ -151,8 +155,7 @@ struct BackwardSteps {
   OF_DEVICE static void use_ds(const Params& params, const Scores& ds,
                                const attention::ScorePlace<false>& place, Sums& sums) {
     if (params.measures_delta) {
-      OF_UNROLL
-      for (int i = 0; i < kSpec.columns / 2; ++i) sums.measured[tile::half_of(i)] += ds[i];
+      attention::add_to_row_sums(sums.ds, ds);
     } else if (kSpec.has(Feature::kDiagonalDbias) && params.problem.dbias_is_by_distance()) {
       attention::add_diagonals(ds, params.problem.grad.dbias, place);
     } else if (params.problem.grad.dbias.present()) {
@@ -167,14 +170,20 @@ struct BackwardSteps {
       const float factor = kSpec.has(Feature::kDropout) ? problem.dropout.keep_scale : 1.0F;
       consumer.template epilogue<1>(problem, sums.dv, {factor, factor});
     }
+    if constexpr (kSpec.dq && kSpec.has(Feature::kMeanKey)) {
+      const uint16_t* mean = consumer.finished_tile().mean_key;
+      if (OF_RARELY(ptx::any(mean != nullptr))) {
+        attention::subtract_mean_key(sums.dqk, sums.ds, mean, kSpec.dtype, problem.head_dim,
+                                     [](int n) { return tile::column_in_row(n); });
+      }
+    }
     if constexpr (kWantsDs) {
       consumer.template epilogue<0>(problem, sums.dqk, {problem.scale, problem.scale});
     }
     if (kSpec.has(Feature::kCenterKeys) && params.measures_delta) {
-      finish_deltas(problem.grad, consumer.finished_tile().item, consumer.lane_row(),
-                    sums.measured);
-      sums.measured[0] = sums.measured[1] = 0.0F;
+      finish_deltas(problem.grad, consumer.finished_tile().item, consumer.lane_row(), sums.ds);
     }
+    sums.ds[0] = sums.ds[1] = 0.0F;
     consumer.hand_over_results();
   }
 

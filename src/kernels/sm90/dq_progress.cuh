@@ -15,7 +15,8 @@ class DqProgress {
       : counter_(params.dq.progress + int64_t{item.batch} * params.problem.kv_heads + key_head),
         blocks_(pieces(params.dq.blocks, item.sequence.queries, kSpec.columns) *
                 params.problem.group),
-        tiles_(pieces(params.schedule, item.sequence.keys, kSpec.rows)) {}
+        tiles_(pieces(params.schedule, item.sequence.keys, kSpec.rows)
+               << params.log2_query_splits) {}
 
   OF_DEVICE void advance() const { ptx::count_up(counter_); }
   OF_DEVICE bool is_cleared() const { return ptx::read_count(counter_) >= blocks_; }

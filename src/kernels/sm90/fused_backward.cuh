@@ -106,6 +106,9 @@ struct FusedBackward {
       consumer.gemm_ds(sums.dqk, operands.ds, outlook.qk_stage, fresh);
       await_gemms<2>(piece);
       stage_piece(consumer, piece);
+      if (kSpec.has(Feature::kMeanKey) && OF_RARELY((block.flags & Block::kMeanKey) != 0)) {
+        add_ds_sums(operands.ds, PendingDq{index}.sums(consumer.tile()));
+      }
       await_gemms<1>(sums.dv, operands.p);
       consumer.vdo.release(outlook.vdo_stage);
       // After a tile's last block these use stale operands, as in the forward.
@@ -127,6 +130,17 @@ struct FusedBackward {
   }
 
   OF_DEVICE static Shared& shared() { return ptx::shared_memory<Shared>(); }
+
+  OF_DEVICE static void add_ds_sums(const typename Steps::Probs& ds, float* sums) {
+    if (sums == nullptr) return;
+    OF_UNROLL
+    for (int step = 0; step < kSpec.columns / 16; step += 4) {
+      const uint32_t pair = attention::add_down_columns<kSpec.dtype>(ds, step);
+      ptx::add_pair_to_global(sums + DqSums::kDsSumsAt + 16 * step + 2 * ptx::fresh_lane(),
+                              tile::unpack_pair<kSpec.dtype>(pair, 0),
+                              tile::unpack_pair<kSpec.dtype>(pair, 1));
+    }
+  }
 
   OF_DEVICE static void store_ds(const Consumer<kSpec>& consumer, const typename Steps::Probs& ds,
                                  uint32_t buffer) {

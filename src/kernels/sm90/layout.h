@@ -30,10 +30,12 @@ inline constexpr int kVdo = 1;
 
 // The float32 sums of the fused backward. Each block of queries has, for each head, two pieces of
 // 64 x 64: one for each warpgroup, in the order of its registers. A piece is half of the block's
-// rows if heads are 64 wide, and otherwise half of its columns.
+// rows if heads are 64 wide, and otherwise half of its columns. After them come the sums of the
+// rows of dS, for the mean key.
 struct DqSums {
   static constexpr int kPieceFloats = 64 * 64;
-  static constexpr int kBlockFloats = 2 * kPieceFloats;
+  static constexpr int kDsSumsAt = 2 * kPieceFloats;
+  static constexpr int kBlockFloats = kDsSumsAt + 128;
 
   float* data;
   Schedule blocks;  // its counter hands them out for clearing
@@ -67,11 +69,12 @@ struct Params {
   int32_t page_box_rows;  // paged keys: the rows of one copy, which divide a page and a block
   Divisor page_rows;
   int32_t gqa_splits = 1;  // see plan/gqa_split.h: key head h reads head h / gqa_splits of k and v
-  uint32_t early_items;    // these need nothing of the kernel before it, a preliminary one
-  bool measures_delta;     // the dq kernel sums P * dP into delta
-  bool makes_delta;        // or, if it can, sums dO * O as each tile starts
-  bool runs_beside;        // it needs nothing of the kernel before it, which is one of these too
-  bool dbias_is_shared;    // several scores add into each element of dbias
+  int32_t log2_query_splits;  // likewise, in the fused backward
+  uint32_t early_items;       // these need nothing of the kernel before it, a preliminary one
+  bool measures_delta;        // the dq kernel sums P * dP into delta
+  bool makes_delta;           // or, if it can, sums dO * O as each tile starts
+  bool runs_beside;           // it needs nothing of the kernel before it, which is one of these too
+  bool dbias_is_shared;       // several scores add into each element of dbias
   DqSums dq;
 
   OF_PORTABLE constexpr MappedTensor mapped(int place) const {
@@ -146,7 +149,8 @@ struct alignas(16) Tile {
   float* delta;
   float* dq_sums;
   uint16_t* results[2];
-  float scale;  // with FP8: that of the scores, descales included
+  const uint16_t* mean_key;  // null if there is none to subtract
+  float scale;               // with FP8: that of the scores, descales included
   float value_descale;
   int32_t value_block;    // the sequence's first, in the transposed V
   int32_t resident_head;  // where rows are keys
@@ -158,7 +162,8 @@ struct alignas(16) Block {
   static constexpr uint32_t kHuge = 2;      // some column's lse is
   static constexpr uint32_t kSpoiled = 4;   // it needs a page that does not exist
   static constexpr uint32_t kZeroBias = 8;  // a per-key bias adds nothing to it
-  static constexpr int kKeyBiasShift = 4;   // above the flags: its place in Shared::key_bias
+  static constexpr uint32_t kMeanKey = 16;  // its tile has one
+  static constexpr int kKeyBiasShift = 5;   // above the flags: its place in Shared::key_bias
 
   int32_t column;
   int32_t head;  // the query head
@@ -227,7 +232,7 @@ struct Layout : DefaultLayout {
   // The fused backward's dS, keys by queries, for the latest two blocks.
   struct DsBuffers {
     tile::SwizzledTile<kSpec.rows, kSpec.columns * 2> ds[2];
-    float staged[DqSums::kBlockFloats];
+    float staged[2 * DqSums::kPieceFloats];
   };
   // A block's bias, queries by keys. It travels with `qk`.
   using BiasTile =

@@ -217,6 +217,8 @@ class Loader {
       block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
     }
 
+    if (kSpec.has(Feature::kMeanKey) && tile.mean_key != nullptr) block.flags |= Block::kMeanKey;
+
     // Read before the wait, which then hides the latency.
     float lse[kStatsPerLane];
     float delta[kStatsPerLane];

@@ -34,7 +34,13 @@ _oneflash_sm90_kernels(sm90_forward Forward forward TAG masks
   "${d128} ${split} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2")
 _oneflash_sm90_kernels(sm90_forward Forward forward TAG options
                        FEATURES ${caches} block_table score_mods ${masks} SPECS
-  "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=2"
+  "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=2")
+# A third warpgroup hides the tanh.
+_oneflash_sm90_kernels(sm90_forward Forward forward TAG softcap
+                       FEATURES ${caches} block_table softcap SPECS
+  "${d128} ${split} rows=192 columns=80 stages=3 resident_stages=2")
+_oneflash_sm90_kernels(sm90_forward Forward forward TAG options
+                       FEATURES ${caches} block_table score_mods ${masks} SPECS
   "${d128} ${split} rows=128 columns=128 resident_stages=2"
   "${d64} ${split} rows=128 columns=128 stages=3 resident_stages=2 streams_bias=1"
   "${d128} ${split} rows=128 columns=64 stages=3 resident_stages=2 register_operands=1 streams_bias=1"
@@ -60,7 +66,7 @@ set(dq "dq=1 rows=128")
 set(dk "dk=1 rows=128")
 set(dv "dv=1 rows=128")
 set(dkv "dk=1 dv=1 rows=128 registers=240")
-_oneflash_sm90_kernels(sm90_backward Backward backward FEATURES deterministic SPECS
+_oneflash_sm90_kernels(sm90_backward Backward backward FEATURES deterministic mean_key SPECS
   "${d48} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2"
   "${d48} dq=1 rows=192 columns=96 stages=4 resident_stages=2"
   "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2"
@@ -69,6 +75,7 @@ _oneflash_sm90_kernels(sm90_backward Backward backward FEATURES deterministic SP
   "${d96} ${dq} columns=128 stages=3 vdo_stages=2"
   "${d128} ${dq} columns=128 stages=3 vdo_stages=2"
   "${d192v128} ${dq} columns=64 stages=3"
+  "${d192} ${dq} columns=64 stages=3 vdo_stages=2"
   "${d256} ${dq} columns=64 vdo_stages=1")
 _oneflash_sm90_kernels(sm90_backward Backward backward SPECS
   "${d48} ${dkv} columns=128 stages=4 resident_stages=2 overlap=1 prefetch=4"
@@ -76,8 +83,9 @@ _oneflash_sm90_kernels(sm90_backward Backward backward SPECS
   "${d80} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d96} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2"
-  "${d192v128} ${dk} columns=64 stages=3"
-  "${d192v128} ${dv} columns=96"
+  "${d192v128} ${dkv} columns=48 stages=3 prefetch=2"
+  "${d192} ${dk} columns=64 stages=3 vdo_stages=2"
+  "${d192} ${dv} columns=96"
   "${d256} ${dk} columns=64 vdo_stages=1 registers=240"
   "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG masks
@@ -89,7 +97,7 @@ _oneflash_sm90_kernels(sm90_backward Backward backward TAG masks FEATURES mask b
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
                        FEATURES score_mods ${masks} deterministic center_keys dbias diagonal_dbias
-                       SPECS
+                       mean_key SPECS
   "${d64} ${dq} columns=64 stages=4 resident_stages=2"
   "${d128} ${dq} columns=64 stages=3 resident_stages=2"
   "${d64} ${dq} columns=64 stages=4 resident_stages=2 streams_bias=1"
@@ -104,14 +112,17 @@ _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
   "${d256} ${dk} columns=32 stages=3"
   "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
 
-_oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward SPECS
+_oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward FEATURES mean_key SPECS
   "${d48} ${dkv} adds_dq=1 columns=128 stages=3 vdo_stages=2 prefetch=2 register_operands=1"
   "${d64} ${dkv} adds_dq=1 columns=128 stages=3 vdo_stages=2 prefetch=2"
   "${d80} ${dkv} adds_dq=1 columns=64 stages=3 register_operands=2"
   "${d96} ${dkv} adds_dq=1 columns=64 stages=3 register_operands=1"
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3")
-# It has no registers for the score mods.
-_oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward TAG options FEATURES ${masks} SPECS
+# It has no registers for all of the options at once.
+_oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward TAG softcap FEATURES softcap SPECS
+  "${d128} ${dkv} adds_dq=1 columns=64 stages=3 prefetch=2")
+_oneflash_sm90_kernels(sm90_fused FusedBackward fused_backward TAG options
+                       FEATURES ${masks} mean_key SPECS
   "${d128} ${dkv} adds_dq=1 columns=64 stages=3 prefetch=2")
 
 oneflash_kernels(sm90_gqa_reduce KERNEL sm90::GqaReduce SOURCE sm90/gqa_reduce.cuh

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/visibility.h"
+#include "kernels/attention/mean_key.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/walk.cuh"
 #include "kernels/sm90/mover.cuh"
@@ -59,15 +60,28 @@ class Planner {
     return ptx::grid_size() + ptx::shuffle(index, 0);
   }
 
+  // Reading it also brings it into L1, for the epilogue.
+  OF_DEVICE static void describe_mean_key(const Params& params, const WorkItem& item, Tile& tile) {
+    const Problem& problem = params.problem;
+    const int32_t kv_head = kByKeys ? (item.head >> params.log2_query_splits) / params.gqa_splits
+                                    : item.head / problem.group;
+    const bool exists = attention::has_mean_key(problem, item.batch, kv_head);
+    if (ptx::elect_one())
+      tile.mean_key = exists ? attention::mean_key_of(problem, item.batch, kv_head) : nullptr;
+  }
+
   // Returns false if the item has no rows.
   OF_DEVICE static bool describe(const Params& params, uint32_t index, Tile& tile) {
     KeySplit split;
-    const WorkItem item = params.dense_order.item(params.problem, params.schedule, index,
-                                                  kSpec.split_kv ? &split : nullptr);
+    WorkItem item = params.dense_order.item(params.problem, params.schedule, index,
+                                            kSpec.split_kv ? &split : nullptr);
     if (!ptx::any(item.has_work(kByKeys))) return false;
+    if constexpr (kSpec.has(Feature::kMeanKey)) describe_mean_key(params, item, tile);
     if (!ptx::elect_one()) return true;
     const Problem& problem = params.problem;
     const SequenceSpan& span = item.rows(kByKeys);
+    const int32_t result_head = item.head;
+    if constexpr (kSpec.adds_dq) item.head >>= params.log2_query_splits;
     const int32_t tokens = kSpec.split_kv ? params.schedule.tile_rows : kSpec.rows;
     const Range rows{max_of(item.row, 0), min_of(item.row + tokens, span.length)};
     tile.item = item;
@@ -80,6 +94,8 @@ class Planner {
     if (!kByKeys) tile.lse = problem.lse.at<float>(span.entry, span.start, item.head);
     if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
     if (kSpec.adds_dq) {
+      const int32_t parts = 1 << params.log2_query_splits;
+      tile.seen = KeySplit{result_head & (parts - 1), parts}.share_of(tile.seen, kSpec.columns);
       tile.dq_sums =
           params.dq.data +
           DqSums::offset(
@@ -101,7 +117,7 @@ class Planner {
       const Tensor& result = result_tensor(problem, kSpec.dq, kByKeys, which);
       const int64_t width = kByKeys && result.dtype == DType::kF32 ? 2 : 1;
       tile.results[which] = static_cast<uint16_t*>(result.data) +
-                            width * result.offset(span.entry, span.start, item.head);
+                            width * result.offset(span.entry, span.start, result_head);
     }
     return true;
   }

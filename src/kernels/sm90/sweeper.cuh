@@ -67,10 +67,11 @@ class Sweeper {
       if (!ptx::any(item.has_work(false))) continue;
       auto* const sums = reinterpret_cast<tile::Floats4*>(sums_of(params, item)) + tile::lane();
       OF_NO_UNROLL
-      for (int first = 0; first < DqSums::kBlockFloats / 4; first += 8 * 32) {
+      for (int first = 0; first < DqSums::kDsSumsAt / 4; first += 8 * 32) {
         OF_UNROLL
         for (int n = 0; n < 8; ++n) sums[first + 32 * n] = {};
       }
+      sums[DqSums::kDsSumsAt / 4] = {};
       ptx::fence_async_global();  // TMA will add to them
       ptx::sync_warp();
       if (ptx::elect_one()) progress_of(params, item).advance();
@@ -85,16 +86,46 @@ class Sweeper {
     for (; ptx::any(index < blocks.items()); index += step) {
       const WorkItem item = params.dq.dense_order.item(params.problem, blocks, index);
       if (!ptx::any(item.has_work(false))) continue;
-      const float* sums = sums_of(params, item);
+      float* sums = sums_of(params, item);
       const DqProgress<kSpec> progress = progress_of(params, item);
       for (;; ptx::pause()) {
         if (ptx::any(should_stop())) return index;
         if (!ptx::any(!progress.is_summed())) break;
       }
       if (ptx::elect_one()) ptx::prefetch_bytes(sums, DqSums::kBlockFloats * sizeof(float));
+      const int32_t kv_head = item.head / (params.problem.group * params.gqa_splits);
+      if (kSpec.has(Feature::kMeanKey) &&
+          attention::has_mean_key(params.problem, item.batch, kv_head)) {
+        subtract_mean_key(sums, attention::mean_key_of(params.problem, item.batch, kv_head),
+                          params.problem.head_dim);
+      }
       round_block<kSquaresAtOnce>(params.problem, item, sums);
     }
     return index;
+  }
+
+  // In place, for want of registers in which to do it while rounding. A lane has a consumer's
+  // values.
+  OF_DEVICE static void subtract_mean_key(float* sums, const uint16_t* mean, int32_t columns) {
+    const int lane = ptx::fresh_lane();
+    ptx::prefetch_to_l1(ptx::shared_address(ptx::shared_memory<Shared>().discarded),
+                        sums + DqSums::kDsSumsAt + 4 * lane);
+    OF_NO_UNROLL
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const float* ds_sums = sums + DqSums::kDsSumsAt + 16 * warp % kSpec.columns + lane / 4;
+      const float factors[2] = {-ds_sums[0], -ds_sums[8]};
+      int column = 16 * warp / kSpec.columns * 64 + lane % 4 * 2;
+      OF_NO_UNROLL
+      for (int n = 0; n < 8 && column < columns; ++n, column += 8) {
+        const uint32_t pair = *reinterpret_cast<const uint32_t*>(mean + column);
+        const float means[2] = {tile::unpack_pair<kSpec.dtype>(pair, 0),
+                                tile::unpack_pair<kSpec.dtype>(pair, 1)};
+        ptx::add_four_to_global(sums + DqSums::place(32 * warp + lane, n), factors[0] * means[0],
+                                factors[0] * means[1], factors[1] * means[0],
+                                factors[1] * means[1]);
+      }
+    }
+    ptx::sync_warp();
   }
 
   // Takes each consumer warp's 16 rows by 64 columns in turn, as four squares. A lane reads what

@@ -33,6 +33,12 @@ OF_DEVICE float unpack_pair(uint32_t pair, int half) {
   return ptx::float_of(half == 0 ? pair << 16 : pair & 0xFFFF0000U);
 }
 
+template <DType kType>
+OF_DEVICE uint32_t add_pairs(uint32_t left, uint32_t right) {
+  static_assert(kType == DType::kF16 || kType == DType::kBF16);
+  return kType == DType::kF16 ? ptx::add_f16(left, right) : ptx::add_bf16(left, right);
+}
+
 // An e4m3 value is a float16 with one exponent bit fewer, and a bias lower by 8.
 OF_DEVICE float unpack_e4m3(uint32_t bits) {
   if ((bits & 0x7F) == 0x7F) return kNaN;

@@ -18,6 +18,9 @@ OF_PORTABLE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 // The other way: which value is a half's number `n`.
 OF_PORTABLE constexpr int index_of(int half, int n) { return n / 2 * 4 + 2 * half + n % 2; }
 
+// The column of a half's value number `n`.
+OF_DEVICE int column_in_row(int n) { return lane_column() + n / 2 * 8 + n % 2; }
+
 OF_DEVICE float quad_max(float value) {
   value = ptx::max(value, ptx::shuffle_xor(value, 1));
   return ptx::max(value, ptx::shuffle_xor(value, 2));

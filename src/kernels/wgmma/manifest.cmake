@@ -29,7 +29,7 @@ _oneflash_wgmma_kernels(wgmma_wide_forward WideForward wide_forward wgmma::WideL
   "${d512} columns=64"
   "${d576} columns=64")
 _oneflash_wgmma_kernels(wgmma_wide_backward WideBackward wide_backward wgmma::WideLayout
-                        HOT FEATURES chunk deterministic SPECS
+                        HOT FEATURES chunk deterministic mean_key SPECS
   "${d512} columns=32 dq=1"
   "${d576} columns=32 dq=1")
 _oneflash_wgmma_kernels(wgmma_wide_backward WideBackward wide_backward wgmma::WideLayout

@@ -31,6 +31,10 @@ struct WideBackward {
     blockwise::Progress<kSpec> progress(problem, task);
     float sums[kHalfColumns / 2] = {};
     float tail_sums[kHasTail ? kTailColumns / 2 : 1] = {};
+    float ds_sums[2] = {};
+    const bool has_mean_key =
+        kSpec.has(Feature::kMeanKey) &&
+        attention::has_mean_key(problem, task.item.batch, task.item.head / problem.group);
     for (bool more = progress.advance(problem, task); more; ++consumer.cursor.step) {
       const Block block = progress.current();
       Scores both[2];
@@ -56,6 +60,7 @@ struct WideBackward {
       if constexpr (kHasTail) consumer.add_sum(tail_sums, weights, shared.tails[slot.index / 2]);
       ptx::wgmma_commit();
       more = progress.advance(problem, task);  // while the product runs
+      if (has_mean_key) attention::add_to_row_sums(ds_sums, both[1]);
       const auto finish_sums = [&] {
         tile::await_gemms<0>(sums, tail_sums, weights);
         consumer.release(slot);
@@ -67,8 +72,13 @@ struct WideBackward {
       }
     }
     consumer.release_rows();
-    store(problem, task, sums, kHalf * kHalfColumns);
-    if constexpr (kHasTail) store(problem, task, tail_sums, kMainColumns);
+    const auto finish = [&](auto& part, int column) {
+      if (has_mean_key)
+        blockwise::subtract_mean_key<Products<kSpec.dtype>>(problem, task, part, ds_sums, column);
+      store(problem, task, part, column);
+    };
+    finish(sums, kHalf * kHalfColumns);
+    if constexpr (kHasTail) finish(tail_sums, kMainColumns);
   }
 
  private:

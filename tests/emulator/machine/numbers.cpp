@@ -90,6 +90,22 @@ using emulator::flush;
 float exp2(float x) { return flush(std::exp2(x)); }
 float log2(float x) { return std::log2(flush(x)); }
 float reciprocal(float x) { return flush(1.0F / flush(x)); }
+float tanh(float x) { return std::tanh(x); }
+
+uint32_t add_f16(uint32_t left, uint32_t right) {
+  const auto half = [&](int shift) {
+    return emulator::kF16.decode(left >> shift & 0xFFFF) +
+           emulator::kF16.decode(right >> shift & 0xFFFF);
+  };
+  return pack_f16(half(0), half(16));
+}
+
+uint32_t add_bf16(uint32_t left, uint32_t right) {
+  const auto half = [&](int shift) {
+    return float_of(left >> shift << 16) + float_of(right >> shift << 16);
+  };
+  return pack_bf16(half(0), half(16));
+}
 
 uint32_t pack_f16(float first, float second) {
   return emulator::kF16.encode(first) | emulator::kF16.encode(second) << 16;

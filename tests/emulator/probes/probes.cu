@@ -85,7 +85,10 @@ struct Math : Probe<256> {
                              ptx::float_of(ptx::pack_f16(x, y)),
                              ptx::float_of(ptx::pack_bf16(x, y)),
                              ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 0)),
-                             ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 1))};
+                             ptx::float_of(ptx::spread_signs(ptx::bits_of(x), ptx::bits_of(y), 1)),
+                             ptx::tanh(x),
+                             ptx::float_of(ptx::add_f16(ptx::bits_of(x), ptx::bits_of(y))),
+                             ptx::float_of(ptx::add_bf16(ptx::bits_of(x), ptx::bits_of(y)))};
     report(params, results);
   }
 };
@@ -248,6 +251,8 @@ struct Pipeline : Probe<384> {
                          ptx::float_of(shared().words[thread]));
       ptx::add_pair_to_global(reinterpret_cast<float*>(params.out) + 2 * kRow + thread / 2 * 2,
                               1.0F, ptx::float_of(shared().words[thread]));
+      ptx::add_four_to_global(reinterpret_cast<float*>(params.out) + 3 * kRow + thread / 4 * 4,
+                              1.0F, 2.0F, 3.0F, ptx::float_of(shared().words[thread]));
     }
   }
 };

@@ -33,6 +33,15 @@ inline void add_pair_to_global(float* target, float first, float second) {
   Pair& pair = *reinterpret_cast<Pair*>(target);
   pair = {pair.first + first, pair.second + second};
 }
+// NOLINTNEXTLINE(readability-non-const-parameter): likewise
+inline void add_four_to_global(float* target, float first, float second, float third,
+                               float fourth) {
+  struct alignas(16) Four {
+    float x, y, z, w;
+  };
+  Four& four = *reinterpret_cast<Four*>(target);
+  four = {four.x + first, four.y + second, four.z + third, four.w + fourth};
+}
 
 template <int kPending>
 void copy_wait() {

@@ -7,6 +7,7 @@ namespace oneflash::ptx {
 OF_EXPORTED float exp2(float x);
 OF_EXPORTED float log2(float x);
 OF_EXPORTED float reciprocal(float x);
+OF_EXPORTED float tanh(float x);
 
 inline float max(float a, float b) { return a > b || __builtin_isnan(b) != 0 ? a : b; }
 inline float min(float a, float b) { return a < b || __builtin_isnan(b) != 0 ? a : b; }
@@ -25,6 +26,8 @@ inline uint32_t spread_signs(uint32_t first, uint32_t second, int half) {
 
 OF_EXPORTED uint32_t pack_f16(float first, float second);
 OF_EXPORTED uint32_t pack_bf16(float first, float second);
+OF_EXPORTED uint32_t add_f16(uint32_t left, uint32_t right);
+OF_EXPORTED uint32_t add_bf16(uint32_t left, uint32_t right);
 OF_EXPORTED float unpack_f16(uint16_t bits);
 OF_EXPORTED uint32_t widen_e4m3(uint16_t pair);
 OF_EXPORTED uint16_t pack_e4m3(float first, float second);
