@@ -348,7 +348,8 @@ double CostModel::hopper_backward(const Choice& choice) const {
   Tiles ending = choice.dv != nullptr ? tiles_of(last, choice.gqa_splits) : dk;
   const double middle = choice.dv != nullptr ? work(*choice.dk, dk) : 0;
   if (choice.makes_delta) {
-    return makespan(first, dq, constant(kOwnDeltaTile)) + middle + makespan(last, ending);
+    return makespan(first, dq, constant(kOwnDeltaTile) * first.spec.value_dim / 128) + middle +
+           makespan(last, ending);
   }
   return max_of(makespan(first, dq), work(first, dq) + middle + makespan(last, ending));
 }

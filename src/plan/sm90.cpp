@@ -141,6 +141,9 @@ void launch(Builder& builder, const Step& step, sm90::Params& params) {
     params.dense_order = DenseOrder::of(params.problem, params.schedule);
     params.dq.dense_order = DenseOrder::of(params.problem, params.dq.blocks);
   }
+  const Band typical = typical_sequence(params.problem);
+  params.has_short_tiles =
+      (step.schedule.rows_are_keys ? typical.queries : typical.keys) <= tuning::kLongestShortStream;
   map_tensors(step.kernel->spec, params);
   builder.launch(*step.kernel, blocks, params,
                  params.early_items != 0 ? Dependency::kEarlyItems

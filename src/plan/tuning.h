@@ -30,7 +30,7 @@ namespace oneflash::plan::tuning {
   X(kExposedMegabyte, 0.265) /* more, where no tile runs beside that */                    \
   X(kMissedMegabyte, 0.0545) /* that this kernel streams from memory, and not from L2 */   \
   X(kFusedTail, 9)           /* rounding the last of it, after the last tile */            \
-  X(kOwnDeltaTile, 0.949)    /* what computing delta adds to a tile of dq */               \
+  X(kOwnDeltaTile, 1.05)     /* what computing delta adds to a tile of dq, at d128 */      \
   X(kHopperGigaflop, 155)    /* these five stand in for a kernel without a row below */    \
   X(kBlockwiseGigaflop, 450)                                                               \
   X(kFmaGigaflop, 6000) /* from the 22 TFLOP/s of simt's forward */                        \
@@ -63,7 +63,7 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_forward_hd80_vd80_skv1_r128_c128_s3_vs2_rs2_ro1", 1.2, 1.16},
     {"sm90_forward_hd96_vd96_skv1_r128_c128_s3_vs2_rs2_ro1", 1.13, 1.95},
     {"sm90_forward_hd128_vd128_skv1_r128_c128_s3_vs2_rs2", 1.35, 1.6},
-    {"sm90_forward_hd128_vd128_skv1_r192_c80_s3_rs2", 1.18, 2.7},
+    {"sm90_forward_hd128_vd128_skv1_r192_c80_s3_rs2", 1.18, 2.1},
     {"sm90_forward_hd256_vd256_skv1_r128_c80", 1.4, 3.3},
     {"sm90_forward_hd64_vd64_skv1_r128_c128_s4_rs2_options", 0.951, 2.84},
     {"sm90_forward_hd128_vd128_skv1_r128_c128_rs2_options", 1.32, 3.28},
@@ -152,6 +152,8 @@ inline constexpr KernelTimes kKernelTimes[] = {
 inline constexpr double kCachedBytes = 24e6;
 // From this time on, the launch that clears a counter is under 1% of an evenly tiled forward.
 inline constexpr double kLeastTimeToClaim = 150;
+// A Hopper tile that streams no more rows than this is limited by memory.
+inline constexpr int kLongestShortStream = 256;
 // A preliminary kernel runs beside its reader if that takes so many times as long as it would on
 // the whole GPU at kLoneMegabyte. Otherwise the reader would catch up with it.
 inline constexpr double kLeastRatioToOverlap = 16;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/attention/gradient.cuh"
+#include "kernels/attention/mean_key.cuh"
 #include "kernels/sm90/block_options.cuh"
 
 namespace oneflash::sm90 {
@@ -171,8 +172,10 @@ struct BackwardSteps {
       consumer.template epilogue<1>(problem, sums.dv, {factor, factor});
     }
     if constexpr (kSpec.dq && kSpec.has(Feature::kMeanKey)) {
-      const uint16_t* mean = consumer.finished_tile().mean_key;
-      if (OF_RARELY(ptx::any(mean != nullptr))) {
+      if (OF_RARELY(problem.subtracts_mean_key && ptx::any(sums.ds[0] != 0 || sums.ds[1] != 0))) {
+        const WorkItem& item = consumer.finished_tile().item;
+        const uint16_t* mean =
+            attention::mean_key_of(problem, item.batch, item.head / problem.group);
         attention::subtract_mean_key(sums.dqk, sums.ds, mean, kSpec.dtype, problem.head_dim,
                                      [](int n) { return tile::column_in_row(n); });
       }

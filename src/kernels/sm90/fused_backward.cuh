@@ -92,6 +92,9 @@ struct FusedBackward {
           0);
       typename Steps::GemmOperands operands;
       Steps::softmax_step(params, consumer, rows, outlook, scores, dp, sums, operands);
+      if (kSpec.has(Feature::kMeanKey) && OF_RARELY((block.flags & Block::kMeanKey) != 0)) {
+        add_ds_sums(operands.ds, PendingDq{index}.sums(consumer.tile()));
+      }
       if (OF_RARELY(!outlook.ready && !last)) {
         consumer.qk.await();
         consumer.vdo.await();
@@ -106,9 +109,6 @@ struct FusedBackward {
       consumer.gemm_ds(sums.dqk, operands.ds, outlook.qk_stage, fresh);
       await_gemms<2>(piece);
       stage_piece(consumer, piece);
-      if (kSpec.has(Feature::kMeanKey) && OF_RARELY((block.flags & Block::kMeanKey) != 0)) {
-        add_ds_sums(operands.ds, PendingDq{index}.sums(consumer.tile()));
-      }
       await_gemms<1>(sums.dv, operands.p);
       consumer.vdo.release(outlook.vdo_stage);
       // After a tile's last block these use stale operands, as in the forward.

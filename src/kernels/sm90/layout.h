@@ -74,6 +74,7 @@ struct Params {
   bool measures_delta;        // the dq kernel sums P * dP into delta
   bool makes_delta;           // or, if it can, sums dO * O as each tile starts
   bool runs_beside;           // it needs nothing of the kernel before it, which is one of these too
+  bool has_short_tiles;       // memory is then the limit, and hints to L2 slow it
   bool dbias_is_shared;       // several scores add into each element of dbias
   DqSums dq;
 
@@ -149,8 +150,7 @@ struct alignas(16) Tile {
   float* delta;
   float* dq_sums;
   uint16_t* results[2];
-  const uint16_t* mean_key;  // null if there is none to subtract
-  float scale;               // with FP8: that of the scores, descales included
+  float scale;  // with FP8: that of the scores, descales included
   float value_descale;
   int32_t value_block;    // the sequence's first, in the transposed V
   int32_t resident_head;  // where rows are keys

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/attention/gradient.cuh"
+#include "kernels/attention/mean_key.cuh"
 #include "kernels/attention/walk.cuh"
 #include "kernels/sm90/gatherer.cuh"
 
@@ -61,10 +62,19 @@ class Loader {
       const Tile& tile = announced_tile<kSpec>(shared, count);
       if (!ptx::any(tile.exists)) return;
       if (can_make_delta(kSpec) && params.makes_delta) loader.load_out(tile.item);
-      for_each_block<kSpec, true>(params.problem, shared, tile,
-                                  [&](const Block& block, int32_t length, int32_t head) {
-                                    loader.load_block(tile, block, length, head);
-                                  });
+      // Looked up with the first block, when the planner is already at work on the next tile.
+      uint32_t mean_key_flag = kSpec.has(Feature::kMeanKey) ? ~0U : 0;
+      for_each_block<kSpec, true>(
+          params.problem, shared, tile, [&](Block block, int32_t length, int32_t head) {
+            if (mean_key_flag == ~0U) {
+              const int32_t kv_head = kByKeys ? tile.resident_head : head;
+              mean_key_flag = attention::has_mean_key(params.problem, tile.item.batch, kv_head)
+                                  ? Block::kMeanKey
+                                  : 0;
+            }
+            block.flags |= mean_key_flag;
+            loader.load_block(tile, block, length, head);
+          });
     }
   }
 
@@ -216,8 +226,6 @@ class Loader {
     if (kSpec.has(Feature::kDropout) && problem.dropout.active()) {
       block.dropout = DropoutStream::of(problem.dropout, tile.item.batch, block.head);
     }
-
-    if (kSpec.has(Feature::kMeanKey) && tile.mean_key != nullptr) block.flags |= Block::kMeanKey;
 
     // Read before the wait, which then hides the latency.
     float lse[kStatsPerLane];

@@ -147,14 +147,15 @@ class Mover {
                                        typename L::Resident& target, uint64_t& full) {
     const uint32_t address = ptx::shared_address(&target);
     const int rows = kSpec.split_kv ? params.schedule.packing.rows_in_use() : kWarpgroupRows;
+    const auto eviction = params.has_short_tiles ? ptx::Eviction::kNormal : ptx::Eviction::kFirst;
     ptx::barrier_arrive_expecting(full, L::kResidentBytes / kWarpgroupRows * rows);
     load_panels<typename L::ResidentQk, L::kElementBytes>(
         address, params.maps[kResidentMap], resident_origin(params, kQk, tile, warpgroup), full,
-        ptx::Eviction::kFirst);
+        eviction);
     if constexpr (L::kResidents == 2) {
       load_panels<typename L::ResidentVdo, L::kElementBytes>(
           address + L::ResidentQk::kBytes, params.maps[kResidentMap + kVdo],
-          resident_origin(params, kVdo, tile, warpgroup), full, ptx::Eviction::kFirst);
+          resident_origin(params, kVdo, tile, warpgroup), full, eviction);
     }
   }
 };

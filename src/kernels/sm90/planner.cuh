@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/visibility.h"
-#include "kernels/attention/mean_key.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/attention/walk.cuh"
 #include "kernels/sm90/mover.cuh"
@@ -42,7 +41,8 @@ class Planner {
         tile.exists = exists;
         ptx::barrier_arrive(shared.tile_announced[count % L::kTiles]);
         // Their buffer may be free only at the last moment.
-        if (exists && count >= kSpec.resident_stages) Mover<kSpec>::prefetch(params, tile);
+        if (exists && count >= kSpec.resident_stages && !params.has_short_tiles)
+          Mover<kSpec>::prefetch(params, tile);
       }
       ptx::sync_warp();
       if (!exists) return;
@@ -60,23 +60,12 @@ class Planner {
     return ptx::grid_size() + ptx::shuffle(index, 0);
   }
 
-  // Reading it also brings it into L1, for the epilogue.
-  OF_DEVICE static void describe_mean_key(const Params& params, const WorkItem& item, Tile& tile) {
-    const Problem& problem = params.problem;
-    const int32_t kv_head = kByKeys ? (item.head >> params.log2_query_splits) / params.gqa_splits
-                                    : item.head / problem.group;
-    const bool exists = attention::has_mean_key(problem, item.batch, kv_head);
-    if (ptx::elect_one())
-      tile.mean_key = exists ? attention::mean_key_of(problem, item.batch, kv_head) : nullptr;
-  }
-
   // Returns false if the item has no rows.
   OF_DEVICE static bool describe(const Params& params, uint32_t index, Tile& tile) {
     KeySplit split;
     WorkItem item = params.dense_order.item(params.problem, params.schedule, index,
                                             kSpec.split_kv ? &split : nullptr);
     if (!ptx::any(item.has_work(kByKeys))) return false;
-    if constexpr (kSpec.has(Feature::kMeanKey)) describe_mean_key(params, item, tile);
     if (!ptx::elect_one()) return true;
     const Problem& problem = params.problem;
     const SequenceSpan& span = item.rows(kByKeys);

@@ -5,6 +5,7 @@
 // nothing assumes that the whole grid is on the GPU at once.
 #pragma once
 
+#include "kernels/attention/mean_key.cuh"
 #include "kernels/sm90/planner.cuh"
 
 namespace oneflash::sm90 {
