@@ -62,19 +62,21 @@ class Loader {
       const Tile& tile = announced_tile<kSpec>(shared, count);
       if (!ptx::any(tile.exists)) return;
       if (can_make_delta(kSpec) && params.makes_delta) loader.load_out(tile.item);
-      // Looked up with the first block, when the planner is already at work on the next tile.
-      uint32_t mean_key_flag = kSpec.has(Feature::kMeanKey) ? ~0U : 0;
-      for_each_block<kSpec, true>(
-          params.problem, shared, tile, [&](Block block, int32_t length, int32_t head) {
-            if (mean_key_flag == ~0U) {
-              const int32_t kv_head = kByKeys ? tile.resident_head : head;
-              mean_key_flag = attention::has_mean_key(params.problem, tile.item.batch, kv_head)
-                                  ? Block::kMeanKey
-                                  : 0;
-            }
-            block.flags |= mean_key_flag;
-            loader.load_block(tile, block, length, head);
-          });
+      // Tiles of queries may be short, so theirs is looked up once the next tile has been asked
+      // for.
+      const auto look_up = [&](int32_t kv_head) {
+        return kSpec.has(Feature::kMeanKey) &&
+               attention::has_mean_key(params.problem, tile.item.batch, kv_head);
+      };
+      bool is_known = kByKeys;
+      bool has_mean_key = kByKeys && look_up(tile.resident_head);
+      for_each_block<kSpec, true>(params.problem, shared, tile,
+                                  [&](Block block, int32_t length, int32_t head) {
+                                    if (!is_known) has_mean_key = look_up(head);
+                                    is_known = true;
+                                    if (has_mean_key) block.flags |= Block::kMeanKey;
+                                    loader.load_block(tile, block, length, head);
+                                  });
     }
   }
 
