@@ -253,8 +253,9 @@ class BackwardWorker {
     has_mean_key_ = offset_matters(std::inner_product(mean.begin(), mean.end(), mean.begin(), 0.0F),
                                    std::accumulate(squares, squares + mean.size(), 0.0F));
     // With a bfloat16's bits, so that a key less it mostly fits one too.
-    for (float& each : mean)
+    for (float& each : mean) {
       each = std::bit_cast<float>((std::bit_cast<uint32_t>(each) + 0x8000U) & 0xFFFF0000U);
+    }
   }
 
   Matrix less_mean_key(const Matrix& keys) const {

@@ -162,6 +162,21 @@ int32_t CostModel::slots_of(const Kernel& kernel) const {
   return chip_.multiprocessors() * min_of(chip_.resident_blocks(kernel), blocks);
 }
 
+// From the tiles of a sequence of the mean length, which fills `filled` of them.
+Tiles CostModel::of_uneven_lengths(Tiles tiles, const KernelSpec& spec, double filled) const {
+  // A sequence ends in the middle of a tile on average, and most tokens are in the long ones.
+  // Over a cache, most are decodes, which leave nearly a whole tile idle.
+  const bool paged = problem_.cache.paged();
+  tiles.count = max_of(1.0, filled + (paged ? 1 - 1.0 / problem_.batch : 0.5));
+  if (!paged && problem_.window.left >= sequence_.keys) {
+    tiles.mean_steps *= min_of(1.8, 0.8 + 0.35 * problem_.batch);
+    tiles.most_steps *= min_of(4.5, 0.5 + 0.5 * problem_.batch);
+  }
+  // The device splits the tallest tiles more often, and their partial results are the largest.
+  if (paged && spec.rows > 128 && spec.value_dim >= 128) tiles.mean_steps *= 1.2;
+  return tiles;
+}
+
 Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
   const KernelSpec& spec = kernel.spec;
   const bool by_keys = spec.rows_are_keys();
@@ -191,28 +206,21 @@ Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
                               spec.columns;
     most = max_of<double>(mean, max_of(steps(0), steps(tiles - 1)));
   }
-  double count = tiles;
   const bool packed = problem_.queries.packed() && problem_.batch > 1;
+  Tiles own{1.0 * tiles, mean, most};
   if (packed && (by_keys || length > 1)) {
-    // A sequence ends in the middle of a tile on average, and most tokens are in the long ones.
-    // Over a cache, most are decodes, which leave nearly a whole tile idle.
-    const double idle = problem_.cache.paged() ? 1 - 1.0 / problem_.batch : 0.5;
-    count = max_of(1.0, (length - 1.0) / shape.tokens + idle);
-    const bool self_attention = !problem_.cache.paged() && problem_.window.left >= sequence_.keys;
-    if (self_attention) {
-      mean *= min_of(1.8, 0.8 + 0.35 * problem_.batch);
-      most *= min_of(4.5, 0.5 + 0.5 * problem_.batch);
-    }
-    // The device splits the tallest tiles more often, and their partial results are the largest.
-    if (problem_.cache.paged() && spec.rows > 128 && spec.value_dim >= 128) mean *= 1.2;
+    own = of_uneven_lengths(own, spec, (length - 1.0) / shape.tokens);
   }
   const double passes = by_keys ? 1.0 * problem_.group / heads : 1;
   const double streams = 1.0 * problem_.batch * problem_.kv_heads * (by_keys ? heads : 1);
-  count *= by_keys ? streams : streams * problem_.group / heads;
-  if (problem_.mask.present() && problem_.mask.row_stride != 0) mean *= 0.6;  // likely causal
+  const double count = own.count * (by_keys ? streams : streams * problem_.group / heads);
+  if (problem_.mask.present() && problem_.mask.row_stride != 0) {
+    own.mean_steps *= 0.6;  // likely causal
+  }
   const int32_t fitting =
       rows_that_fit_l2(chip_, problem_) / (by_keys ? sequence_.queries : sequence_.keys);
-  return {count, mean * passes, most * passes, !packed && most <= 1.25 * mean,
+  return {count, own.mean_steps * passes, own.most_steps * passes,
+          !packed && own.most_steps <= 1.25 * own.mean_steps,
           packed ? 1 : min_of(1.0, max_of(fitting, 1) / streams)};
 }
 

@@ -61,6 +61,7 @@ class CostModel {
   double constant(int index) const;
   double step_time(const Kernel& kernel) const;
   double tile_time(const Kernel& kernel) const;
+  Tiles of_uneven_lengths(Tiles tiles, const KernelSpec& spec, double filled) const;
   double work(const Kernel& kernel, const Tiles& tiles) const;
   double makespan(const Kernel& kernel, const Tiles& tiles, double extra_per_tile = 0) const;
   double memory_time(double bytes, int rate) const;

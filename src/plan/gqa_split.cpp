@@ -17,8 +17,10 @@ void offer_gqa_splits(const CostModel& model, Contest& contest, Choice choice) {
     contest.offer(choice);
     if (are_plenty()) return;
   }
-  if (!choice.kernel->spec.adds_dq || has_index_arrays(problem) || problem.group > multiprocessors)
+  if (!choice.kernel->spec.adds_dq || has_index_arrays(problem) ||
+      problem.group > multiprocessors) {
     return;
+  }
   constexpr int32_t kLeastSteps = 2;
   choice.gqa_splits = problem.group;
   for (double steps = model.tiles_of(*choice.kernel, problem.group).mean_steps / 2;

@@ -27,7 +27,7 @@ class ScatteredSums {
 };
 
 // Runs the kernel that adds to dk and dv, and then fills their rows of invalid sequences.
-void scatter_key_gradients(Builder& builder, const Kernel& kernel, const Problem& problem);
+void scatter_key_gradients(Builder& builder, const Kernel& kernel, const Problem& given);
 
 // The whole backward with indices, by a kernel for dq and one for dk and dv. Returns delta.
 Tensor backward_with_indices(Builder& builder, Problem problem, const Choice& choice);

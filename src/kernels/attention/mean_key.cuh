@@ -16,8 +16,9 @@ OF_DEVICE bool has_mean_key(const Problem& problem, int32_t batch, int32_t kv_he
   const auto* fours = reinterpret_cast<const uint64_t*>(mean_key_of(problem, batch, kv_head));
   bool found = false;
   OF_NO_UNROLL
-  for (int32_t four = tile::lane(); 4 * four < problem.head_dim; four += 32)
+  for (int32_t four = tile::lane(); 4 * four < problem.head_dim; four += 32) {
     found |= fours[four] != 0;
+  }
   return ptx::any(found);
 }
 
@@ -30,8 +31,9 @@ OF_DEVICE void add_along_rows(float (&sums)[2], const uint32_t (&ds)[kSteps][4])
   for (int half = 0; half < 2; ++half) {
     uint32_t pairs[kSteps];
     OF_UNROLL
-    for (int step = 0; step < kSteps; ++step)
+    for (int step = 0; step < kSteps; ++step) {
       pairs[step] = tile::add_pairs<kType>(ds[step][half], ds[step][half + 2]);
+    }
     OF_UNROLL
     for (int step = 0; step < kSteps; step += 2) {
       const uint32_t pair = tile::add_pairs<kType>(pairs[step], pairs[step + 1]);

@@ -100,8 +100,9 @@ template <KernelSpec kSpec, typename Products, int kSize>
 OF_DEVICE void scatter_rows(const common::Scatter& scatter, int32_t columns, const Task& task,
                             int32_t row, const float (&sums)[kSize], float factor) {
   if constexpr (ptx::kArchitecture == 90 && kSpec.slice == 0) {
-    if (!scatter.largest.present())
+    if (!scatter.largest.present()) {
       return scatter_fours(scatter.sums, columns, task, row, sums, factor);
+    }
   }
   const SequenceSpan& span = task.item.sequence.keys;
   const int odd = row % 2;

@@ -84,8 +84,9 @@ struct ShiftedReader {
   OF_DEVICE void read(uint32_t (&registers)[4], int step, int part) const {
     source.read(registers, step, part);
     OF_UNROLL
-    for (int i = 0; i < 4; ++i)
+    for (int i = 0; i < 4; ++i) {
       registers[i] = tile::add_pairs<kType>(registers[i], shifts[part][i / 2]);
+    }
   }
 };
 

@@ -145,8 +145,9 @@ struct BackwardSteps {
       use_ds(params, dp, work.place, sums);
     }
     if constexpr (kSpec.dq && kSpec.has(Feature::kMeanKey)) {
-      if (OF_RARELY((block.flags & Block::kMeanKey) != 0))
+      if (OF_RARELY((block.flags & Block::kMeanKey) != 0)) {
         attention::add_along_rows<kSpec.dtype>(sums.ds, operands.ds);
+      }
     }
     if (kSpec.dv && kSpec.has(Feature::kDropout) && problem.dropout.active()) {
       attention::drop_probs(operands.p, outlook.kept);

@@ -41,8 +41,9 @@ class Planner {
         tile.exists = exists;
         ptx::barrier_arrive(shared.tile_announced[count % L::kTiles]);
         // Their buffer may be free only at the last moment.
-        if (exists && count >= kSpec.resident_stages && !params.has_short_tiles)
+        if (exists && count >= kSpec.resident_stages && !params.has_short_tiles) {
           Mover<kSpec>::prefetch(params, tile);
+        }
       }
       ptx::sync_warp();
       if (!exists) return;

@@ -73,8 +73,9 @@ struct WideBackward {
     }
     consumer.release_rows();
     const auto finish = [&](auto& part, int column) {
-      if (has_mean_key)
+      if (has_mean_key) {
         blockwise::subtract_mean_key<Products<kSpec.dtype>>(problem, task, part, ds_sums, column);
+      }
       store(problem, task, part, column);
     };
     finish(sums, kHalf * kHalfColumns);
