@@ -6,6 +6,7 @@
 #include <numeric>
 #include <span>
 #include <thread>
+#include <utility>
 
 #include "core/mean_key.h"
 #include "cpu/backend.h"
@@ -232,7 +233,11 @@ class BackwardWorker {
     }
   }
 
+  // A worker's tasks are mostly of one unit, and under a window each sees fewer keys than the
+  // sample has.
   void find_mean_key() {
+    const int64_t owner = int64_t{unit_->batch} * problem_.kv_heads + unit_->kv_head;
+    if (std::exchange(mean_key_owner_, owner) == owner) return;
     const KeySample sample(unit_->band, 1);
     const SequenceSpan& span = unit_->sequence.keys;
     const std::span mean(mean_key_.values, problem_.head_dim);
@@ -419,6 +424,7 @@ class BackwardWorker {
   std::span<Tile> active_;
   Range seen_{};
   FloatRow mean_key_{};
+  int64_t mean_key_owner_ = -1;
   bool has_mean_key_ = false;  // that is not zero
   PackedKeys packed_{};
   Matrix dropout_{};
