@@ -23,7 +23,8 @@ def runs_beside(first, reader):
 
 
 def makes_delta(plan):
-    return launches(plan, "sm90_backward") and "kOwnDeltaTile" in plan.cost_terms
+    has_own = launches(plan, "sm90_backward") and "kOwnDeltaTile" in plan.cost_terms
+    return has_own and launches(plan, "delta") == ("mean_key" in plan.features)  # which it finds
 
 
 @ONE_AT_A_TIME
