@@ -87,7 +87,7 @@ typedef enum oneflash_flags {
    * backward may then put all of that in dk, and zeros in dv, which is faster for wide heads. */
   ONEFLASH_SUM_OF_DK_DV = 1 << 12,
   /* `out` and `lse` are of the call's own keys, and not merged with those of others, as in ring
-   * attention. The backward can then keep an offset common to the keys out of dq at little cost. */
+   * attention. The backward can then keep an offset common to the keys out of dq. */
   ONEFLASH_WHOLE_ROWS = 1 << 13
 } oneflash_flags;
 

@@ -153,7 +153,8 @@ void launch(Builder& builder, const Step& step, sm90::Params& params) {
 
 Overlap choose_overlap(const Chip& chip, const Problem& problem, const Step& reader, double bytes) {
   const Schedule& schedule = reader.schedule;
-  // Without a counter, the reader's blocks that start late would also end late.
+  // Without a counter, the reader's blocks that start late would also end late. Split queries give
+  // the schedule more heads than there are, and its early ones are then not whole heads of delta.
   if (has_index_arrays(problem) || schedule.heads > problem.heads || schedule.counter == nullptr ||
       schedule.most_items() == 0 || problem.keys.longest == 0) {
     return {};

@@ -22,7 +22,7 @@ OF_DEVICE bool has_mean_key(const Problem& problem, int32_t batch, int32_t kv_he
   return ptx::any(found);
 }
 
-// The next two add up dS as it is packed for its GEMM. They round no worse than that packing has.
+// The next two add up dS as it is packed for its GEMM. Each addition rounds as that packing did.
 
 // Where rows are queries: adds to the lane's parts of its two.
 template <DType kType, int kSteps>

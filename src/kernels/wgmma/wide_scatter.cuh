@@ -58,7 +58,7 @@ class WideScatter {
             : -1;
     OF_UNROLL
     for (int n = 0; n < kKeysOfLane; ++n) {
-      rows[n] = ptx::shuffle(own, tile::lane_column() + n / 2 * 8 + n % 2);
+      rows[n] = ptx::shuffle(own, tile::column_in_row(n));
     }
   }
 
