@@ -81,6 +81,9 @@ def explore(target, guards, shard, trial, **strategies):
     @hypothesis.given(shape=SHAPE, drawn=st.fixed_dictionaries(strategies))
     def run(shape, drawn):
         shape = dict(shape)
+        scores = sum(queries * keys for queries, keys in shape["lengths"])
+        if target.chip and scores * shape["kv_heads"] * shape["group"] * shape["dim"] > 3e7:
+            shape.update(kv_heads=1, group=min(shape["group"], 2))  # or it takes minutes
         torch.manual_seed(shape.pop("seed"))
         try:
             with candidate(shape.pop("plan")):

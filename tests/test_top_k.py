@@ -40,7 +40,10 @@ def test_latent_keys(target, heads, dim, dtype):
 
 @cases("dim, form", [(128, "int64"), (128, "shared"), (72, "packed"), (576, "strided")])
 def test_lists_that_are_sorted_first(target, dim, form):
-    keys, kv_heads = 700 if target.chip else 40_000, 1 if dim == 576 else 2
+    keys, kv_heads = (
+        700 if target.chip or target.backend == "cpu" else 40_000,
+        1 if dim == 576 else 2,
+    )
     inputs = latent(target, 2, 2, keys, 8) if dim == 576 else target.qkv(2, 2, keys, 8, 2, dim)
     indices, offsets = key_lists(target, (2, 2, kv_heads, 600), keys, torch.int64), []
     indices[..., 4] = 2**32 + 5

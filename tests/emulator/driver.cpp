@@ -397,13 +397,24 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
     require_context();
     require(function->context == current, kInvalidHandle, "the kernel is of another context");
     require(function->entry != nullptr, kInvalidHandle, "the kernel's context was reset");
+    bool starts_early = false;
+    uint32_t cluster_blocks = 1;
     for (const LaunchAttribute& attribute :
          std::span(config->attributes, config->attribute_count)) {
+      if (attribute.id == kLaunchCluster) {
+        cluster_blocks = attribute.value[0];
+        require(current->architecture >= 90 && grid_x % cluster_blocks == 0, kInvalidValue,
+                "a grid of ", grid_x, " blocks in clusters of ", cluster_blocks);
+        require(cluster_blocks <= kMaxClusterBlocks && cluster_blocks * block_x <= kMaxThreads,
+                kNotSupported, "so large a cluster is not emulated");
+        continue;
+      }
       require(attribute.id == kLaunchPdl, kNotSupported, "attribute ", attribute.id);
       if (attribute.value[0] == 0) continue;
       // A real driver would let it race.
       require(function->ptx_architecture >= 90, kLaunchFailed, function->name,
               " starts early, but its code cannot wait");
+      starts_early = true;
       ++pdl_launches;
     }
     const auto replaced = replacements.find(function->name);
@@ -423,10 +434,11 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Function function, void** pa
     const uint64_t seed = setting("ONEFLASH_EMULATOR_SEED", ++launch_count);
     ++launches[function->name];
     last_launch_context = current;
-    const plan::Dependency dependency = next_dependency(config->attribute_count != 0);
+    const plan::Dependency dependency = next_dependency(starts_early);
     const Launch launch{&entry,
                         params,
                         grid_x,
+                        cluster_blocks,
                         static_cast<int>(block_x),
                         shared_bytes,
                         current->architecture,

@@ -7,6 +7,7 @@ from ctypes import byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 import torch
 
 MAP_BYTES = 128
+CLUSTER = 4  # the launch attribute
 SHARED_BYTES = 4 * 8192 + 16
 
 
@@ -65,7 +66,9 @@ class Driver:
         )
         return ctypes.string_at(address, MAP_BYTES)
 
-    def run(self, name, threads, data, *, blocks=1, settings=(), tensor_map=b"", shared=None):
+    def run(
+        self, name, threads, data, *, blocks=1, cluster=1, settings=(), tensor_map=b"", shared=None
+    ):
         """Runs a probe on a tensor's bytes, and returns the output's, which start as zeros."""
         data = data.contiguous().view(torch.uint8).flatten()
         self.memory.zero_()
@@ -75,7 +78,9 @@ class Driver:
             self.library.oneflash_emulator_declare(c_void_p(base), c_size_t(len(self.memory)))
         words = [value % 2**32 for value in (*settings, *[0] * (8 - len(settings)))]
         params = struct.pack("128sQQ8I80x", tensor_map, base, base + self.HALF, *words)
-        config = struct.pack("7I4x24x", blocks, 1, 1, threads, 1, 1, shared or SHARED_BYTES)
+        attribute = ctypes.create_string_buffer(struct.pack("i4x3I52x", CLUSTER, cluster, 1, 1))
+        sizes = (blocks, 1, 1, threads, 1, 1, shared or SHARED_BYTES)
+        config = struct.pack("7I4x8xQI4x", *sizes, ctypes.addressof(attribute), cluster > 1)
         self.call("cuLaunchKernelEx", config, self.function(name), (c_char_p * 1)(params), None)
         self.call("cuStreamSynchronize", None)
         return self.memory[self.HALF :].cpu().clone()

@@ -214,6 +214,22 @@ def test_barriers_registers_and_bulk_add(driver):
     same(got, torch.stack([rows.sum(0), rows[-1], pairs.flatten(), fours.flatten()]))
 
 
+def test_blocks_of_a_cluster_write_to_each_other(driver):
+    need(driver, 90)
+    values = torch.randint(2**20, (2, 2, 32), dtype=torch.int32)
+    got = table(driver.run("exchange", 32, values, blocks=4, cluster=2), torch.int32, 2, 2, 32, 5)
+    rank, others = torch.arange(2)[:, None].expand(2, 2, 32), values.flip(1)
+    same(got, torch.stack([rank, rank * 0, rank * 0 + 2**24, others, others + 1], -1))
+
+
+def test_a_multicast_box_reaches_both_blocks(driver):
+    need(driver, 90)
+    source = torch.randint(1, 2**15, (16, 64), dtype=torch.int16)
+    tensor_map = driver.tensor_map((64, 16, 1, 1, 1), (128, 16, 16, 16), (64, 8, 1, 1, 1), 0)
+    output = driver.run("multicast", 32, source, blocks=2, cluster=2, tensor_map=tensor_map)
+    same(table(output, torch.int16, 2, 16, 64), source.expand(2, 16, 64))
+
+
 def test_reductions(driver):
     values = torch.randint(2**32, (32,))
     got = driver.run("reductions", 32, values.int())

@@ -1,17 +1,22 @@
-// The block's barrier, the named barriers and the pool of registers.
+// The barriers of the block and the cluster, the named barriers, and the pool of registers.
 #include <algorithm>
 
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/cluster.cuh"
 #include "machine/block.h"
 
 namespace oneflash::emulator {
 namespace {
 
+constexpr int kClusterId = -1;
+
 class NamedBarrier final : public Waitable {
  public:
   std::string describe(int id) const override {
-    return concat(id == 0 ? "the block's barrier" : concat("named barrier ", id), ", which has ",
-                  arrived_, " of ", expected_, " threads");
+    return concat(id == kClusterId ? "the cluster's barrier"
+                  : id == 0        ? "the block's barrier"
+                                   : concat("named barrier ", id),
+                  ", which has ", arrived_, " of ", expected_, " threads");
   }
 
   // Returns whether that completed it.
@@ -42,18 +47,20 @@ class NamedBarrier final : public Waitable {
 };
 
 struct Barriers final : Unit {
-  std::array<NamedBarrier, 16> all;
-  int live_threads = 0;
+  std::array<std::array<NamedBarrier, 16>, kMaxClusterBlocks> of_blocks;
+  NamedBarrier of_cluster;
+
+  NamedBarrier& own(int id) { return of_blocks[here.rank()][id]; }
 
   void start_block() override {
-    all.fill({});
-    live_threads = here.launch->threads;
+    of_blocks = {};
+    of_cluster = {};
   }
 
-  // The block's barrier does not wait for threads that have returned.
+  // These two do not wait for threads that have returned.
   void finish_thread() override {
-    --live_threads;
-    all[0].expect_one_fewer();
+    own(0).expect_one_fewer();
+    of_cluster.expect_one_fewer();
   }
 
   bool arrive_named(int id, int threads) {
@@ -61,7 +68,7 @@ struct Barriers final : Unit {
     if (threads <= 0 || threads % kLanes != 0 || threads > here.launch->threads) {
       fault("named barrier ", id, " counts ", threads, " threads, which are not whole warps");
     }
-    return all[id].arrive(id, threads);
+    return own(id).arrive(id, threads);
   }
 } barriers;
 
@@ -71,11 +78,11 @@ class RegisterPool final : Unit, Waitable {
   void start_block() override {
     const Entry& entry = *here.launch->entry;
     held_.fill(std::min(65536 / (entry.threads * entry.blocks_per_multiprocessor), 255) / 8 * 8);
-    free_ = 0;
+    free_ = {};
   }
 
   std::string describe(int count) const override {
-    return concat(count, " registers a thread, with ", free_, " free in the block");
+    return concat(count, " registers a thread, with too few free in the block");
   }
 
   void set(int count, bool grow) {
@@ -83,15 +90,15 @@ class RegisterPool final : Unit, Waitable {
     if (count % 8 != 0 || count < 24 || count > 256 || (grow ? count < held : count > held)) {
       fault("setmaxnreg cannot ", grow ? "grow" : "shrink", " from ", held, " to ", count);
     }
-    while (count - held > free_) sleep(count);
-    free_ -= count - held;
+    while (count - held > free_[here.rank()]) sleep(count);
+    free_[here.rank()] -= count - held;
     held = count;
     if (!grow && here.lane() % (kLanes - 1) == 0) wake_all();  // one of these two lanes is last
   }
 
  private:
   std::array<int, kMaxThreads> held_{};
-  int free_ = 0;
+  std::array<int, kMaxClusterBlocks> free_{};
 } register_pool;
 
 }  // namespace
@@ -109,11 +116,19 @@ namespace oneflash::ptx {
 using emulator::barriers;
 
 void sync_block() {
-  if (!barriers.all[0].arrive(0, barriers.live_threads)) barriers.all[0].sleep(0);
+  const int threads = emulator::live_threads(emulator::here.rank());
+  if (!barriers.own(0).arrive(0, threads)) barriers.own(0).sleep(0);
+}
+
+void sync_cluster() {
+  using emulator::kClusterId;
+  emulator::require_hopper("clusters");
+  const int threads = emulator::live_threads(0) + emulator::live_threads(1);
+  if (!barriers.of_cluster.arrive(kClusterId, threads)) barriers.of_cluster.sleep(kClusterId);
 }
 
 void named_sync(int id, int threads) {
-  if (!barriers.arrive_named(id, threads)) barriers.all[id].sleep(id);
+  if (!barriers.arrive_named(id, threads)) barriers.own(id).sleep(id);
 }
 
 // The hardware counts whole warps, so no lane may run ahead and arrive twice.

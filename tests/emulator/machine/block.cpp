@@ -32,7 +32,7 @@ struct Warp {
 
 std::array<Thread, kMaxThreads> threads;
 std::vector<Warp> warps;
-int running_threads = 0;
+std::array<int, kMaxClusterBlocks> running_threads;
 Fiber host;
 std::string failure;
 std::minstd_rand chance;
@@ -95,8 +95,9 @@ void suspend() {
 
 void thread_body() {
   here.launch->entry->run(here.launch->params);
+  --running_threads[here.rank()];
   for (Unit* unit : units()) unit->finish_thread();
-  if (--running_threads != 0) suspend();
+  if (std::ranges::max(running_threads) != 0) suspend();
   for (Unit* unit : units()) unit->finish_block();
   return_to_host();
 }
@@ -104,10 +105,11 @@ void thread_body() {
 void run_block() {
   constexpr uint32_t kOdds[] = {4, 64, UINT32_MAX, UINT32_MAX};
   preemption_odds = kOdds[chance() % std::size(kOdds)];
-  running_threads = here.launch->threads;
-  warps.assign(running_threads / kLanes, Warp{});
+  running_threads = {};
+  std::fill_n(running_threads.begin(), here.launch->cluster_blocks, here.launch->threads);
+  warps.assign(here.launch->cluster_threads() / kLanes, Warp{});
   for (Warp& warp : warps) warp.descending = chance() % 2 == 0;
-  for (int index = 0; index < running_threads; ++index) {
+  for (int index = 0; index < here.launch->cluster_threads(); ++index) {
     threads[index].fiber.restart(index, thread_body);
   }
   for (Unit* unit : units()) unit->start_block();
@@ -117,18 +119,20 @@ void run_block() {
 
 }  // namespace
 
+int live_threads(uint32_t rank) { return running_threads[rank]; }
+
 Unit::Unit() { units().push_back(this); }
 
 std::string run_launch(const Launch& launch) {
   chance.seed(std::mt19937_64(launch.seed)());
-  std::vector<uint32_t> order(launch.blocks);
+  std::vector<uint32_t> order(launch.blocks / launch.cluster_blocks);
   std::iota(order.begin(), order.end(), 0U);
   std::shuffle(order.begin(), order.end(), chance);
   failure.clear();
-  for (const uint32_t block : order) {
-    here = {&launch, block, 0};
+  for (const uint32_t cluster : order) {
+    here = {&launch, cluster * launch.cluster_blocks, 0};
     run_block();
-    if (!failure.empty()) return concat("block ", block, ", ", failure);
+    if (!failure.empty()) return concat("block ", here.first_block, ", ", failure);
   }
   return {};
 }
@@ -176,8 +180,8 @@ void converge(const char* instruction, void* operands, void (*execute)(const Lan
 
 namespace oneflash::ptx {
 
-int thread_index() { return emulator::here.thread; }
-uint32_t block_index() { return emulator::here.block; }
+int thread_index() { return emulator::here.thread % emulator::here.launch->threads; }
+uint32_t block_index() { return emulator::here.first_block + emulator::here.rank(); }
 uint32_t grid_size() { return emulator::here.launch->blocks; }
 
 }  // namespace oneflash::ptx

@@ -1,5 +1,5 @@
-// Runs a launch: its blocks one at a time, and a block's threads as fibers. A thread runs until it
-// has to wait. The other lanes of its warp go next, and then a warp drawn at random.
+// Runs a launch: its blocks, or clusters of them, one at a time, and their threads as fibers. A
+// thread runs until it has to wait. The other lanes of its warp go next, and then a random warp.
 #pragma once
 
 #include <array>
@@ -14,17 +14,21 @@
 namespace oneflash::emulator {
 
 inline constexpr int kLanes = 32;
+inline constexpr int kMaxClusterBlocks = 2;
 
 struct Launch {
   const Entry* entry;
   const void* params;
   uint32_t blocks;
+  uint32_t cluster_blocks;
   int threads;
   uint32_t shared_bytes;
   int architecture;
   uint64_t seed;
   plan::Dependency dependency;
   bool runs_beside_next;  // the next launch starts on its work without waiting for this one
+
+  int cluster_threads() const { return threads * static_cast<int>(cluster_blocks); }
 };
 
 // Returns what went wrong, or nothing. One launch at a time.
@@ -34,13 +38,17 @@ std::string run_launch(const Launch& launch);
 
 struct Position {
   const Launch* launch;
-  uint32_t block;
-  int thread;
+  uint32_t first_block;  // of the cluster
+  int thread;            // counted through the cluster, as is the warp
 
+  uint32_t rank() const { return thread / launch->threads; }
   int lane() const { return thread % kLanes; }
   int warp() const { return thread / kLanes; }
 };
 extern Position here;
+
+// Of one block of the cluster: those that have not returned.
+int live_threads(uint32_t rank);
 
 // Ends the launch.
 [[noreturn]] void abort_launch(const std::string& message);
@@ -85,7 +93,8 @@ void converge(const char* instruction, Operands& operands) {
            [](const LaneOperands& all) { Operands::execute(Lanes<Operands>{all}); });
 }
 
-// A part of the machine with state that lasts for one block. Each has one static instance.
+// A part of the machine with state that lasts for one block or cluster. Each has one static
+// instance.
 class Unit {
  public:
   Unit();

@@ -32,7 +32,7 @@ struct InFlight final : Unit {
   std::array<Groups<BulkWrite>, kMaxThreads> writes;
 
   void start_block() override {
-    for (int thread = 0; thread < here.launch->threads; ++thread) {
+    for (int thread = 0; thread < here.launch->cluster_threads(); ++thread) {
       copies[thread].clear();
       writes[thread].clear();
     }

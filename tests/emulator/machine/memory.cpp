@@ -42,18 +42,24 @@ class SharedMemory final : Unit {
   static constexpr uint32_t kAddresses = 512 * 1024;  // far enough past the end to see overruns
 
   void start_block() override {
-    std::memset(bytes_ + kFirstAddress, kPoison, here.launch->shared_bytes);
-    std::fill_n(stores_, (kFirstAddress + here.launch->shared_bytes) / kChunk + 1, Store{});
-    std::fill_n(fences_, here.launch->threads, 1);
+    for (uint32_t rank = 0; rank < here.launch->cluster_blocks; ++rank) {
+      std::memset(bytes_[rank] + kFirstAddress, kPoison, here.launch->shared_bytes);
+      std::fill_n(stores_[rank], (kFirstAddress + here.launch->shared_bytes) / kChunk + 1, Store{});
+    }
+    std::fill_n(fences_, here.launch->cluster_threads(), 1);
   }
 
-  uintptr_t address_of(const void* pointer) const {
-    return reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(bytes_);
+  bool holds(const void* pointer) const { return distance_to(pointer) < sizeof bytes_; }
+
+  uint32_t address_of(const void* pointer) const {
+    return distance_to(pointer) / kAddresses << kRankShift | distance_to(pointer) % kAddresses;
   }
 
   std::byte* at(uint32_t address, uint32_t bytes, uint32_t alignment, Access access) {
-    const int64_t offset = int64_t{address} - kFirstAddress;
-    if (offset < 0 || offset + bytes > here.launch->shared_bytes) {
+    const uint32_t rank = address >> kRankShift;
+    const int64_t offset = int64_t{within_block(address)} - kFirstAddress;
+    if (rank >= here.launch->cluster_blocks || offset < 0 ||
+        offset + bytes > here.launch->shared_bytes) {
       fault("out-of-bounds ", name_of(access), " of ", bytes, " bytes at offset ", offset,
             " of shared memory, which has ", here.launch->shared_bytes);
     }
@@ -61,17 +67,21 @@ class SharedMemory final : Unit {
       fault("misaligned ", name_of(access), " at offset ", offset, " of shared memory: it needs ",
             alignment, " bytes");
     }
-    return bytes_ + address;
+    return bytes_[rank] + within_block(address);
   }
 
   void note_store(uint32_t address, uint32_t bytes, bool ordinary) {
     const Store store = ordinary ? Store{here.thread, fences_[here.thread]} : Store{};
-    std::fill(stores_ + address / kChunk, stores_ + (address + bytes - 1) / kChunk + 1, store);
+    Store* stores = stores_[address >> kRankShift];
+    address = within_block(address);
+    std::fill(stores + address / kChunk, stores + (address + bytes - 1) / kChunk + 1, store);
   }
 
   void check_fenced(uint32_t address, uint32_t bytes) const {
+    const Store* stores = stores_[address >> kRankShift];
+    address = within_block(address);
     for (uint32_t chunk = address / kChunk; chunk * kChunk < address + bytes; ++chunk) {
-      const Store& store = stores_[chunk];
+      const Store& store = stores[chunk];
       if (store.fences == fences_[store.thread]) {
         fault("wgmma or TMA reads offset ", chunk * kChunk - kFirstAddress,
               " of shared memory, which thread ", store.thread, " wrote without a proxy fence");
@@ -90,8 +100,14 @@ class SharedMemory final : Unit {
     int fences;
   };
 
-  alignas(1024) std::byte bytes_[kAddresses];
-  Store stores_[kAddresses / kChunk];
+  static uint32_t within_block(uint32_t address) { return address % (1U << kRankShift); }
+
+  uintptr_t distance_to(const void* pointer) const {
+    return reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(bytes_);
+  }
+
+  alignas(1024) std::byte bytes_[kMaxClusterBlocks][kAddresses];
+  Store stores_[kMaxClusterBlocks][kAddresses / kChunk];
   int fences_[kMaxThreads];
 } shared;
 
@@ -182,7 +198,8 @@ bool is_constant_of_kernel(const void* pointer) {
 
 [[gnu::noinline]] void check_beyond_stack(const void* pointer, size_t bytes, Access access,
                                           size_t alignment) {
-  if (const uintptr_t address = shared.address_of(pointer); address < SharedMemory::kAddresses) {
+  if (shared.holds(pointer)) {
+    const uint32_t address = shared.address_of(pointer);
     shared.at(address, bytes, alignment, access);
     if (access == Access::kWrite) shared.note_store(address, bytes, true);
     return;
@@ -259,18 +276,19 @@ std::byte* write_shared_async(uint32_t address, uint32_t bytes, uint32_t alignme
   return pointer;
 }
 
-void* shared_base(uint64_t bytes) { return read_shared(SharedMemory::kFirstAddress, bytes, 1); }
+void* shared_base(uint64_t bytes) {
+  return read_shared(here.rank() << kRankShift | SharedMemory::kFirstAddress, bytes, 1);
+}
 
 }  // namespace oneflash::emulator
 
 namespace oneflash::ptx {
 
 uint32_t shared_address(const void* pointer) {
-  const uintptr_t address = emulator::shared.address_of(pointer);
-  if (address >= emulator::SharedMemory::kAddresses) {
+  if (!emulator::shared.holds(pointer)) {
     emulator::fault("shared_address got a pointer to other memory");
   }
-  return address;
+  return emulator::shared.address_of(pointer);
 }
 
 void pdl_wait() { emulator::earlier_kernels.await(); }
@@ -314,8 +332,8 @@ OF_EXPORTED void __tsan_func_entry(void* /*caller*/) {}
 OF_EXPORTED void __tsan_func_exit() {}
 
 // -fsanitize=alignment sees a vector access before the optimiser splits it into narrow ones.
-OF_EXPORTED void __ubsan_handle_type_mismatch_v1(const char* const* source_file,
-                                                 uintptr_t /*address*/) {
+OF_EXPORTED void __ubsan_handle_type_mismatch_v1_abort(const char* const* source_file,
+                                                       uintptr_t /*address*/) {
   oneflash::emulator::fault("misaligned access in ", *source_file, ":",
                             *reinterpret_cast<const uint32_t*>(source_file + 1));
 }

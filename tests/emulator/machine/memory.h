@@ -30,6 +30,9 @@ std::byte* write_shared(uint32_t address, uint32_t bytes, uint32_t alignment);
 std::byte* read_shared_async(uint32_t address, uint32_t bytes, uint32_t alignment);
 std::byte* write_shared_async(uint32_t address, uint32_t bytes, uint32_t alignment);
 
+// A shared address has its block's rank from this bit on, as on an H100.
+inline constexpr int kRankShift = 24;
+
 // A byte that makes a NaN of every floating-point type.
 inline constexpr int kPoison = 0xFF;
 

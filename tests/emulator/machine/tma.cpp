@@ -3,8 +3,10 @@
 
 #include <cstring>
 
+#include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "machine/block.h"
+#include "machine/cluster.h"
 #include "machine/mbarrier.h"
 #include "machine/memory.h"
 
@@ -110,6 +112,14 @@ void load_box(uint32_t destination, const TensorMap& map, const BoxOrigin& at, u
   // The old contents may go at any time from now.
   std::memset(emulator::write_shared_async(destination, bytes, 128), emulator::kPoison, bytes);
   emulator::complete_later(barrier, bytes, [box] { box.load(); });
+}
+
+void multicast_box(uint32_t destination, const TensorMap& map, const BoxOrigin& at,
+                   uint64_t& barrier) {
+  for (uint32_t rank = 0; rank < 2; ++rank) {
+    load_box(address_in_block(rank, destination), map, at, emulator::twin_in_block(rank, barrier),
+             Eviction::kNormal);
+  }
 }
 
 void store_box(const TensorMap& map, const BoxOrigin& at, uint32_t source) {

@@ -29,7 +29,7 @@ void read_operand(uint64_t descriptor, DType type, bool transposed, int extent, 
   const auto field = [&](int shift) {
     return static_cast<uint32_t>(descriptor >> shift & 0x3FFF) << 4;
   };
-  const uint32_t start = field(0);
+  const uint32_t start = here.rank() << kRankShift | field(0);
   const uint32_t leading_bytes = field(16);
   const uint32_t stride_bytes = field(32);
   const uint32_t width = 256U >> (descriptor >> 62);

@@ -1,6 +1,7 @@
 // Small kernels that each exercise a few instructions of src/kernels/ptx. They are compiled for the
 // emulator and for real GPUs, and test_probes.py holds both to the same expected values.
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/copy.cuh"
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/matrix.cuh"
@@ -257,6 +258,55 @@ struct Pipeline : Probe<384> {
   }
 };
 
+// Each block of a cluster sends its input to the other twice, through one buffer.
+struct Exchange : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    auto& [filled, drained] = shared().barriers;
+    const int lane = ptx::thread_index();
+    const uint32_t other = ptx::cluster_rank() ^ 1;
+    if (lane == 0) {
+      ptx::barrier_init(filled, 1);
+      ptx::barrier_init(drained, 32);
+    }
+    ptx::sync_cluster();
+    const uint32_t own = params.in[32 * ptx::block_index() + lane];
+    uint32_t seen[5] = {ptx::cluster_rank(), ptx::address_in_block(0, address(0)) >> 18,
+                        ptx::address_in_block(other, address(0)) ^ address(0)};
+    for (uint32_t round = 0; round < 2; ++round) {
+      ptx::barrier_wait(drained, round ^ 1);
+      ptx::send_to(other, address(4 * lane), {own, 0, 0, round}, filled);
+      if (lane == 0) ptx::barrier_arrive_expecting(filled, 32 * 16);
+      ptx::barrier_wait(filled, round);
+      seen[3 + round] = shared().words[4 * lane] + shared().words[4 * lane + 3];
+      ptx::barrier_arrive_in(other, drained);
+    }
+    ptx::sync_cluster();
+    report(params, seen);
+  }
+};
+
+// Each block of a cluster loads one box of 1024 bytes for both, and reports its shared memory.
+struct Multicast : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    const auto rank = static_cast<int32_t>(ptx::cluster_rank());
+    uint64_t& barrier = shared().barriers[0];
+    if (ptx::thread_index() == 0) {
+      ptx::barrier_init(barrier, 1);
+      ptx::fence_async_shared();
+    }
+    ptx::sync_cluster();
+    if (ptx::thread_index() == 0) {
+      ptx::barrier_arrive_expecting(barrier, 2048);
+      ptx::multicast_box(address(256 * rank), params.map, {0, 8 * rank, 0, 0, 0}, barrier);
+    }
+    ptx::barrier_wait(barrier, 0);
+    for (int i = ptx::thread_index(); i < 512; i += 32) {
+      params.out[512 * rank + i] = shared().words[i];
+    }
+    ptx::sync_cluster();
+  }
+};
+
 // Every lane adds a 64-bit number to one sum, and raises one maximum.
 struct Reductions : Probe<32> {
   OF_DEVICE static void run(const Params& params) {
@@ -358,6 +408,8 @@ OF_PROBE(store_box, StoreBox)
 OF_PROBE(test_barrier, TestBarrier)
 OF_PROBE(pipeline, Pipeline)
 OF_PROBE(counter, Counter)
+OF_PROBE(exchange, Exchange)
+OF_PROBE(multicast, Multicast)
 OF_PROBE(wgmma_plain, Wgmma<DType::kBF16, false, false, false>)
 OF_PROBE(wgmma_transposed, Wgmma<DType::kF16, false, true, true>)
 OF_PROBE(wgmma_registers, Wgmma<DType::kBF16, true, false, true>)
