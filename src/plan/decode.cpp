@@ -165,12 +165,9 @@ void launch(Builder& builder, const Problem& ready, const Choice& choice, bool a
   params.appends = appends;
   params.copies_inputs = copies_inputs(problem, appends);
 
-  const Chip& chip = builder.chip();
   const Kernel& kernel = *choice.kernel;
   const bool plain = decode::is_plain(kernel.spec);
   params.split_kv = choice.splits > 1;
-  params.guesses = params.split_kv && chip.architecture() >= 90 && plain &&
-                   problem.batch <= kernel.threads && problem.keys.used.dtype != DType::kI64;
   const int32_t splits =
       params.split_kv ? choice.splits : min_of(problem.batch, INT32_MAX / split_blocks);
   params.splits = Divisor(splits);

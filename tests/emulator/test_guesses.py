@@ -1,4 +1,4 @@
-"""What the decode kernels read before their wait for earlier ones may be stale, to no effect."""
+"""What decode's combine reads before its wait for the splits may be stale, to no effect."""
 
 from ctypes import c_size_t, c_void_p
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from checks import assert_same_bits, cases
 from emulation import activate, needs_emulator
-from inputs import make_cache, new_keys
+from inputs import make_cache
 from plans import candidate
 from targets import allocate_with
 
@@ -35,22 +35,6 @@ def write_late():
 
     yield write
     function(None, None, 0)
-
-
-@cases("stale", [[699, 3, 450], [0, 0, 0], [9, 700, 700], [-5, 2**30, 450]])
-@cases("step", ["read", "append", "capped"])
-@cases("page", [None, 16])
-def test_stale_lengths(stale, step, page, monkeypatch, write_late):
-    target = activate("", 90, monkeypatch)
-    cache, options = make_cache(target, [700, 3, 450], 701, page, kv_heads=1, dim=64, room=1)
-    q = target.randn(3, 1, 4, 64)
-    options.update(new_keys(target, 3, 1, 1, 64) if step == "append" else {})
-    options.update(softcap=9.0 * (step == "capped"))
-    copies = [x.clone() for x in cache]
-    expected = oneflash.cache_attention(q, *copies, **options)
-    write_late(cache[2], target.ints(stale))
-    assert_same_bits("out", oneflash.cache_attention(q, *cache, **options), expected)
-    torch.testing.assert_close(list(cache), copies, rtol=0, atol=0, equal_nan=True)
 
 
 @cases("bound", [1, 4, 2**31])

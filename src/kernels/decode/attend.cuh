@@ -3,9 +3,9 @@
 
 #include "kernels/common/append.cuh"
 #include "kernels/decode/fma_products.cuh"
-#include "kernels/decode/guess.cuh"
 #include "kernels/decode/mma_products.cuh"
 #include "kernels/decode/queries.cuh"
+#include "kernels/decode/split_kv.cuh"
 
 namespace oneflash::decode {
 
@@ -28,54 +28,34 @@ struct Attend {
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename L::Shared>(); }
 
   OF_DEVICE static void run_split(const Params& params) {
-    bool guesses = is_plain(kSpec) && params.guesses;
-    if (guesses) ptx::begin_guessing();
-    for (; !try_split(params, guesses) && guesses; guesses = false) {
-      ptx::copy_wait<0>();
-      ptx::sync_block();
-    }
-  }
-
-  // Returns false if it guessed wrong.
-  OF_DEVICE static bool try_split(const Params& params, bool guesses) {
     const auto block = static_cast<int32_t>(ptx::block_index());
     const int32_t split = params.split_blocks.quotient(block);
     const int32_t member = params.split_blocks.remainder(block);
     const bool leads = member == 0 && ptx::thread_index() == 0;
-    const auto span = SplitKv<kSpec>::find(params, split, guesses);
-    Guess<kSpec> guess(params.problem, guesses, span.measured);
+    const auto span = SplitKv<kSpec>::find(params, split);
     bool noted = false;
     const auto visit = [&](const Segment& segment) {
       const PackGqaRows rows =
           PackGqaRows::of(params, segment.batch, segment.sequence.queries, segment.row, member);
-      if (!is_plain(kSpec) && rows.count() == 0) return true;
-      guess.prefetch(segment, rows.kv_head);
+      if (!is_plain(kSpec) && rows.count() == 0) return;
       if (const Range keys = segment.new_keys(params, L::kBlockKeys); !keys.empty()) {
-        guess.await();
-        if (!guess.was_right()) return false;
         write_new_keys(params, segment, keys, rows.kv_head);
       }
       Stream stream(params.problem, segment, rows);
       stream.start([&] {
-        guess.await();
         Queries::start_copy(params, rows);  // first, so as not to queue behind the keys
       });
-      if (!guess.was_right()) return false;
       if (leads) noted |= segment.note_combine(params, split);
       attend(params, segment, rows, stream);
       epilogue(params, rows,
                segment.is_whole()
                    ? nullptr
                    : params.partials + params.partial_offset(split, segment.slot(), member, 0));
-      return true;
     };
-    if (!SplitKv<kSpec>::for_each_segment(params, span, visit)) return false;
-    guess.await();  // where there was no segment
-    if (!guess.was_right()) return false;
+    SplitKv<kSpec>::for_each_segment(params, span, visit);
     if (leads && !noted && params.split_kv && !params.combines_by_sequence) {
       params.combines[split] = {};
     }
-    return true;
   }
 
   // Each block writes the new keys that it is about to read.

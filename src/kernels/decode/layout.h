@@ -46,7 +46,6 @@ struct Params {
   Divisor split_blocks;
   Divisor splits;
   bool split_kv;       // if not, a split takes whole sequences
-  bool guesses;        // see guess.cuh
   bool appends;        // the kernel writes the new keys and rotates the queries itself
   bool copies_inputs;  // the queries and those new keys are operands as they stand
 
@@ -72,7 +71,7 @@ struct Params {
   }
 };
 
-// A plain kernel counts in 32 bits, reads its operands as they stand, and may guess.
+// A plain kernel counts in 32 bits and reads its operands as they stand, and its combine guesses.
 OF_PORTABLE constexpr bool is_plain(const KernelSpec& spec) {
   return !spec.has(Feature::kAnyLayout);
 }
@@ -189,7 +188,6 @@ struct Layout : DefaultLayout {
     Position start_position;
     int32_t start_sequence;
     Work start_work;
-    bool guessed_wrong;
   };
 };
 

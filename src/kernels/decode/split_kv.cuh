@@ -57,24 +57,19 @@ class SplitKv {
     Position position;  // of that sequence
     Position begin;
     Position end;
-    SequenceSpan measured;  // the keys of the first sequence that this thread looked at
   };
 
-  // The whole thread block takes part. Unless it `guesses`, this waits for the earlier kernels.
-  OF_DEVICE static Span find(const Params& params, int32_t split, bool guesses) {
-    const Span span =
-        params.split_kv ? search(params, split, guesses) : Span{split, 0, 0, INT32_MAX, {}};
-    if (!guesses) {
-      ptx::pdl_wait();
-      ptx::pdl_launch_dependents();
-    }
+  // The whole thread block takes part. It waits for the earlier kernels.
+  OF_DEVICE static Span find(const Params& params, int32_t split) {
+    const Span span = params.split_kv ? search(params, split) : Span{split, 0, 0, INT32_MAX};
+    ptx::pdl_wait();
+    ptx::pdl_launch_dependents();
     return span;
   }
 
-  // Calls `visit(segment)` for each segment, and stops with false if that returns false. Where each
-  // thread measured one sequence at most, the first segment takes no reading of its own.
+  // Where each thread measured one sequence at most, the first segment takes no reading of its own.
   template <typename Visit>
-  OF_DEVICE static bool for_each_segment(const Params& params, Span span, Visit visit) {
+  OF_DEVICE static void for_each_segment(const Params& params, Span span, Visit visit) {
     const auto share = static_cast<int32_t>(min_of<Position>(span.end - span.begin, INT32_MAX));
     const uint32_t first_sequence = span.sequence;
     for (uint32_t index = first_sequence;
@@ -94,13 +89,10 @@ class SplitKv {
         const auto later_blocks = static_cast<int32_t>(last - end);
         const Range blocks{work.blocks.begin + static_cast<int32_t>(begin - first),
                            work.blocks.end - later_blocks};
-        if (!visit(Segment{batch, work.sequence, group * params.split_rows(), work.keys, blocks,
-                           begin != first, later_blocks, share})) {
-          return false;
-        }
+        visit(Segment{batch, work.sequence, group * params.split_rows(), work.keys, blocks,
+                      begin != first, later_blocks, share});
       }
     }
-    return true;
   }
 
  private:
@@ -126,7 +118,7 @@ class SplitKv {
   }
 
   // Also leaves the work of the span's sequence in shared memory.
-  OF_DEVICE static Span search(const Params& params, int32_t split, bool guesses) {
+  OF_DEVICE static Span search(const Params& params, int32_t split) {
     const int32_t batch = params.problem.batch;
     const int thread = ptx::thread_index();
     const int32_t each = ceil_div<uint32_t>(batch, L::kThreads);
@@ -135,7 +127,7 @@ class SplitKv {
     Work work{};
     OF_NO_UNROLL
     for (int32_t index = mine.end - 1; index >= mine.begin; --index) {
-      if (!guesses) ptx::pdl_wait();  // here, after the loop's set-up
+      ptx::pdl_wait();  // here, after the loop's set-up
       work = measure(params, index);
       cost += Position{work.groups} * (kCharge + work.blocks.size());
     }
@@ -146,10 +138,7 @@ class SplitKv {
       if (tile::lane() >= distance) through += earlier;
     }
     if (tile::lane() == min_of(batch, 32) - 1) shared().warp_costs[thread / 32] = through;
-    if (thread == 0) {
-      shared().start_sequence = batch;
-      shared().guessed_wrong = false;
-    }
+    if (thread == 0) shared().start_sequence = batch;
     ptx::sync_block();
 
     Position total = 0;
@@ -172,8 +161,7 @@ class SplitKv {
     }
     ptx::sync_block();
     const int32_t sequence = shared().start_sequence;
-    return {sequence, sequence < batch ? shared().start_position : 0, begin, begin + size,
-            work.sequence.keys};
+    return {sequence, sequence < batch ? shared().start_position : 0, begin, begin + size};
   }
 };
 
