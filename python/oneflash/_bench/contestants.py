@@ -45,6 +45,20 @@ class Contestant:
     # Entered around the calls, outside the timed region.
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     is_ours: bool = False
+    pads_backward: bool = False  # see `require_backward`
+
+    def require_backward(self, work: Workload) -> None:
+        """Upstream pads each sequence's sums of dq, and past 32-bit offsets ruins the process."""
+        row = work.row
+        padded = (
+            row.batch
+            * math.ceil(row.queries / 128)
+            * 128
+            * row.heads
+            * math.ceil(row.dim / 32)
+            * 32
+        )
+        _refuse_if(self.pads_backward and not row.packed and padded >= 2**31, "would overflow")
 
 
 def _refuse_if(condition: object, reason: str) -> None:
@@ -293,11 +307,11 @@ PEERS = {
     peer.name: peer
     for peer in (
         Contestant("cudnn", _sdpa, _only(SDPBackend.CUDNN_ATTENTION)),
-        Contestant("flash", _flash, _only(SDPBackend.FLASH_ATTENTION)),
+        Contestant("flash", _flash, _only(SDPBackend.FLASH_ATTENTION), pads_backward=True),
         Contestant("efficient", _efficient, _only(SDPBackend.EFFICIENT_ATTENTION)),
         Contestant("torch", _sdpa),
-        Contestant("fa3", _fa3),
-        Contestant("fa4", _fa4),
+        Contestant("fa3", _fa3, pads_backward=True),
+        Contestant("fa4", _fa4, pads_backward=True),
         Contestant("flex", _flex),
         Contestant("stored", _stored),
         Contestant("alias", _alias, is_ours=True),

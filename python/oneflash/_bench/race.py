@@ -32,6 +32,8 @@ class Pass:
     """One contestant's calls for one pass of a row."""
 
     def __init__(self, contestant: Contestant, work: Workload, direction: str) -> None:
+        if direction != "forward":
+            contestant.require_backward(work)
         prepared = contestant.prepare(work)
         self.work, self.direction = work, direction
         self.heads_first = isinstance(prepared, HeadsFirst)
