@@ -116,15 +116,22 @@ class FusedBackward {
       Scores dp;
       multiply_rows<typename L::Douts>(dp, values, douts);
       softmax_step(progress.current(), reach, scores, dp);
+      // Narrow heads' GEMMs are short, so their usual case has no branch between them.
+      const bool is_usual =
+          kLoadsEarly && !kSpec.owns_dq && params_.dq_sums != nullptr && !sees_mean_key();
       ptx::sync_block();
 
-      gemm_accumulate<typename L::Douts>(dv_, 0, douts);
-      gemm_accumulate<typename L::Queries>(dk_, kStripsOfP, queries);
-      if constexpr (kSpec.stages == 1) {
-        ptx::sync_block();
-        load_queries(ahead, stage);
-      }
-      if (kSpec.owns_dq || params_.dq_sums != nullptr) add_to_dq(progress.current());
+      const auto add_up = [&](bool makes_dq, bool has_mean_key) {
+        gemm_accumulate<typename L::Douts>(dv_, 0, douts);
+        gemm_accumulate<typename L::Queries>(dk_, kStripsOfP, queries);
+        if constexpr (kSpec.stages == 1) {
+          ptx::sync_block();
+          load_queries(ahead, stage);
+        }
+        if (makes_dq) add_to_dq(progress.current(), has_mean_key);
+      };
+      is_usual ? add_up(true, false)
+               : add_up(kSpec.owns_dq || params_.dq_sums != nullptr, sees_mean_key());
     }
     ptx::copy_wait<0>();
     const WorkItem& item = task_.item;
@@ -145,6 +152,12 @@ class FusedBackward {
         exists ? attention::mean_key_of(problem, task_.item.batch, task_.item.head) + column
                : problem.k.data,
         exists);
+  }
+
+  OF_DEVICE static bool sees_mean_key() {
+    const auto [words] = *reinterpret_cast<const tile::Words4*>(
+        at(L::kMeanKeyAt + 16 * (ptx::fresh_lane() % (kSpec.head_dim / 8))));
+    return ptx::any((words[0] | words[1] | words[2] | words[3]) != 0);
   }
 
   OF_DEVICE void load_queries(const Block& block, int stage) {
@@ -228,32 +241,29 @@ class FusedBackward {
   }
 
   // dS (K - mean); see core/mean_key.h.
-  OF_DEVICE void gemm_dq(Dq& dq) const {
+  OF_DEVICE void gemm_dq(Dq& dq, bool has_mean_key) const {
     const TileReader<typename L::Probs, Role::kTransposedA> ds(
         at(L::kProbsAt), 0, kStripsOfP + Dq::first_row(warp_) / 16);
     const TileReader<typename L::Keys, Role::kTransposedB, Dq::kColumnWarps> keys(
         at(0), 0, Dq::column_warp(warp_));
+    if (!OF_RARELY(has_mean_key)) {
+      return multiply<kType, kSpec.rows / 16, Dq::kParts>(dq.values, ds, keys);
+    }
     const auto* mean = reinterpret_cast<const uint16_t*>(at(L::kMeanKeyAt));
     ShiftedReader<kType, decltype(keys), Dq::kParts> centered{keys};
-    uint32_t bits = 0;
     OF_UNROLL
     for (int i = 0; i < 2 * Dq::kParts; ++i) {
       const uint32_t own = mean[16 * (i / 2 * Dq::kColumnWarps + Dq::column_warp(warp_)) +
                                 i % 2 * 8 + ptx::fresh_lane() / 4];
       centered.shifts[i / 2][i % 2] = (own ^ 0x8000U) * 0x10001U;
-      bits |= own;
     }
-    if (OF_RARELY(ptx::any(bits != 0))) {
-      multiply<kType, kSpec.rows / 16, Dq::kParts>(dq.values, ds, centered);
-    } else {
-      multiply<kType, kSpec.rows / 16, Dq::kParts>(dq.values, ds, keys);
-    }
+    multiply<kType, kSpec.rows / 16, Dq::kParts>(dq.values, ds, centered);
   }
 
-  OF_DEVICE void add_to_dq(const Block& block) const {
+  OF_DEVICE void add_to_dq(const Block& block, bool has_mean_key) const {
     const Problem& problem = params_.problem;
     Dq dq;
-    gemm_dq(dq);
+    gemm_dq(dq, has_mean_key);
 
     const SequenceSpan& span = task_.item.sequence.queries;
     if constexpr (kSpec.owns_dq) {
