@@ -35,6 +35,11 @@ def test_each_split_of_a_group(target, dim, causal):
     check_fused(target, *target.qkv(1, 260, 200, 6, 1, dim), causal=causal)
 
 
+def test_each_split_of_a_packed_group(target):
+    inputs = target.qkv(None, 900, 900, 4, 2, 72, 40)
+    check_fused(target, *inputs, target.offsets([600, 0, 270]), causal=True)
+
+
 def test_sequences_without_queries_or_keys(target):
     offsets = target.offsets([500, 0, 200, 330]), target.offsets([1000, 4000, 0, 700])
     check_fused(target, *target.qkv(None, 1030, 5700, 2, 1, 64), *offsets)

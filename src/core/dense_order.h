@@ -45,12 +45,19 @@ class DenseOrder {
     }
     int32_t rank = short_width_.quotient(index);
     int32_t head = short_width_.remainder(index);
+    int32_t width = short_width_.value();
+    int32_t first_head = 0;
     if (index >= short_items_) {
       const int32_t turn = width_.quotient(index - short_items_);
       rank = tiles_.remainder(turn);
-      head = tiles_.quotient(short_items_) + tiles_.quotient(turn) * width_.value() +
-             width_.remainder(index - short_items_);
+      head = width_.remainder(index - short_items_);
+      width = width_.value();
+      first_head = tiles_.quotient(short_items_) + tiles_.quotient(turn) * width;
     }
+    const TilePlace place = in_runs({static_cast<uint32_t>(head), static_cast<uint32_t>(rank)},
+                                    width, tiles_.value(), schedule.log2_run);
+    rank = static_cast<int32_t>(place.rank);
+    head = first_head + static_cast<int32_t>(place.head);
     WorkItem item{heads_.quotient(head), heads_.remainder(head), first_row_ + rank * row_step_,
                   sequence_};
     if (split != nullptr) item.head *= schedule.packing.heads.value();

@@ -2,7 +2,9 @@
 // one head; rows are queries, or in the kernels that produce dk and dv, keys.
 //
 // Heads go in sections whose streamed operands fit L2 together. Within a section the tiles that
-// see the most come first, so that the last items of a launch are short.
+// see the most come first, so that the last items of a launch are short. A few neighbouring tiles
+// of one head, a run, may go one after another: they then read the same blocks at about the same
+// time.
 //
 // A forward may also pack several heads of a GQA group into a tile, and split a tile's keys among
 // several items (split-KV), whose partial results another kernel combines.
@@ -112,6 +114,7 @@ struct Schedule {
 
   GqaPacking packing;
   SplitKv split_kv;
+  int32_t log2_run;
 
   OF_PORTABLE constexpr uint32_t most_items() const { return slots * heads; }
   OF_PORTABLE uint32_t items() const {
@@ -154,9 +157,19 @@ struct TilePlace {
   uint32_t rank;  // 0 for the tile that should go first
 };
 
+// From a place in a section where heads change fastest, to the one where they change after each
+// run.
+OF_PORTABLE constexpr TilePlace in_runs(TilePlace place, uint32_t width, uint32_t tiles,
+                                        int32_t log2_run) {
+  const uint32_t last = (1U << log2_run) - 1;
+  if ((place.rank | last) >= tiles) return place;
+  const uint32_t passed = (place.rank & last) * width + place.head;
+  return {passed >> log2_run, (place.rank & ~last) | (passed & last)};
+}
+
 // Deals out `heads` x `tiles` in sections. The short section goes first, so the last is full.
 OF_PORTABLE constexpr TilePlace place_in_sections(uint32_t index, uint32_t heads, uint32_t tiles,
-                                                  uint32_t section_heads) {
+                                                  uint32_t section_heads, int32_t log2_run = 0) {
   uint32_t width = heads % section_heads;
   uint32_t first_head = 0;
   if (index >= width * tiles) {
@@ -166,7 +179,8 @@ OF_PORTABLE constexpr TilePlace place_in_sections(uint32_t index, uint32_t heads
     first_head = width + section * section_heads;
     width = section_heads;
   }
-  return {first_head + index % width, index / width};
+  const TilePlace place = in_runs({index % width, index / width}, width, tiles, log2_run);
+  return {first_head + place.head, place.rank};
 }
 
 // `index` is below schedule.items(). A kernel that packs and splits gives `split`, and counts up to
@@ -202,8 +216,8 @@ OF_PORTABLE WorkItem work_item(const Problem& problem, const Schedule& schedule,
       *split = part;
     }
   }
-  const TilePlace place =
-      place_in_sections(index, heads, tiles, schedule.section_heads(heads, streamed));
+  const TilePlace place = place_in_sections(
+      index, heads, tiles, schedule.section_heads(heads, streamed), schedule.log2_run);
   // Under a causal mask the last queries and the first keys see the most.
   const auto passed = static_cast<int32_t>(place.rank) * schedule.tile_rows;
   item.row = by_keys ? passed : round_up(rows, schedule.row_step) - schedule.tile_rows - passed;

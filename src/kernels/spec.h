@@ -43,6 +43,7 @@ struct KernelSpec {
   int prefetch = 8;           // how many of a lane's lse and delta values are read ahead
   bool overlap = false;       // P is computed while dP's product still runs
   bool streams_bias = false;  // a 16-bit bias comes by TMA, with the first streamed operand
+  bool paired = false;        // two thread blocks share a tile; see sm90/paired_backward.cuh
   int promotion_blocks = 0;   // if not 0, P V runs in FP8, promoted after so many blocks
 
   int variant = 0;  // for tuning: the row is used only when ONEFLASH_VARIANT names this number

@@ -50,6 +50,7 @@ class AddressWalk {
   void visit(const layers::RotaryParams&) const {}
   void visit(const layers::NormParams&) const {}
 
+  void visit(const common::Zeros& zeros) const { visit(zeros.data); }
   void visit(const common::RowOutput& output) const { visit(output.tensor); }
   void visit(const common::PrepareParams& p) const {
     (*this)(p.problem, p.counters);
@@ -61,7 +62,7 @@ class AddressWalk {
   void visit(const common::RoundSumsParams& p) const { (*this)(p.scatter, p.destination); }
   void visit(const common::SortListsParams& p) const { visit(p.sorted); }
   void visit(const common::MaskQuartersParams& p) const { (*this)(p.bits, p.quarters); }
-  void visit(const common::DeltaParams& p) const { visit(p.problem); }
+  void visit(const common::DeltaParams& p) const { (*this)(p.problem, p.portion.zeros); }
   void visit(const common::AppendParams& p) const { (*this)(p.problem, p.rotated_q); }
   void visit(const common::MaskTilesParams& p) const { (*this)(p.tiles, p.bits); }
   void visit(const common::PaddingTilesParams& p) const { (*this)(p.bias, p.tiles); }

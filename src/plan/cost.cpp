@@ -65,7 +65,7 @@ double sampled_mean(int32_t count, Measure measure) {
 int32_t gemm_columns(const KernelSpec& spec, const Problem& problem) {
   const int32_t qk = spec.head_dim != 0 ? spec.head_dim : problem.head_dim;
   const int32_t vdo = spec.head_dim != 0 ? spec.value_dim : problem.value_dim;
-  if (!spec.dq && !spec.rows_are_keys()) return qk + vdo;
+  if (spec.paired || (!spec.dq && !spec.rows_are_keys())) return qk + vdo;
   return qk + (spec.dq || spec.dk ? vdo + qk : 0) + (spec.dv ? vdo : 0) + (spec.adds_dq ? qk : 0);
 }
 
@@ -206,6 +206,10 @@ Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
                               spec.columns;
     most = max_of<double>(mean, max_of(steps(0), steps(tiles - 1)));
   }
+  if (problem_.tile_mask.is_sparse) {
+    constexpr double kShownTiles = 8;  // typically; see ONEFLASH_SPARSE_MASK
+    mean = most = min_of(mean, kShownTiles * kMaskTile / spec.columns);
+  }
   const bool packed = problem_.queries.packed() && problem_.batch > 1;
   Tiles own{1.0 * tiles, mean, most};
   if (packed && (by_keys || length > 1)) {
@@ -213,15 +217,19 @@ Tiles CostModel::tiles_of(const Kernel& kernel, int32_t heads) const {
   }
   const double passes = by_keys ? 1.0 * problem_.group / heads : 1;
   const double streams = 1.0 * problem_.batch * problem_.kv_heads * (by_keys ? heads : 1);
-  const double count = own.count * (by_keys ? streams : streams * problem_.group / heads);
+  const double count =
+      kernel.cluster_blocks * own.count * (by_keys ? streams : streams * problem_.group / heads);
   if (problem_.mask.present() && problem_.mask.row_stride != 0) {
     own.mean_steps *= 0.6;  // likely causal
   }
   const int32_t fitting =
       rows_that_fit_l2(chip_, problem_) / (by_keys ? sequence_.queries : sequence_.keys);
-  return {count, own.mean_steps * passes, own.most_steps * passes,
+  return {count,
+          own.mean_steps * passes,
+          own.most_steps * passes,
           !packed && own.most_steps <= 1.25 * own.mean_steps,
-          packed ? 1 : min_of(1.0, max_of(fitting, 1) / streams)};
+          min_of(1.0, max_of(fitting, 1) / streams),
+          packed};
 }
 
 // What tiles of keys stream from memory, and not L2, because the GQA groups of a section outgrow
@@ -231,7 +239,7 @@ double CostModel::missed_bytes(const Kernel& kernel, int32_t gqa_splits) const {
   // Tiles that start together stay in step, and share what they read.
   if (tiles.even || problem_.window.left < sequence_.keys) return 0;
   const int32_t columns = problem_.head_dim * (kernel.spec.adds_dq ? 3 : 1) + problem_.value_dim;
-  const double in_use = tiles.last_section * query_bytes(columns, 2);
+  const double in_use = tiles.section * query_bytes(columns, 2);
   const double late = max_of(0.0, tiles.count - chip_.multiprocessors());
   return late * tiles.mean_steps * kernel.spec.columns * columns * 2 *
          max_of(0.0, 1 - static_cast<double>(chip_.l2_bytes()) / in_use);
@@ -252,7 +260,8 @@ double CostModel::makespan(const Kernel& kernel, const Tiles& tiles, double extr
   const double longest = (tiles.most_steps * step + tile) * latency;
   if (tiles.even) return max_of(std::ceil(rounds) * mean, longest);
   // The last section's longest tile starts only when the sections before it have been handed out.
-  return slower_of((rounds + 0.25) * mean, longest + (1 - tiles.last_section) * rounds * mean, 16);
+  const double before = tiles.longest_first ? 0 : (1 - tiles.section) * rounds * mean;
+  return slower_of((rounds + 0.25) * mean, longest + before, 16);
 }
 
 double CostModel::memory_time(double bytes, int rate) const {
@@ -343,8 +352,8 @@ double CostModel::hopper_backward(const Choice& choice) const {
     tiles.mean_steps /= choice.query_splits;
     tiles.most_steps = std::ceil(tiles.most_steps / choice.query_splits);
     // No tile runs beside the clearing of the first heads' sums, or the rounding of the last ones'.
-    const double exposed = min_of(
-        1.0, max_of(chip_.multiprocessors() / tiles.count, tiles.even ? 0 : tiles.last_section));
+    const double exposed =
+        min_of(1.0, max_of(chip_.multiprocessors() / tiles.count, tiles.even ? 0 : tiles.section));
     return makespan(first, tiles) + constant(kFusedTail) +
            (constant(kDqSumsMegabyte) + exposed * constant(kExposedMegabyte)) * 1e-6 *
                query_bytes(max_of(first.spec.head_dim, 64), 4) +
@@ -359,7 +368,12 @@ double CostModel::hopper_backward(const Choice& choice) const {
     return makespan(first, dq, constant(kOwnDeltaTile) * first.spec.value_dim / 128) + middle +
            makespan(last, ending);
   }
-  return max_of(makespan(first, dq), work(first, dq) + middle + makespan(last, ending));
+  // A thread block that finds no idle multiprocessor has a tile of its own all the same.
+  const double idle =
+      std::ceil(dq.count / chip_.multiprocessors()) * chip_.multiprocessors() - dq.count;
+  const bool ends_late = dq.even && ending.even && ending.count > idle;
+  const double late = ends_late ? ending.mean_steps * step_time(last) + tile_time(last) : 0;
+  return max_of(makespan(first, dq) + late, work(first, dq) + middle + makespan(last, ending));
 }
 
 double CostModel::backward(const Choice& choice) const {
@@ -396,7 +410,10 @@ double CostModel::backward(const Choice& choice) const {
     time += constant(kHelperLaunch) + (beside ? 0.25 * in_advance + 0.75 * on_a_part : in_advance);
   }
   if (const int32_t parts = choice.gqa_splits * choice.query_splits; parts > 1) {
-    time += constant(kHelperLaunch) + constant(kGqaSplitMegabyte) * 1e-6 * 2 * key_bytes() * parts;
+    const bool adds = kernel.spec.adds_dq;
+    time += constant(kHelperLaunch) +
+            constant(adds ? kAddedMegabyte : kGqaSplitMegabyte) * 1e-6 * 2 * key_bytes() * parts;
+    if (adds) time += memory_time(4 * key_bytes(), kMemoryMegabyte);  // cleared, and read
   }
   return time + slower_of(compute, memory_time(bytes, kMemoryMegabyte));
 }

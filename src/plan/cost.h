@@ -22,8 +22,9 @@ struct Tiles {
   double count;
   double mean_steps;
   double most_steps;
-  bool even;                // they finish in whole rounds; otherwise the short ones fill the gaps
-  double last_section = 1;  // its share of them; see core/schedule.h
+  bool even;                  // they finish in whole rounds; otherwise the short ones fill the gaps
+  double section = 1;         // the share of them in one; see core/schedule.h
+  bool longest_first = true;  // in the whole batch, and not only within each section
 };
 
 // How a tiled kernel cuts rows: see Schedule.

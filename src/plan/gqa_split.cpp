@@ -34,21 +34,31 @@ GqaSplit::GqaSplit(Builder& builder, const Problem& problem, const Choice& choic
     : builder_(builder),
       whole_(problem),
       parted_(problem),
-      parts_(choice.gqa_splits * choice.query_splits) {
-  if (parts_ == 1) return;
+      is_split_(choice.gqa_splits * choice.query_splits > 1),
+      copies_(choice.kernel->spec.adds_dq ? 1 : choice.gqa_splits) {
+  if (!is_split_) return;
   parted_.kv_heads *= choice.gqa_splits;
   parted_.group /= choice.gqa_splits;
-  const auto allocate = [&](int32_t columns) {
-    return allocate_tensor(
-        builder, DType::kF32,
-        extents_of(problem.keys, problem.kv_heads * parts_, round_up(columns, padding())));
-  };
-  parted_.grad.dk = allocate(problem.head_dim);
-  parted_.grad.dv = allocate(problem.value_dim);
+  // Side by side, so that one run of zeros covers both.
+  const int32_t dk_columns = round_up(problem.head_dim, padding());
+  const Extents extents = extents_of(problem.keys, problem.kv_heads * copies_,
+                                     dk_columns + round_up(problem.value_dim, padding()));
+  Gradients& grad = parted_.grad;
+  grad.dk = grad.dv = allocate_tensor(builder, DType::kF32, extents);
+  grad.dv.data = static_cast<float*>(grad.dk.data) + dk_columns;
+  if (choice.kernel->spec.adds_dq) {
+    sums_ = {grad.dk.data, extents.vectors() * extents.columns * 4 / common::Zeros::kPieceBytes};
+  }
+}
+
+Problem GqaSplit::results() const {
+  Problem results = parted_;
+  results.kv_heads = whole_.kv_heads * copies_;
+  return results;
 }
 
 void GqaSplit::finish() const {
-  if (parts_ == 1) return;
+  if (!is_split_) return;
   const Extents dk = extents_of(whole_.keys, whole_.kv_heads, whole_.head_dim);
   const Extents dv = extents_of(whole_.keys, whole_.kv_heads, whole_.value_dim);
   const int64_t pieces = dk.vectors() * max_of(dk.columns, dv.columns) / 8;
@@ -56,7 +66,7 @@ void GqaSplit::finish() const {
       builder_.helper("sm90_gqa_reduce", whole_.grad.dk.dtype),
       2 * builder_.strided_grid(pieces, DefaultLayout::kThreads),
       sm90::GqaReduceParams{
-          {{parted_.grad.dk, whole_.grad.dk, dk}, {parted_.grad.dv, whole_.grad.dv, dv}}, parts_},
+          {{parted_.grad.dk, whole_.grad.dk, dk}, {parted_.grad.dv, whole_.grad.dv, dv}}, copies_},
       Dependency::kPdl);
 }
 

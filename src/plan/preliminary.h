@@ -4,6 +4,8 @@
 // and the rest on a part of the GPU, while the attention kernel starts on the other part.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/common/params.h"
 #include "plan/builder.h"
 
@@ -27,6 +29,11 @@ class Preliminary {
   Preliminary(Builder& builder, const Kernel& kernel, const Params& params)
       : builder_(builder), kernel_(kernel), rest_(params) {}
 
+  // At most twice, and before any launch.
+  void also_clear(const common::Zeros& zeros) {
+    rest_.portion.zeros[rest_.portion.zeros[0].pieces == 0 ? 0 : 1] = zeros;
+  }
+
   // Launches only the work that is not by heads.
   void launch_other_work() { launch_heads(0, builder_.chip().multiprocessors()); }
 
@@ -41,12 +48,14 @@ class Preliminary {
   void launch_heads(int64_t heads, int64_t blocks) {
     Params part = rest_;
     part.portion.heads = heads;
-    builder_.launch(kernel_,
-                    min_of(blocks, max_of(heads * part.portion.pieces, part.portion.other_pieces)),
-                    part, part.portion.runs_beside ? Dependency::kLatePortion : Dependency::kPdl);
+    const int64_t pieces = std::max(
+        {heads * part.portion.pieces, part.portion.other_pieces, part.portion.zeros[0].pieces});
+    builder_.launch(kernel_, min_of(blocks, pieces), part,
+                    part.portion.runs_beside ? Dependency::kLatePortion : Dependency::kPdl);
     rest_.portion.first_head += heads;
     rest_.portion.heads -= heads;
     rest_.portion.other_pieces = 0;
+    std::ranges::fill(rest_.portion.zeros, common::Zeros{});
   }
 
   Builder& builder_;

@@ -28,7 +28,7 @@ void Preparation::add(Schedule& schedule, const common::SplitCosts& costs) {
 }
 
 void Preparation::add(Schedule& schedule, const GqaSplit& parts) {
-  add_side(schedule, parts.problem(), parts.padding());
+  add_side(schedule, parts.results(), parts.padding());
 }
 
 void Preparation::add_side(Schedule& schedule, const Problem& problem, int32_t padding) {
@@ -43,13 +43,15 @@ void Preparation::add_side(Schedule& schedule, const Problem& problem, int32_t p
 }
 
 uint32_t* Preparation::allocate_counters(int64_t count) {
-  params_.counter_count = count;
-  return params_.counters = builder_.allocate<uint32_t>(count);
+  const int64_t pieces = ceil_div<int64_t>(count * sizeof(uint32_t), common::Zeros::kPieceBytes);
+  params_.counters = {builder_.allocate<std::byte>(pieces * common::Zeros::kPieceBytes), pieces};
+  return static_cast<uint32_t*>(params_.counters.data);
 }
 
-void Preparation::give_counters(std::initializer_list<Schedule*> schedules) {
+void Preparation::give_counters(std::initializer_list<Schedule*> schedules, int cluster_blocks) {
   if (std::ranges::all_of(schedules, [&](const Schedule* schedule) {
-        return std::cmp_less_equal(schedule->most_split_items(), builder_.chip().multiprocessors());
+        return std::cmp_less_equal(schedule->most_split_items(),
+                                   builder_.chip().multiprocessors() / cluster_blocks);
       })) {
     return;
   }
@@ -65,7 +67,7 @@ void Preparation::launch() {
     const RowLayout& layout = side.unused.of_keys ? params_.problem.keys : params_.problem.queries;
     tokens = max_of(tokens, int64_t{layout.entries} * layout.rows);
   }
-  if (params_.side_count == 0 && params_.counter_count == 0) return;
+  if (params_.side_count == 0 && params_.counters.pieces == 0) return;
   const bool splits = params_.sides[0].schedule.split_kv.listed != nullptr;
   builder_.launch(require(builder_.chip(), {.family = "prepare", .split_kv = splits}),
                   max_of(params_.side_count, 1) * (1 + builder_.strided_grid(tokens, kThreads)),

@@ -5,6 +5,7 @@
 #include <initializer_list>
 
 #include "plan/gqa_split.h"
+#include "plan/preliminary.h"
 
 namespace oneflash::plan {
 
@@ -21,9 +22,13 @@ class Preparation {
   // They start at zero. Only one of these two may be called, and once.
   uint32_t* allocate_counters(int64_t count);
   // Lets thread blocks claim their tiles, unless each has only one.
-  void give_counters(std::initializer_list<Schedule*> schedules);
+  void give_counters(std::initializer_list<Schedule*> schedules, int cluster_blocks = 1);
 
   void launch();
+  // With nothing but counters to prepare, it leaves those to the launch of delta, which follows.
+  void launch(Preliminary<common::DeltaParams>& delta) {
+    params_.side_count == 0 ? delta.also_clear(params_.counters) : launch();
+  }
 
  private:
   void add_side(Schedule& schedule, const Problem& problem, int32_t padding);

@@ -134,7 +134,8 @@ void set_map(sm90::Params& params, int place, const PlannedMap& planned) {
 void launch(Builder& builder, const Step& step, sm90::Params& params) {
   // A block without a tile of the fused backward still has sums to clear and round.
   const uint32_t items = max_of(step.schedule.most_split_items(), params.dq.blocks.most_items());
-  const auto blocks = min_of<int64_t>(items, builder.chip().multiprocessors());
+  const int cluster = step.kernel == nullptr ? 1 : step.kernel->cluster_blocks;
+  const auto blocks = min_of<int64_t>(items, builder.chip().multiprocessors() / cluster) * cluster;
   if (blocks == 0) return;
   params.schedule = step.schedule;
   if (!has_index_arrays(params.problem) && !params.problem.append.present()) {

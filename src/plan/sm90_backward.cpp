@@ -62,11 +62,11 @@ void launch_separately(Builder& builder, const Problem& problem, const Choice& c
   Step dk = step_of(chip, by_keys.problem, choice.dk);
   Step dv = step_of(chip, by_keys.problem, choice.dv);
   Preparation preparation(builder, problem);
-  preparation.give_counters({&dq.schedule, &dk.schedule, &dv.schedule});
+  preparation.give_counters({&dq.schedule, &dk.schedule, &dv.schedule}, choice.dk->cluster_blocks);
   preparation.add(dq.schedule);
   preparation.add(dk.schedule, parts);
   if (dv.kernel != nullptr) preparation.add(dv.schedule, parts);
-  preparation.launch();
+  needs_delta || problem.subtracts_mean_key ? preparation.launch(delta) : preparation.launch();
   needs_delta ? launch_delta_beside(chip, delta, dq, by_queries) : delta.launch_other_work();
   launch(builder, dq, by_queries);
   by_keys.runs_beside = dq.schedule.most_items() != 0 && !by_queries.makes_delta;
@@ -77,6 +77,24 @@ void launch_separately(Builder& builder, const Problem& problem, const Choice& c
   dbias.finish();
 }
 
+// The sums of dq take as much of L2 as the operands, so its order favours L2 where it can afford
+// to.
+Step fused_step(const Chip& chip, const Problem& problem, const Choice& choice) {
+  Step step = step_of(chip, problem, choice.kernel);
+  Schedule& schedule = step.schedule;
+  schedule.heads *= choice.query_splits;
+  schedule.sharing *= choice.query_splits;
+  const int64_t rounds = schedule.most_items() / chip.multiprocessors();
+  if (rounds >= tuning::kLeastRoundsForRuns) schedule.log2_run = 2;
+  if (rounds >= tuning::kLeastRoundsToShrinkSections) {
+    // Nothing is lost with one head at a time where tiles are alike, or shorter sequences follow.
+    const bool ends_evenly = problem.window.left <= problem.keys.longest / 4 ||
+                             (problem.keys.packed() && problem.batch >= 8);
+    schedule.section_rows = ends_evenly ? 0 : schedule.section_rows / 2;
+  }
+  return step;
+}
+
 void launch_fused(Builder& builder, const Problem& whole, const Choice& choice, Delta& delta) {
   const GqaSplit parts(builder, whole, choice);
   const Problem& problem = parts.problem();
@@ -85,16 +103,11 @@ void launch_fused(Builder& builder, const Problem& whole, const Choice& choice, 
       .gqa_splits = choice.gqa_splits,
       .log2_query_splits = std::countr_zero(static_cast<uint32_t>(choice.query_splits))};
   const KernelSpec& spec = choice.kernel->spec;
+  delta.also_clear(parts.sums());
   launch_before_filling(delta, problem);
   sm90::DqSums& dq = params.dq;
   dq.blocks = order_tiles(builder.chip(), problem, {spec.columns, false});
-  Step step = step_of(builder.chip(), problem, choice.kernel);
-  step.schedule.heads *= choice.query_splits;
-  step.schedule.sharing *= choice.query_splits;
-  if (step.schedule.most_items() / builder.chip().multiprocessors() >=
-      tuning::kLeastRoundsToHalveSections) {
-    step.schedule.section_rows /= 2;
-  }
+  Step step = fused_step(builder.chip(), problem, choice);
   Preparation preparation(builder, problem);
   dq.data = builder.allocate<float>(sm90::DqSums::offset(
       problem, sm90::blocks_of_batch(problem.queries, problem.batch, spec.columns), 0));
@@ -105,7 +118,7 @@ void launch_fused(Builder& builder, const Problem& whole, const Choice& choice, 
   dq.progress = counters + 2;
   preparation.add(dq.blocks);
   preparation.add(step.schedule, parts);
-  preparation.launch();
+  preparation.launch(delta);
   launch_delta_beside(builder.chip(), delta, step, params);
   launch(builder, step, params);
   parts.finish();

@@ -26,6 +26,7 @@ namespace oneflash::plan::tuning {
   X(kCombineLaunch, 3.9)                                                                   \
   X(kPartialMegabyte, 0.52)  /* of split-KV's results, written and combined */             \
   X(kGqaSplitMegabyte, 0.64) /* of float32 dk and dv, written and added up */              \
+  X(kAddedMegabyte, 0.2)     /* the same, where the parts add to one copy */               \
   X(kDqSumsMegabyte, 1.45)   /* of the fused backward's float32 dq, cleared and rounded */ \
   X(kExposedMegabyte, 0.265) /* more, where no tile runs beside that */                    \
   X(kMissedMegabyte, 0.0545) /* that this kernel streams from memory, and not from L2 */   \
@@ -87,8 +88,7 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_backward_hd80_vd80_dk1_dv1_r128_r240_c64_s3_rs2", 1.23, 2.15},
     {"sm90_backward_hd96_vd96_dk1_dv1_r128_r240_c64_s3_rs2", 1.27, 2.32},
     {"sm90_backward_hd128_vd128_dk1_dv1_r128_r240_c64_s3_rs2", 1.36, 0.943},
-    {"sm90_backward_hd256_vd256_dk1_r128_c64_vs1_r240", 2.14, 2.27},
-    {"sm90_backward_hd256_vd256_dv1_r128_c64_s3_vs2", 1.07, 2.2},
+    {"sm90_backward_hd256_vd256_dk1_dv1_r128_r240_c64_p1", 1.45, 2.2},
     {"sm90_backward_hd64_vd64_dq1_r128_c64_s4_rs2_options", 0.478, 3.27},
     {"sm90_backward_hd128_vd128_dq1_r128_c64_s3_rs2_options", 0.87, 4},
     {"sm90_backward_hd64_vd64_dq1_r128_c64_s4_rs2_sb1_options", 0.878, 1.11},
@@ -157,9 +157,11 @@ inline constexpr int kLongestShortStream = 256;
 // A preliminary kernel runs beside its reader if that takes so many times as long as it would on
 // the whole GPU at kLoneMegabyte. Otherwise the reader would catch up with it.
 inline constexpr double kLeastRatioToOverlap = 16;
-// From so many tiles for each multiprocessor, the fused backward gains more from leaving half of L2
+// From so many tiles for each multiprocessor, the fused backward gains more from leaving more of L2
 // to the sums of dq than it loses by a worse order of tiles.
-inline constexpr int kLeastRoundsToHalveSections = 12;
+inline constexpr int kLeastRoundsToShrinkSections = 12;
+// And from so many, more from runs of four tiles than it loses by them.
+inline constexpr int kLeastRoundsForRuns = 3;
 // Below so many keys, decode's combine costs more than splitting saves.
 inline constexpr int kLeastKeysToSplit = 384;
 

@@ -148,6 +148,23 @@ TEST(Schedule, TheTilesThatSeeMostComeFirstAndThePartTileIsTheCheapest) {
   EXPECT_EQ(key_rows, (std::vector{0, 192, 384, 576, 768, 960}));
 }
 
+TEST(Schedule, RunsKeepNeighbouringTilesOfAHeadTogether) {
+  const Problem problem = dense_problem(3, 6, 1300, 1300);
+  for (const int32_t section_rows : {0, 5000, 100000}) {
+    Schedule schedule = dense_schedule(problem, 128, 128, true, section_rows);
+    schedule.log2_run = 2;
+    expect_same_order(problem, schedule);
+    const auto visits = coverage(problem, schedule);
+    EXPECT_EQ(visits.size(), 3 * 6 * 1300);
+    for (const auto& [place, count] : visits) ASSERT_EQ(count, 1);
+  }
+  for (uint32_t index = 0; index < 8 * 3; ++index) {
+    const TilePlace place = place_in_sections(index, 3, 11, 3, 2);
+    EXPECT_EQ(place.head, index / 4 % 3);
+    EXPECT_EQ(place.rank, index / 12 * 4 + index % 4);
+  }
+}
+
 TEST(Schedule, ASectionIsFinishedBeforeTheNextAndTheLastIsFull) {
   std::vector<std::set<uint32_t>> heads_by_turn(10);
   for (uint32_t index = 0; index < 10 * 3; ++index) {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from checks import FP8, FP16, check
-from emulation import BUILD, activate, kernels, launched_by, needs_emulator
+from emulation import BUILD, activate, launched_by, needs_emulator
 
 from oneflash import _abi
 
@@ -65,7 +65,7 @@ def compile_with_overlay(kernel, overlay):
 
 
 def assert_caught(call, family, overlay, header, pattern, replacement, symptom):
-    (kernel,) = (name for name in launched_by(call) if kernels()[name] == family)
+    (kernel,) = (name for name in launched_by(call) if re.match(family, name))
     text, count = re.subn(pattern, replacement, (SOURCE / "kernels" / header).read_text())
     assert count, f"{header} has changed: plant the fault anew"
     copy = overlay / "kernels" / header
@@ -86,6 +86,18 @@ def test_is_caught(name, tmp_path, monkeypatch):
     backend, *fault = FAULTS[name]
     inputs = activate(backend, 90, monkeypatch).qkv(1, 150, 300, 1, 1, 64, dtype=FP16)
     assert_caught(lambda: check(*inputs, backward=False), f"{backend}_forward", tmp_path, *fault)
+
+
+def test_a_block_that_ends_before_its_cluster_is_caught(tmp_path, monkeypatch):
+    inputs = activate("sm90", 90, monkeypatch).qkv(1, 64, 128, 1, 1, 256, dtype=FP16)
+    fault = "sm90/roles.cuh", r"if \(kSpec.paired\) ptx::sync_cluster\(\);", "", "which has ended"
+
+    def call():
+        for seed in range(20):  # the first block must be the quicker
+            monkeypatch.setenv("ONEFLASH_EMULATOR_SEED", str(seed))
+            check(*inputs)
+
+    assert_caught(call, "sm90_backward.*_p1", tmp_path, *fault)
 
 
 def test_a_late_wait_for_the_last_heads_is_caught(tmp_path, monkeypatch):

@@ -19,6 +19,15 @@ OF_DEVICE void pdl_begin() {
   ptx::pdl_wait();
 }
 
+template <int kBlockThreads>
+OF_DEVICE void clear(const Zeros& zeros) {
+  OF_NO_UNROLL
+  for (int64_t i = int64_t{ptx::block_index()} * kBlockThreads + ptx::thread_index();
+       i < zeros.pieces; i += int64_t{ptx::grid_size()} * kBlockThreads) {
+    static_cast<tile::Words4*>(zeros.data)[i] = {};
+  }
+}
+
 // Sums over each group of `lanes` neighbours, a power of two.
 OF_DEVICE float sum_lanes(float value, int lanes = 32) {
   for (int distance = lanes / 2; distance > 0; distance /= 2) {

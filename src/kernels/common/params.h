@@ -79,6 +79,14 @@ struct UnusedRows {
   }
 };
 
+// A piece of the workspace that a kernel clears in passing, for those after it.
+struct Zeros {
+  static constexpr int64_t kPieceBytes = 16;
+
+  void* data;
+  int64_t pieces;
+};
+
 struct PrepareParams {
   static constexpr int kMostSides = 3;  // dq, dk and dv
 
@@ -90,8 +98,7 @@ struct PrepareParams {
   Problem problem;
   Side sides[kMostSides];  // the thread blocks take them in turn
   int32_t side_count;      // 0 where the host knows the lengths
-  uint32_t* counters;      // to be cleared
-  int64_t counter_count;
+  Zeros counters;
   SplitCosts costs;
 };
 static_assert(sizeof(PrepareParams) <= kMaxParamsBytes);
@@ -156,6 +163,7 @@ struct Portion {
   int32_t pieces;
   bool runs_beside;      // the next kernel
   int64_t other_pieces;  // of work that is not by heads, in the first launch
+  Zeros zeros[2];        // which that clears too
 };
 
 template <KernelSpec>

@@ -19,6 +19,7 @@ OF_DEVICE void for_each_piece(const Portion& portion, Visit visit, Other other =
   } else {
     pdl_begin();
   }
+  for (const Zeros& zeros : portion.zeros) clear<Portion::kThreads>(zeros);
   const int64_t step = int64_t{ptx::grid_size()} * (Portion::kThreads / kPieceThreads);
   int64_t index = ptx::thread_index() / kPieceThreads * ptx::grid_size() + ptx::block_index();
   OF_NO_UNROLL

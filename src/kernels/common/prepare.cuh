@@ -18,10 +18,7 @@ struct Prepare {
 
   OF_DEVICE static void run(const Params& params) {
     pdl_begin();
-    OF_NO_UNROLL
-    for (int64_t i = grid_thread(); i < params.counter_count; i += grid_threads()) {
-      params.counters[i] = 0;
-    }
+    clear<kThreads>(params.counters);
     const uint32_t sides = params.side_count;
     if (sides == 0) return;
     const uint32_t block = ptx::block_index() / sides;
@@ -43,6 +40,32 @@ struct Prepare {
     int length_class;  // 0 for the longest
 
     OF_DEVICE uint32_t slots() const { return tiles * splits; }
+  };
+
+  // What one sequence puts into the table, and into the list of split tiles.
+  struct Placement {
+    TileSlot slot;
+    uint32_t slots;
+    uint32_t tiles;
+    uint32_t listed_at;
+
+    OF_DEVICE Placement of_lane(int lane) const {
+      const auto of = [&](auto value) { return ptx::shuffle(value, lane); };
+      return {{of(slot.sequence), of(slot.first), of(slot.rows), of(slot.streamed), of(slot.splits),
+               of(slot.first_partial)},
+              of(slots),
+              of(tiles),
+              of(listed_at)};
+    }
+
+    OF_DEVICE void write(const Schedule& schedule, uint32_t first, uint32_t step) const {
+      OF_NO_UNROLL
+      for (uint32_t n = first; n < max_of(slots, tiles); n += step) {
+        if (n < slots) schedule.table[slot.first + n] = slot;
+        if (kSpec.split_kv && n < tiles)
+          schedule.split_kv.listed[listed_at + n] = slot.first * schedule.heads + n;
+      }
+    }
   };
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename Layout::Shared>(); }
@@ -77,13 +100,15 @@ struct Prepare {
     OF_NO_UNROLL
     for (int phase = kFirstPhase; phase <= kPlace; ++phase) {
       OF_NO_UNROLL
-      for (int64_t wide = thread; wide < batch; wide += kThreads) {
-        const auto index = static_cast<int32_t>(wide);
+      for (int64_t wide = thread; wide - tile::lane() < batch; wide += kThreads) {
+        // Lanes past the end take part with no rows.
+        const auto index = static_cast<int32_t>(min_of(wide, batch - 1));
         if (phase == kFirstPhase || batch > kThreads) {
           lengths = lengths_of(params.problem, schedule.rows_are_keys, index);
+          if (wide >= batch) lengths.rows = 0;
         }
         if (phase == kWeigh) {
-          shared().loads[index] = Chooser::load_of(params, lengths);
+          if (wide < batch) shared().loads[index] = Chooser::load_of(params, lengths);
           continue;
         }
         const Cost cost = cost_of(
@@ -127,20 +152,21 @@ struct Prepare {
     return shared().overflowed == 0;
   }
 
-  // Writes a sequence's slots, and lists its tiles if they are split.
+  // Writes each lane's slots, and lists its tiles if they are split. The whole warp takes part.
   OF_DEVICE static void place(const Schedule& schedule, TileSlot slot, const Cost& cost) {
+    constexpr uint32_t kMostAlone = 8;
+    Placement own{slot, cost.slots()};
     if (kSpec.split_kv && cost.splits > 1) {
-      const uint32_t tiles = cost.tiles * schedule.heads;
-      uint32_t* listed =
-          schedule.split_kv.listed + 1 + ptx::atomic_add(&shared().split_tiles, tiles);
-      OF_NO_UNROLL
-      for (uint32_t tile = 0; tile < tiles; ++tile) {
-        listed[tile] = slot.first * schedule.heads + tile;
-      }
-      slot.first_partial = ptx::atomic_add(&shared().partials, tiles * cost.splits);
+      own.tiles = cost.tiles * schedule.heads;
+      own.listed_at = 1 + ptx::atomic_add(&shared().split_tiles, own.tiles);
+      own.slot.first_partial = ptx::atomic_add(&shared().partials, own.tiles * cost.splits);
     }
+    const bool is_long = max_of(own.slots, own.tiles) > kMostAlone;
+    if (!is_long) own.write(schedule, 0, 1);
     OF_NO_UNROLL
-    for (uint32_t n = 0; n < cost.slots(); ++n) schedule.table[slot.first + n] = slot;
+    for (uint32_t rest = ptx::ballot(is_long); rest != 0; rest &= rest - 1) {
+      own.of_lane(ptx::lowest_set_bit(rest)).write(schedule, tile::lane(), 32);
+    }
   }
 };
 

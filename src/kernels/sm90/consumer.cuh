@@ -26,6 +26,13 @@ struct Operand {
   uint32_t registers[kInRegisters ? Resident::kRowSteps : 1][4];
 };
 
+// As a descriptor takes it. Only descriptors may use it in a cluster.
+template <KernelSpec kSpec>
+OF_DEVICE uint32_t operand_address(const void* operand) {
+  const uint32_t address = ptx::shared_address(operand);
+  return kSpec.paired ? ptx::address_in_block(0, address) : address;
+}
+
 // A consumer's place in the qk or the vdo pipeline.
 template <KernelSpec kSpec, int kWhich>
 class StreamedPipeline {
@@ -36,8 +43,8 @@ class StreamedPipeline {
 
   OF_DEVICE uint32_t stage() const { return state_.stage; }
   OF_DEVICE uint32_t address(uint32_t stage) const {
-    if constexpr (kWhich == 0) return ptx::shared_address(&shared_.qk[stage]);
-    return ptx::shared_address(&shared_.vdo[stage]);
+    if constexpr (kWhich == 0) return operand_address<kSpec>(&shared_.qk[stage]);
+    return operand_address<kSpec>(&shared_.vdo[stage]);
   }
   // `zero` lets the test depend on other values.
   OF_DEVICE bool has_arrived(uint32_t zero = 0) const {
@@ -80,6 +87,7 @@ class Consumer {
   static constexpr bool kResidentsComeLate =
       !L::kStagesResults && !kReleasesAtOnce && !kSpec.adds_dq;
   static_assert(!kResidentsComeLate || kSpec.register_operands == 0);
+  static_assert(kResidentsComeLate || !kSpec.paired, "see operand_address");
 
   OF_DEVICE int warpgroup() const { return warpgroup_; }
 
@@ -238,7 +246,8 @@ class Consumer {
       uint16_t* target = finished_tile().results[kWhich] + (item.row + row.token) * stride +
                          row.head * result.head_stride;
       if (is_part) {
-        tile::store_row_unrounded(target, is_result(row), columns, sum, half, factor[half]);
+        tile::store_row_unrounded<kSpec.adds_dq>(target, is_result(row), columns, sum, half,
+                                                 factor[half]);
       } else {
         tile::store_row<L::kResultType>(target, is_result(row), columns, sum, half, factor[half]);
       }
@@ -364,7 +373,8 @@ class Consumer {
   }
 
   OF_DEVICE uint32_t resident_address(uint32_t tile_count) const {
-    return ptx::shared_address(&shared_.resident[tile_count % kSpec.resident_stages][warpgroup_]);
+    return operand_address<kSpec>(
+        &shared_.resident[tile_count % kSpec.resident_stages][warpgroup_]);
   }
 
   template <int kWhich>

@@ -178,13 +178,14 @@ template <KernelSpec kSpec>
 struct Layout : DefaultLayout {
   static constexpr int kWarpgroups = kSpec.rows / kWarpgroupRows;  // consumers; one more produces
   static constexpr int kThreads = (kWarpgroups + 1) * kWarpgroupThreads;
+  static constexpr int kClusterBlocks = kSpec.paired ? 2 : 1;
   static constexpr bool kForward = !kSpec.dq && !kSpec.rows_are_keys();
   static constexpr int kProducerRegisters = kWarpgroups == 3 ? 32 : 504 - 2 * kSpec.registers;
   static constexpr int kConsumerRegisters = kWarpgroups == 3 ? 160 : kSpec.registers;
   static_assert(kWarpgroups == 2 || kWarpgroups == 3);
 
   static constexpr bool kGathers = kSpec.has(Feature::kOddPages);  // see gatherer.cuh
-  static constexpr int kResidents = kSpec.dq || kSpec.dk ? 2 : 1;
+  static constexpr int kResidents = (kSpec.dq || kSpec.dk) && !kSpec.paired ? 2 : 1;
   static constexpr int kVdoStages = kSpec.vdo_stages != 0 ? kSpec.vdo_stages : kSpec.stages;
   // With a spare buffer, results leave by TMA through that of their tile's resident operands.
   static constexpr bool kStagesResults = kSpec.resident_stages > 1;
@@ -251,11 +252,23 @@ struct Layout : DefaultLayout {
   struct KeyBias {
     alignas(16) float values[kKeyBiasStages][kSpec.columns];
   };
+  // A paired backward's P, on its way from each warp to its twin, in the order of their registers.
+  static constexpr int kProbsStages = 2;
+  struct ProbsBuffers {
+    alignas(16) uint32_t probs[4 * kWarpgroups][kProbsStages][kSpec.columns / 16][32][4];
+  };
+  struct Pairing {
+    alignas(16) uint32_t claims[kTiles][4];  // the item of each tile, from the block of rank 0
+    uint64_t tile_claimed[kTiles];
+    tile::PipelineBarriers<kProbsStages> probs_pipeline[4 * kWarpgroups];
+  };
   struct NoBuffers {};
   using Extras = std::conditional_t<
       kSpec.adds_dq, DsBuffers,
-      std::conditional_t<kSpec.streams_bias, BiasBuffers,
-                         std::conditional_t<kFp8Pv, PromotionBuffers, NoBuffers>>>;
+      std::conditional_t<
+          kSpec.streams_bias, BiasBuffers,
+          std::conditional_t<kFp8Pv, PromotionBuffers,
+                             std::conditional_t<kSpec.paired, ProbsBuffers, NoBuffers>>>>;
 
   // Barrier                       arrives                    waits
   // tile_announced                planner                    loader and mover
@@ -269,6 +282,10 @@ struct Layout : DefaultLayout {
   // tile_added                    each consumer warp         mover
   // tiles_ended                   mover                      sweeper
   // sweeper_ended                 sweeper                    consumers
+  // and in the paired one:
+  // tile_claimed                  planner of rank 0          planner of rank 1
+  // probs_pipeline[n].full        warp n of rank 0           warp n of rank 1
+  // probs_pipeline[n].empty       warp n of rank 1           warp n of rank 0
   struct Shared : Extras {
     Resident resident[kSpec.resident_stages][kWarpgroups];
     StreamedQk qk[kSpec.stages];
@@ -286,6 +303,7 @@ struct Layout : DefaultLayout {
     uint64_t sweeper_ended;
     uint32_t first_unswept;
     std::conditional_t<kStagesKeyBias, KeyBias, NoBuffers> key_bias;
+    std::conditional_t<kSpec.paired, Pairing, NoBuffers> pairing;
     alignas(16) uint32_t discarded[4];  // takes the results of idle rows, and prefetches
   };
   static_assert(sizeof(Shared) <= 227 * 1024);

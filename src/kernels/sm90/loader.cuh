@@ -247,7 +247,8 @@ class Loader {
       prefetch_mask_bits(block);
     }
     uint64_t& full = shared_.qk_pipeline.full[qk_.stage];
-    fill<L::kElementBytes>(shared_.qk[qk_.stage], full, params_.mapped(kStreamedMap), box, head,
+    fill<L::kElementBytes>(shared_.qk[qk_.stage], full,
+                           params_.mapped(kStreamedMap + operand_for<kSpec>(kQk)), box, head,
                            elected, kSpec.streams_bias ? L::BiasTile::kBytes : 0);
     if constexpr (kSpec.streams_bias) {
       const BoxOrigin at{kByKeys ? tile.item.row : block.column,
@@ -275,7 +276,8 @@ class Loader {
   OF_DEVICE void load_vdo(const Box& box, int32_t head, bool elected) {
     ptx::barrier_wait(shared_.vdo_pipeline.empty[vdo_.stage], vdo_.empty_parity());
     fill<bytes_of(L::kSumType)>(shared_.vdo[vdo_.stage], shared_.vdo_pipeline.full[vdo_.stage],
-                                params_.mapped(kStreamedMap + kVdo), box, head, elected);
+                                params_.mapped(kStreamedMap + operand_for<kSpec>(kVdo)), box, head,
+                                elected);
     vdo_.advance();
   }
 

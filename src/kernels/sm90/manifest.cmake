@@ -83,11 +83,10 @@ _oneflash_sm90_kernels(sm90_backward Backward backward SPECS
   "${d80} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d96} ${dkv} columns=64 stages=3 resident_stages=2"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2"
-  "${d192v128} ${dkv} columns=48 stages=3 prefetch=2"
-  "${d192} ${dk} columns=64 stages=3 vdo_stages=2"
-  "${d192} ${dv} columns=96"
-  "${d256} ${dk} columns=64 vdo_stages=1 registers=240"
-  "${d256} ${dv} columns=64 stages=3 vdo_stages=2")
+  "${d192v128} ${dkv} columns=48 stages=3 prefetch=2")
+_oneflash_sm90_kernels(sm90_backward PairedBackward paired_backward SPECS
+  "${d192} ${dkv} columns=64 stages=3 vdo_stages=2 paired=1"
+  "${d256} ${dkv} columns=64 paired=1")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG masks
                        FEATURES mask block_mask deterministic SPECS
   "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2"

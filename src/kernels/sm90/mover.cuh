@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/cluster.cuh"
 #include "kernels/ptx/tma.cuh"
 #include "kernels/sm90/dq_progress.cuh"
 #include "kernels/tile/fragment.cuh"
@@ -18,6 +19,13 @@ OF_DEVICE void load_panels(uint32_t address, const TensorMap& map, BoxOrigin at,
     ptx::load_box(address + panel * Target::kPanelBytes, map, at, barrier, eviction);
     at.column += tile::kPanelWidth / kElementBytes;
   }
+}
+
+// The operand that takes the place of kQk or kVdo. The second block of a paired backward swaps
+// them.
+template <KernelSpec kSpec>
+OF_DEVICE int operand_for(int which) {
+  return kSpec.paired ? which ^ static_cast<int>(ptx::cluster_rank()) : which;
 }
 
 // Waits for the announcement of the block's `count`th tile.
@@ -66,7 +74,7 @@ class Mover {
   OF_DEVICE static void prefetch(const Params& params, const Tile& tile) {
     OF_NO_UNROLL
     for (int box = 0; box < L::kWarpgroups * L::kResidents; ++box) {
-      const int which = box % L::kResidents;
+      const int which = operand_for<kSpec>(box % L::kResidents);
       BoxOrigin at = resident_origin(params, which, tile, box / L::kResidents);
       for (; at.column < (which == 0 ? kSpec.head_dim : kSpec.value_dim);
            at.column += tile::kPanelWidth / L::kElementBytes) {
@@ -149,9 +157,10 @@ class Mover {
     const int rows = kSpec.split_kv ? params.schedule.packing.rows_in_use() : kWarpgroupRows;
     const auto eviction = params.has_short_tiles ? ptx::Eviction::kNormal : ptx::Eviction::kFirst;
     ptx::barrier_arrive_expecting(full, L::kResidentBytes / kWarpgroupRows * rows);
+    const int first = operand_for<kSpec>(kQk);
     load_panels<typename L::ResidentQk, L::kElementBytes>(
-        address, params.maps[kResidentMap], resident_origin(params, kQk, tile, warpgroup), full,
-        eviction);
+        address, params.maps[kResidentMap + first], resident_origin(params, first, tile, warpgroup),
+        full, eviction);
     if constexpr (L::kResidents == 2) {
       load_panels<typename L::ResidentVdo, L::kElementBytes>(
           address + L::ResidentQk::kBytes, params.maps[kResidentMap + kVdo],

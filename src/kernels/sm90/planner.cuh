@@ -24,9 +24,13 @@ class Planner {
   // The whole warp runs it, so that most of its values live in uniform registers.
   OF_DEVICE static void run(const Params& params, typename L::Shared& shared) {
     // Where others wait for a tile, it may not belong to a block that has yet to start.
-    uint32_t index = kSpec.adds_dq ? claim(params.schedule) : ptx::block_index();
+    uint32_t index =
+        kSpec.adds_dq ? claim(params.schedule) : ptx::block_index() / L::kClusterBlocks;
     uint32_t last_early = params.early_items - 1;  // no index is above it once the block has waited
     for (uint32_t count = 0;; index = claim_next(params.schedule, index)) {
+      if constexpr (kSpec.paired) {
+        if (follows()) index = receive_claim(shared, count);
+      }
       if (ptx::any(index > last_early)) {
         ptx::pdl_wait();
         ptx::forget_cached_global();  // a late value may share its line with an early one
@@ -38,6 +42,9 @@ class Planner {
           index < (kSpec.split_kv ? params.schedule.split_items() : params.schedule.items()));
       if (exists && !describe(params, index, tile)) continue;
       if (ptx::elect_one()) {
+        if constexpr (kSpec.paired) {
+          if (!follows()) send_claim(shared, count, index);
+        }
         tile.exists = exists;
         ptx::barrier_arrive(shared.tile_announced[count % L::kTiles]);
         // Their buffer may be free only at the last moment.
@@ -53,12 +60,28 @@ class Planner {
   }
 
  private:
+  // In a cluster, the first block claims for both.
+  OF_DEVICE static bool follows() { return kSpec.paired && ptx::cluster_rank() != 0; }
+
+  OF_DEVICE static void send_claim(typename L::Shared& shared, uint32_t count, uint32_t index) {
+    ptx::send_to(1, ptx::shared_address(shared.pairing.claims[count % L::kTiles]), {index},
+                 shared.pairing.tile_claimed[count % L::kTiles]);
+  }
+
+  OF_DEVICE static uint32_t receive_claim(typename L::Shared& shared, uint32_t count) {
+    const auto state = tile::PipelineState<L::kTiles>::at(count);
+    uint64_t& claimed = shared.pairing.tile_claimed[state.stage];
+    if (ptx::elect_one()) ptx::barrier_arrive_expecting(claimed, sizeof shared.pairing.claims[0]);
+    ptx::barrier_wait(claimed, state.full_parity());
+    return ptx::shuffle(shared.pairing.claims[state.stage][0], 0);
+  }
+
   OF_DEVICE static uint32_t claim_next(const Schedule& schedule, uint32_t index) {
     if constexpr (kSpec.adds_dq) return claim(schedule);
-    if (schedule.counter != nullptr && tile::lane() == 0) {
+    if (schedule.counter != nullptr && tile::lane() == 0 && !follows()) {
       index = ptx::atomic_add(schedule.counter, 1U);
     }
-    return ptx::grid_size() + ptx::shuffle(index, 0);
+    return ptx::grid_size() / L::kClusterBlocks + ptx::shuffle(index, 0);
   }
 
   // Returns false if the item has no rows.
@@ -70,7 +93,7 @@ class Planner {
     if (!ptx::elect_one()) return true;
     const Problem& problem = params.problem;
     const SequenceSpan& span = item.rows(kByKeys);
-    const int32_t result_head = item.head;
+    const int32_t split_head = item.head;
     if constexpr (kSpec.adds_dq) item.head >>= params.log2_query_splits;
     const int32_t tokens = kSpec.split_kv ? params.schedule.tile_rows : kSpec.rows;
     const Range rows{max_of(item.row, 0), min_of(item.row + tokens, span.length)};
@@ -85,7 +108,7 @@ class Planner {
     if (kSpec.dq) tile.delta = problem.grad.delta.at<float>(span.entry, span.start, item.head);
     if (kSpec.adds_dq) {
       const int32_t parts = 1 << params.log2_query_splits;
-      tile.seen = KeySplit{result_head & (parts - 1), parts}.share_of(tile.seen, kSpec.columns);
+      tile.seen = KeySplit{split_head & (parts - 1), parts}.share_of(tile.seen, kSpec.columns);
       tile.dq_sums =
           params.dq.data +
           DqSums::offset(
@@ -102,6 +125,7 @@ class Planner {
       tile.value_block = static_cast<int32_t>(
           first_block(problem.keys, item.sequence.keys, item.batch, kSpec.columns));
     }
+    const int32_t result_head = kSpec.adds_dq ? item.head / params.gqa_splits : item.head;
     OF_UNROLL
     for (int which = 0; which < (kByKeys ? 2 : L::kStagesResults ? 0 : 1); ++which) {
       const Tensor& result = result_tensor(problem, kSpec.dq, kByKeys, which);

@@ -75,13 +75,19 @@ OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
       ptx::barrier_init(shared.tiles_ended, 1);
       ptx::barrier_init(shared.sweeper_ended, 1);
     }
+    if constexpr (kSpec.paired) {
+      for (uint64_t& barrier : shared.pairing.tile_claimed) ptx::barrier_init(barrier, 1);
+      for (auto& pipeline : shared.pairing.probs_pipeline) init(pipeline, 1);
+    }
     ptx::fence_async_shared();  // the copies will signal these barriers
   } else if (ptx::thread_index() == 32) {
-    for (int i = 0; i < L::kResidents; ++i) ptx::prefetch_map(params.maps[kResidentMap + i]);
+    for (int i = 0; i < L::kResidents; ++i) {
+      ptx::prefetch_map(params.maps[kResidentMap + operand_for<kSpec>(i)]);
+    }
     for (int i = 0; i < 2 && !L::kGathers; ++i) ptx::prefetch_map(params.maps[kStreamedMap + i]);
   }
   if constexpr (kSpec.split_kv) clear_idle_rows<kSpec>(params.schedule.packing, shared);
-  ptx::sync_block();
+  kSpec.paired ? ptx::sync_cluster() : ptx::sync_block();
   if (params.early_items == 0) {  // otherwise the planner does this, after those
     if (!params.runs_beside) ptx::pdl_wait();
     ptx::pdl_launch_dependents();
@@ -96,6 +102,7 @@ OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
     ptx::grow_registers<L::kConsumerRegisters>();
     Consumer<kSpec> consumer(params, shared, warp / 4 - 1);
     mainloop(consumer);
+    if (kSpec.paired) ptx::sync_cluster();  // the other block may still be releasing stages
   }
 }
 

@@ -4,6 +4,7 @@
 // each 8 columns the two from 2 * (l % 4). So the four lanes of a quad share a row.
 #pragma once
 
+#include "kernels/ptx/copy.cuh"
 #include "kernels/tile/element.cuh"
 
 namespace oneflash::tile {
@@ -96,8 +97,8 @@ OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns,
 }
 
 // The same as float32, to a row of whole 16s. Each 16 are left in the order of the lanes: 0 1 8 9,
-// 2 3 10 11 and so on.
-template <int kSize>
+// 2 3 10 11 and so on. With `kAdds`, from sm_90, they are added to what is there.
+template <bool kAdds = false, int kSize>
 OF_DEVICE void store_row_unrounded(void* row, bool row_exists, int columns,
                                    const float (&fragment)[kSize], int half, float factor) {
   const int limit = row_exists ? columns : 0;
@@ -106,7 +107,13 @@ OF_DEVICE void store_row_unrounded(void* row, bool row_exists, int columns,
     const Floats4 four{{fragment[i] * factor, fragment[i + 1] * factor, fragment[i + 4] * factor,
                         fragment[i + 5] * factor}};
     if (column_of(i) < limit) {
-      static_cast<Floats4*>(row)[i / 8 * 4 + ptx::thread_index() % 4] = four;
+      Floats4& target = static_cast<Floats4*>(row)[i / 8 * 4 + ptx::thread_index() % 4];
+      if constexpr (kAdds) {
+        ptx::add_four_to_global(target.value, four.value[0], four.value[1], four.value[2],
+                                four.value[3]);
+      } else {
+        target = four;
+      }
     }
   }
 }
