@@ -43,7 +43,7 @@ void Preparation::add_side(Schedule& schedule, const Problem& problem, int32_t p
 }
 
 uint32_t* Preparation::allocate_counters(int64_t count) {
-  const int64_t pieces = ceil_div<int64_t>(count * sizeof(uint32_t), common::Zeros::kPieceBytes);
+  const int64_t pieces = ceil_div(4 * count, common::Zeros::kPieceBytes);
   params_.counters = {builder_.allocate<std::byte>(pieces * common::Zeros::kPieceBytes), pieces};
   return static_cast<uint32_t*>(params_.counters.data);
 }

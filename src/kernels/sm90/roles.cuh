@@ -55,31 +55,37 @@ OF_DEVICE void run_producer(const Params& params, typename Layout<kSpec>::Shared
   }
 }
 
+template <KernelSpec kSpec>
+OF_DEVICE void init_barriers(typename Layout<kSpec>::Shared& shared) {
+  using L = Layout<kSpec>;
+  const auto init = [](auto& pipeline, uint32_t releasing_warps) {
+    for (uint64_t& barrier : pipeline.full) ptx::barrier_init(barrier, 1);
+    for (uint64_t& barrier : pipeline.empty) ptx::barrier_init(barrier, releasing_warps);
+  };
+  for (auto& pipeline : shared.resident_pipeline) init(pipeline, 4);
+  init(shared.qk_pipeline, 4 * L::kWarpgroups);
+  init(shared.vdo_pipeline, 4 * L::kWarpgroups);
+  for (uint64_t& barrier : shared.tile_announced) ptx::barrier_init(barrier, 1);
+  ptx::barrier_init(shared.tile_wanted, 1);
+  if constexpr (kSpec.adds_dq) {
+    for (uint64_t& barrier : shared.tile_added) ptx::barrier_init(barrier, 4 * L::kWarpgroups);
+    ptx::barrier_init(shared.tiles_ended, 1);
+    ptx::barrier_init(shared.sweeper_ended, 1);
+  }
+  if constexpr (kSpec.paired) {
+    for (uint64_t& barrier : shared.pairing.tile_claimed) ptx::barrier_init(barrier, 1);
+    for (auto& pipeline : shared.pairing.probs_pipeline) init(pipeline, 1);
+  }
+  ptx::fence_async_shared();  // the copies will signal these barriers
+}
+
 // Sets up the barriers and gives each warp its role. `mainloop(consumer)` is the kernel proper.
 template <KernelSpec kSpec, typename Mainloop>
 OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
   using L = Layout<kSpec>;
   auto& shared = ptx::shared_memory<typename L::Shared>();
-  const auto init = [](auto& pipeline, uint32_t releasing_warps) {
-    for (uint64_t& barrier : pipeline.full) ptx::barrier_init(barrier, 1);
-    for (uint64_t& barrier : pipeline.empty) ptx::barrier_init(barrier, releasing_warps);
-  };
   if (ptx::thread_index() == 0) {
-    for (auto& pipeline : shared.resident_pipeline) init(pipeline, 4);
-    init(shared.qk_pipeline, 4 * L::kWarpgroups);
-    init(shared.vdo_pipeline, 4 * L::kWarpgroups);
-    for (uint64_t& barrier : shared.tile_announced) ptx::barrier_init(barrier, 1);
-    ptx::barrier_init(shared.tile_wanted, 1);
-    if constexpr (kSpec.adds_dq) {
-      for (uint64_t& barrier : shared.tile_added) ptx::barrier_init(barrier, 4 * L::kWarpgroups);
-      ptx::barrier_init(shared.tiles_ended, 1);
-      ptx::barrier_init(shared.sweeper_ended, 1);
-    }
-    if constexpr (kSpec.paired) {
-      for (uint64_t& barrier : shared.pairing.tile_claimed) ptx::barrier_init(barrier, 1);
-      for (auto& pipeline : shared.pairing.probs_pipeline) init(pipeline, 1);
-    }
-    ptx::fence_async_shared();  // the copies will signal these barriers
+    init_barriers<kSpec>(shared);
   } else if (ptx::thread_index() == 32) {
     for (int i = 0; i < L::kResidents; ++i) {
       ptx::prefetch_map(params.maps[kResidentMap + operand_for<kSpec>(i)]);
