@@ -32,6 +32,7 @@ struct Prepare {
   }
 
  private:
+  static_assert(kMostSequencesToSplit % 32 == 0);
   using Chooser = SplitChooser<typename Layout::Shared>;
 
   struct Cost {
@@ -62,16 +63,18 @@ struct Prepare {
       OF_NO_UNROLL
       for (uint32_t n = first; n < max_of(slots, tiles); n += step) {
         if (n < slots) schedule.table[slot.first + n] = slot;
-        if (kSpec.split_kv && n < tiles)
+        if (kSpec.split_kv && n < tiles) {
           schedule.split_kv.listed[listed_at + n] = slot.first * schedule.heads + n;
+        }
       }
     }
   };
 
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename Layout::Shared>(); }
 
-  // An invalid sequence has no rows.
+  // An invalid sequence has no rows. Nor has one past the batch, which fills up a warp.
   OF_DEVICE static Lengths lengths_of(const Problem& problem, bool by_keys, int32_t index) {
+    if (index >= problem.batch) return {};
     const Sequence sequence = locate(problem, index);
     if (!sequence.valid()) return {};
     return by_keys ? Lengths{sequence.keys.length, sequence.queries.length}
@@ -101,14 +104,12 @@ struct Prepare {
     for (int phase = kFirstPhase; phase <= kPlace; ++phase) {
       OF_NO_UNROLL
       for (int64_t wide = thread; wide - tile::lane() < batch; wide += kThreads) {
-        // Lanes past the end take part with no rows.
-        const auto index = static_cast<int32_t>(min_of(wide, batch - 1));
+        const auto index = static_cast<int32_t>(min_of<int64_t>(wide, INT32_MAX));
         if (phase == kFirstPhase || batch > kThreads) {
           lengths = lengths_of(params.problem, schedule.rows_are_keys, index);
-          if (wide >= batch) lengths.rows = 0;
         }
         if (phase == kWeigh) {
-          if (wide < batch) shared().loads[index] = Chooser::load_of(params, lengths);
+          shared().loads[index] = Chooser::load_of(params, lengths);
           continue;
         }
         const Cost cost = cost_of(
