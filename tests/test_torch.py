@@ -1,5 +1,9 @@
 """torch.compile, torch.export, autograd, autocast and activation checkpointing."""
 
+import gc
+import itertools
+import sys
+
 import pytest
 import torch
 from checks import BF16, FP32, assert_same_bits, cases
@@ -133,6 +137,26 @@ def test_the_first_call_may_be_compiled_even_if_torch_was_imported_second():
         compiled = torch.compile(oneflash.attention, fullgraph=True, backend="eager")
         assert (compiled(*torch.ones(3, 1, 4, 2, 8)) == 1).all()
     """)
+
+
+def test_modules_may_come_and_go_while_a_call_is_compiled(target, monkeypatch):
+    """As when another thread imports one, or a finalizer drops one."""
+    numbers = itertools.count()
+
+    def add_module(*_):
+        monkeypatch.setitem(sys.modules, f"passing_{next(numbers)}", gc)
+
+    def every_route(q, k, v):
+        return sum(FUNCTIONS[name](q, k, v).sum() for name in ("attention", "sdpa", "fa2", "fa3"))
+
+    model, inputs = Model(every_route), leaves(target, 70)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    gc.callbacks.append(add_module)
+    try:
+        found = compiled(*inputs)
+    finally:
+        gc.callbacks.remove(add_module)
+    assert next(numbers) > 0 and torch.equal(found, model(*inputs))
 
 
 def test_a_training_step_through_inductor(target, calls):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import abc
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from oneflash import _abi
 from oneflash._errors import wrong
+from oneflash._imports import imported_torch
 
 Array = Any  # a torch tensor, a NumPy array or a CuPy array
 Arrays = dict[str, Array]
@@ -208,7 +208,7 @@ class CupyArrays(NumpyArrays):
 
 
 def is_torch(array: object) -> bool:
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     return torch is not None and isinstance(array, torch.Tensor)
 
 

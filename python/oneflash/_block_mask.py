@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from oneflash import _mask_pictures
 from oneflash._abi import MASK_TILE, SPARSE_MASK
 from oneflash._arrays import Array, Arrays, is_torch, type_name
+from oneflash._imports import imported_torch
 from oneflash._kinds import kind_of
 from oneflash._masks import blocks, lists
 from oneflash._masks.arrays import arange, beside, host, is_on_host, module_of, on_device_of
@@ -103,7 +103,7 @@ def _check_block_lists(indices: Array, counts: Array | None, rows: int, columns:
             raise ValueError(
                 f"counts has shape {tuple(counts.shape)}, but must have {tuple(indices.shape[:-1])}"
             )
-    is_compiling = is_torch(indices) and sys.modules["torch"].compiler.is_compiling()
+    is_compiling = is_torch(indices) and imported_torch().compiler.is_compiling()
     if is_on_host(indices) and not is_compiling:
         wrong = indices >= columns
         if counts is not None:

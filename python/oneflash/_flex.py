@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from oneflash._arrays import Array, require_torch
+from oneflash._imports import imported_torch
 
 
 def flex_attention(
@@ -28,7 +28,7 @@ def flex_attention(
     compiling. A `score_mod` that the kernels lack is exact too, but slow, and warns once.
     `kernel_options` tune torch's kernels, and have no effect on these.
     """
-    if "torch" not in sys.modules:
+    if imported_torch() is None:
         require_torch(query=query)
     import oneflash._torch.flex.function as function
 

@@ -10,6 +10,12 @@ from types import ModuleType
 from typing import Any
 
 _waiting: dict[str, list[Callable[[Any], object]]] = {}
+known_torch: ModuleType | None = None  # see _torch/startup.py
+
+
+def imported_torch() -> Any:
+    """torch, or None. torch.compile copies sys.modules to trace it, and fails if that changes."""
+    return known_torch if known_torch is not None else sys.modules.get("torch")
 
 
 class _Finder:

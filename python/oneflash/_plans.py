@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
+
+from oneflash._imports import imported_torch
 
 Result = TypeVar("Result")
 
@@ -94,7 +95,7 @@ def record(plan: Plan) -> None:
 
 def record_handover(reason: str, direction: str = "forward") -> None:
     """For a route that stands in for other code, as it hands a call to torch's kernels."""
-    torch = sys.modules.get("torch")
+    torch = imported_torch()
     if not (torch and torch.compiler.is_compiling()):  # tracing makes no pass
         record(Plan(direction, "torch", reason=reason))
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-
 from oneflash._arrays import Array, require_torch
+from oneflash._imports import imported_torch
 
 
 def scaled_dot_product_attention(
@@ -22,7 +21,7 @@ def scaled_dot_product_attention(
     Tensors are (..., heads, rows, dim). A bool `attn_mask` shows the keys where it is True, and a
     float one is added to the scores. `is_causal` is aligned to the top left.
     """
-    if "torch" not in sys.modules:
+    if imported_torch() is None:
         require_torch(query=query)
     import oneflash._torch.sdpa.function as function
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from oneflash._fields import ATTENTION, Options, describe_result
 
 
 def is_dtensor(x: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")
+    module = getattr(torch.distributed, "tensor", None)  # only if the program has imported it
     return module is not None and hasattr(module, "DTensor") and isinstance(x, module.DTensor)
 
 
