@@ -29,6 +29,8 @@ def cases(names, values):
 
 
 CAUSAL = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+# Such tests share a worker, since a dozen at once would not fit a GPU's memory.
+TAKES_GIGABYTES = pytest.mark.xdist_group("gigabytes")
 
 
 def assert_within(name, got, expected, bound, rule=""):

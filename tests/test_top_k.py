@@ -3,7 +3,18 @@
 import numpy
 import pytest
 import torch
-from checks import BF16, FP8, FP16, FP32, assert_same_bits, cases, check, check_cache, results_of
+from checks import (
+    BF16,
+    FP8,
+    FP16,
+    FP32,
+    TAKES_GIGABYTES,
+    assert_same_bits,
+    cases,
+    check,
+    check_cache,
+    results_of,
+)
 from inputs import OPTIONS, key_lists, latent, make_cache, make_option, new_keys, rotary, view_of
 from plans import launches, plans_of
 from test_max_scores import check_max
@@ -38,6 +49,7 @@ def test_latent_keys(target, heads, dim, dtype):
     assert target.backend != "sm90" or all(launches(plan, "wgmma_wide") for plan in plans)
 
 
+@TAKES_GIGABYTES
 @cases("dim, form", [(128, "int64"), (128, "shared"), (72, "packed"), (576, "strided")])
 def test_lists_that_are_sorted_first(target, dim, form):
     keys, kv_heads = (
@@ -47,7 +59,7 @@ def test_lists_that_are_sorted_first(target, dim, form):
     inputs = latent(target, 2, 2, keys, 8) if dim == 576 else target.qkv(2, 2, keys, 8, 2, dim)
     indices, offsets = key_lists(target, (2, 2, kv_heads, 600), keys, torch.int64), []
     indices[..., 4] = 2**32 + 5
-    indices = indices[..., ::2] if form == "strided" else indices[..., :300]
+    indices = indices[..., ::2] if form == "strided" else indices[..., : 70 if dim == 72 else 300]
     if form == "shared":
         indices = indices[:, :, 0].clamp(max=keys).int()
     if form == "packed":

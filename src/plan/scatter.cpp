@@ -38,11 +38,12 @@ void scatter_bias_gradient(Builder& builder, const Kernel& kernel, const Problem
   dbias.finish();
 }
 
-// Where the sums of a key head outgrow L2.
-Problem with_sorted_lists(Builder& builder, const Problem& problem) {
+// Where the sums of a key head outgrow L2, and the kernel takes a list in several parts.
+Problem with_sorted_lists(Builder& builder, const KernelSpec& spec, const Problem& problem) {
   constexpr int32_t kBuckets = DefaultLayout::kThreads;
   const int32_t keys = problem.keys.longest;
-  if (problem.deterministic || problem.num_splits == 1 || problem.index_count < kBuckets ||
+  const int32_t keys_at_once = spec.rows_are_keys() ? spec.rows : spec.columns;
+  if (problem.deterministic || problem.num_splits == 1 || problem.index_count <= keys_at_once ||
       2 * int64_t{keys} <= rows_that_fit_l2(builder.chip(), problem)) {
     return problem;
   }
@@ -78,7 +79,7 @@ void ScatteredSums::finish() const {
 
 void scatter_key_gradients(Builder& builder, const Kernel& kernel, const Problem& given) {
   check_room(given, 1.0 * given.index_count * given.queries.longest);
-  const Problem problem = with_sorted_lists(builder, given);
+  const Problem problem = with_sorted_lists(builder, kernel.spec, given);
   const auto sums_of = [&](const Tensor& gradient, int32_t columns, int32_t padded) {
     return ScatteredSums(builder, gradient, extents_of(problem.keys, problem.kv_heads, columns),
                          problem.deterministic, is_wide(kernel) ? padded : 0);
