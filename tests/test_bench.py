@@ -200,7 +200,7 @@ def test_rows_are_replayed_from_graphs_on_a_gpu(target, timer):
         for row in (*rows.groups(1)["hard"], *sweep.draw(0, 10)):
             for result in race_row(shrunk(row), row.passes, racing, timer):
                 ours, peer = (entry["status"] for entry in result["entries"].values())
-                assert ours != "wrong" and ours != "failed" and peer != "wrong", result
+                assert ours != "wrong" and ours != "failed" and peer != "wrong", str(result)
 
 
 def test_a_result_that_is_wrong_outside_the_sample_is_caught_by_a_peer(timer, monkeypatch):

@@ -40,7 +40,7 @@ def test_delta_beside_the_kernel_of_dq(target, batch, causal):
 def test_delta_beside_the_fused_kernel(target, batch, causal):
     queries = 270 if target.chip else 1400  # so that the heads make several sections of L2
     inputs = target.qkv(
-        batch,
+        min(batch, 16),  # the reference takes over a gigabyte for each sequence
         queries,
         1400 if target.chip else 2000,
         4 if target.chip else 8,

@@ -4,6 +4,7 @@ import pytest
 import reference
 import torch
 from checks import (
+    TAKES_GIGABYTES,
     assert_gradient,
     assert_gradients,
     assert_output,
@@ -119,6 +120,7 @@ def test_80000_packed_sequences(target):
 
 @pytest.mark.large
 @pytest.mark.unguarded
+@TAKES_GIGABYTES
 @cases("axis", [0, 1, 2])
 def test_offsets_beyond_32_bits(target, axis):
     """Four tensors lie interleaved in 8 GB, of which a CPU touches only a few pages."""
