@@ -59,8 +59,16 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _in_torch_func() -> bool:
+    return _are_functorch_transforms_active()
+
+
+if torch.__version__ < "2.5":  # whose compiler cannot trace that
+    _in_torch_func._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_transformed() -> bool:
-    return in_forward_mode() or _are_functorch_transforms_active()
+    return in_forward_mode() or _in_torch_func()
 
 
 def has_tangent(x: Tensor) -> bool:
@@ -70,11 +78,7 @@ def has_tangent(x: Tensor) -> bool:
 
 def keep_duals_out_of_graphs() -> None:
     """A compiled graph enters a dual level without telling Python, so we would miss tangents."""
-    if (
-        torch.compiler.is_compiling()
-        and in_forward_mode()
-        and not _are_functorch_transforms_active()
-    ):
+    if torch.compiler.is_compiling() and in_forward_mode() and not _in_torch_func():
         torch._dynamo.graph_break()
 
 
