@@ -23,9 +23,10 @@ LEAST_TORCH, LEAST_JAX = Version("2.4"), Version("0.7")
 RUNNERS = {LINUX: "ubuntu-24.04", ARM: "ubuntu-24.04-arm", WINDOWS: "windows-2022"}
 # What meets Python or torch. The kernels' own tests gain nothing from another version of either.
 TESTS = (
-    *(f"tests/test_{subject}.py" for subject in ("dense", "torch", "sdpa", "derivatives")),
+    *(f"tests/test_{subject}.py" for subject in ("dense", "sdpa", "derivatives")),
     *(f"tests/dropin/test_{subject}.py" for subject in ("functions", "names")),
 )
+COMPILER_TESTS = "tests/test_torch.py"  # run whole, since any route may trip an old compiler
 JAX_TESTS = ("tests/test_jax.py", "tests/test_jax_sharding.py")
 TEST_PACKAGES = ("pytest", "pytest-timeout", "pytest-xdist", "setuptools")
 
@@ -125,10 +126,12 @@ def _test_cell(wheel: Path, platform: Platform, cell: Cell, work: Path) -> str:
         run(*uv, "pip", "install", "--python", python, wheel, *packages)
         run(python, "-m", "oneflash", "doctor", cwd=ROOT)
         # Inductor needs a C++ compiler, which a user of the wheel does not.
-        options = ("-q", "--sample=0", "-m", "not large", "-k", "not inductor")
+        pytest = (python, "-m", "pytest", "-q", "-k", "not inductor")
         tests = JAX_TESTS if name == "jax" else TESTS
-        report = run(python, "-m", "pytest", *options, *tests, cwd=ROOT)
-        return report.strip().splitlines()[-1]
+        reports = [run(*pytest, "--sample=0", "-m", "not large", *tests, cwd=ROOT)]
+        if name == "torch":
+            reports.append(run(*pytest, COMPILER_TESTS, cwd=ROOT))
+        return "; ".join(report.strip().splitlines()[-1] for report in reports)
 
 
 def test(dist: Path, cells: list[Cell], results: Path) -> None:

@@ -26,6 +26,9 @@ pytestmark = [
     pytest.mark.unguarded,
     pytest.mark.large,
     pytest.mark.timeout(240),
+    pytest.mark.skipif(
+        not torch._dynamo.is_dynamo_supported(), reason="no compiler for this Python"
+    ),
 ]
 
 
