@@ -31,6 +31,9 @@ def cases(names, values):
 CAUSAL = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 # Such tests share a worker, since a dozen at once would not fit a GPU's memory.
 TAKES_GIGABYTES = pytest.mark.xdist_group("gigabytes")
+COMPILES = pytest.mark.skipif(
+    not torch._dynamo.is_dynamo_supported(), reason="this torch has no compiler for this Python"
+)
 
 
 def assert_within(name, got, expected, bound, rule=""):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from checks import BF16, FP32, assert_same_bits, cases
+from checks import BF16, COMPILES, FP32, assert_same_bits, cases
 from programs import run_python
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -26,9 +26,7 @@ pytestmark = [
     pytest.mark.unguarded,
     pytest.mark.large,
     pytest.mark.timeout(240),
-    pytest.mark.skipif(
-        not torch._dynamo.is_dynamo_supported(), reason="no compiler for this Python"
-    ),
+    COMPILES,
 ]
 
 

@@ -9,6 +9,7 @@ import reference
 import torch
 from checks import (
     BF16,
+    COMPILES,
     FP8,
     FP32,
     assert_output,
@@ -357,6 +358,7 @@ def test_autograd_sees_every_write(target):
 
 
 @pytest.mark.parametrize("module", [fa2, fa3], ids=["fa2", "fa3"])
+@COMPILES
 def test_a_compiled_append_has_no_gradient(target, module):
     q, k, v = target.qkv(1, 2, 8, 2, 2, 32)
 
