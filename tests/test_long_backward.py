@@ -35,6 +35,10 @@ def test_each_split_of_a_group(target, dim, causal):
     check_fused(target, *target.qkv(1, 260, 200, 6, 1, dim), causal=causal)
 
 
+def test_a_narrow_window_over_few_tiles(target):
+    check_fused(target, *target.qkv(2, 600, 600, 4, 2, 128), window=(100, 0))
+
+
 def test_each_split_of_a_packed_group(target):
     inputs = target.qkv(None, 900, 900, 4, 2, 72, 40)
     check_fused(target, *inputs, target.offsets([600, 0, 270]), causal=True)
