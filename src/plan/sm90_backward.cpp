@@ -86,13 +86,16 @@ Step fused_step(const Chip& chip, const Problem& problem, const Choice& choice) 
   schedule.sharing *= choice.query_splits;
   const int64_t rounds = schedule.most_items() / chip.multiprocessors();
   if (rounds >= tuning::kLeastRoundsForRuns) schedule.log2_run = 2;
-  // Nothing is lost with one head at a time where tiles are alike, or shorter sequences follow.
+  const bool has_many_rounds = rounds >= tuning::kLeastRoundsToShrinkSections;
   const bool has_narrow_window = problem.window.left <= problem.keys.longest / 4;
-  if (rounds >= tuning::kLeastRoundsToShrinkSections) {
-    const bool ends_evenly = has_narrow_window || (problem.keys.packed() && problem.batch >= 8);
-    schedule.section_rows = ends_evenly ? 0 : schedule.section_rows / 2;
-  } else if (has_narrow_window && !problem.keys.packed()) {
+  // Nothing is lost with one head at a time where tiles are alike, or shorter sequences follow.
+  const bool ends_evenly = problem.keys.packed()
+                               ? has_many_rounds && (has_narrow_window || problem.batch >= 8)
+                               : has_narrow_window;
+  if (ends_evenly) {
     schedule.section_rows = 0;
+  } else if (has_many_rounds) {
+    schedule.section_rows /= 2;
   }
   return step;
 }
