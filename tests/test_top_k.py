@@ -50,8 +50,9 @@ def test_latent_keys(target, heads, dim, dtype):
 
 
 @TAKES_GIGABYTES
+@cases("count", [70, 300])  # fewer than the sort has buckets, and more
 @cases("dim, form", [(128, "int64"), (128, "shared"), (72, "packed"), (576, "strided")])
-def test_lists_that_are_sorted_first(target, dim, form):
+def test_lists_that_are_sorted_first(target, dim, form, count):
     keys, kv_heads = (
         700 if target.chip or target.backend == "cpu" else 40_000,
         1 if dim == 576 else 2,
@@ -59,7 +60,7 @@ def test_lists_that_are_sorted_first(target, dim, form):
     inputs = latent(target, 2, 2, keys, 8) if dim == 576 else target.qkv(2, 2, keys, 8, 2, dim)
     indices, offsets = key_lists(target, (2, 2, kv_heads, 600), keys, torch.int64), []
     indices[..., 4] = 2**32 + 5
-    indices = indices[..., ::2] if form == "strided" else indices[..., : 70 if dim == 72 else 300]
+    indices = indices[..., : 2 * count : 2] if form == "strided" else indices[..., :count]
     if form == "shared":
         indices = indices[:, :, 0].clamp(max=keys).int()
     if form == "packed":
