@@ -93,7 +93,7 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
             try:
                 results = forward(arrange(tensors))
             except ARGUMENT_ERRORS as error:
-                if not hasattr(error, "parts"):
+                if type(error) is RuntimeError or not hasattr(error, "parts"):  # as the driver's is
                     raise
                 return function(*args, **kwargs)  # which names the argument as its caller does
             return tuple(results) if returns_lse else results[0]
