@@ -30,12 +30,29 @@ def test_each_pass_leaves_an_entry(target):
         assert all(launch.blocks > 0 for launch in plan.launches if launch.kernel != "memset")
 
 
-def test_a_choice_is_not_recalled_for_a_call_that_differs_only_in_its_addresses(target):
+def test_a_plan_is_not_reused_where_the_addresses_matter(target):
     """V in K's place needs half the loads, and a misaligned tensor another route."""
     q, k, v = target.qkv(1, 1, 300, 2, 1, 64)
     shifted = target.randn(k.numel() + 1)[1:].view_as(k)
     for keys, values in [(k, v), (k, k), (shifted, v), (k, v)]:
         check(q, keys, values, backward=False)
+
+
+@cases("queries", [1, 70])
+@cases("option", ["", "mask", "bias", "qv"])
+def test_a_reused_plan_reads_and_writes_the_new_arrays(target, queries, option):
+    dim, value_dim = (64, 512) if option == "qv" else (64, 64)
+    kept = []  # so that the second call's arrays lie elsewhere, and at other distances
+    for gap in (8, 4096):
+        q, k, _ = target.qkv(1, queries, 140, 2, 1, dim)
+        kept += [q, k, target.randn(gap), v := target.randn(1, 140, 1, value_dim)]
+        options = {
+            "mask": target.randn(1, 1, queries, 140) > -1,
+            "bias": target.randn(1, 2, queries, 140),
+            "qv": target.randn(1, queries, 2, value_dim),
+        }
+        kept.append(options)
+        check(q, k, v, backward=option != "qv", **({option: options[option]} if option else {}))
 
 
 def test_recordings_nest_and_hear_other_threads():

@@ -14,7 +14,7 @@
 #include "cuda/backend.h"
 #include "cuda/execute.h"
 #include "plan/layers.h"
-#include "plan/recent_choices.h"
+#include "plan/recent_plans.h"
 
 namespace oneflash::api {
 namespace {
@@ -81,17 +81,20 @@ oneflash_backend choose_backend(const oneflash_attention& call) {
   return static_cast<oneflash_backend>(backend);
 }
 
-Plan plan_call(const oneflash_attention& call, const Problem& problem) {
-  const oneflash_backend backend = choose_backend(call);
-  Plan planned;
-  if (call.device.type == ONEFLASH_CUDA) {
-    const plan::Chip& chip = cuda::usable_device(call.device).chip();
-    planned = plan::make_plan(chip, problem, plan::choose_or_recall(chip, problem, backend));
-  }
+void report_plan(const oneflash_attention& call, const Problem& problem, const Plan& planned) {
   if (call.report_plan != nullptr) {
     call.report_plan(call.user, plan::describe(planned, problem).c_str());
   }
-  return planned;
+}
+
+plan::BorrowedPlan plan_on_gpu(const oneflash_attention& call, const Problem& problem) {
+  const oneflash_backend backend = choose_backend(call);
+  return {cuda::usable_device(call.device).chip(), problem, backend};
+}
+
+Plan plan_on_cpu(const oneflash_attention& call) {
+  choose_backend(call);  // for its refusals
+  return {};
 }
 
 void check_workspace_alignment(const char* name, const void* workspace) {
@@ -120,14 +123,15 @@ void attend_on_gpu(const oneflash_attention& call, const Problem& problem) {
     refuse("workspace is null, so workspace_bytes must be 0, not ", call.workspace_bytes);
   }
   check_workspace_alignment("workspace", call.workspace);
-  Plan planned = plan_call(call, problem);
+  plan::BorrowedPlan borrowed = plan_on_gpu(call, problem);
+  report_plan(call, problem, borrowed.plan());
   const std::string_view check = environment("ONEFLASH_CHECK");
   if (!check.empty() && check != "0" && !cuda::is_capturing(call.device)) {
     check_device_indices(problem, call.device);
   }
-  void* workspace = workspace_of(call, planned.workspace_bytes);
-  cuda::execute(std::move(planned), cuda::Device::get(call.device.index), call.device.stream,
-                workspace);
+  void* workspace = workspace_of(call, borrowed.plan().workspace_bytes);
+  cuda::execute(borrowed.plan(), borrowed.regions_with(workspace),
+                cuda::Device::get(call.device.index), call.device.stream);
 }
 
 void attend(const oneflash_attention* theirs, oneflash_pass pass) {
@@ -135,7 +139,7 @@ void attend(const oneflash_attention* theirs, oneflash_pass pass) {
   const Problem problem = normalise(call, pass);
   if (call.device.type == ONEFLASH_CUDA) return attend_on_gpu(call, problem);
   check_indices(problem);
-  plan_call(call, problem);
+  report_plan(call, problem, plan_on_cpu(call));
   cpu::Interrupt interrupt(call.is_interrupted, call.user);
   (pass == ONEFLASH_FORWARD ? cpu::forward : cpu::backward)(problem, call.device.index, interrupt);
   if (interrupt.happened()) fail(ONEFLASH_INTERRUPTED, "the call was interrupted");
@@ -145,7 +149,8 @@ void attend(const oneflash_attention* theirs, oneflash_pass pass) {
 template <typename SmallProblem>
 void run_on_gpu(const SmallProblem& problem, const oneflash_device& device) {
   cuda::Device& gpu = cuda::usable_device(device);
-  cuda::execute(plan::make_plan(gpu.chip(), problem), gpu, device.stream, nullptr);
+  Plan planned = plan::make_plan(gpu.chip(), problem);
+  cuda::execute(planned, {}, gpu, device.stream);
 }
 
 template <typename LayerProblem>
@@ -163,7 +168,10 @@ void get_plan(const oneflash_attention* theirs, int32_t pass_number, oneflash_pl
   const auto pass = static_cast<oneflash_pass>(pass_number);
   const uint32_t size = common_size("plan", result, sizeof(oneflash_plan));
   const oneflash_attention call = read_call(theirs);
-  const Plan chosen = plan_call(call, normalise(call, pass));
+  const Problem problem = normalise(call, pass);
+  const Plan chosen =
+      call.device.type == ONEFLASH_CUDA ? plan_on_gpu(call, problem).plan() : plan_on_cpu(call);
+  report_plan(call, problem, chosen);
   const oneflash_plan plan{result->struct_size, chosen.backend, chosen.workspace_bytes};
   std::memcpy(result, &plan, size);
 }

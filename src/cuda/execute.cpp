@@ -14,14 +14,14 @@ T read_at(const std::byte* place) {
   return value;
 }
 
-void encode_map(std::byte* place) {
-  const auto request = read_at<plan::TensorMapRequest>(place);
+void encode_map(std::byte* place, const plan::TensorMapRequest& request, uintptr_t base) {
   const uint32_t steps[5] = {1, 1, 1, 1, 1};
-  check(driver().cuTensorMapEncodeTiled(reinterpret_cast<TensorMap*>(place),
-                                        request.element_bytes == 1 ? kMapUint8 : kMapUint16, 5,
-                                        request.base, request.extents, request.stride_bytes,
-                                        request.box, steps, kMapNoInterleave, kMapSwizzle128,
-                                        kMapPromote128, kMapFillZeros),
+  check(driver().cuTensorMapEncodeTiled(
+            reinterpret_cast<TensorMap*>(place),
+            request.element_bytes == 1 ? kMapUint8 : kMapUint16, 5,
+            reinterpret_cast<void*>(base),  // NOLINT(performance-no-int-to-ptr)
+            request.extents, request.stride_bytes, request.box, steps, kMapNoInterleave,
+            kMapSwizzle128, kMapPromote128, kMapFillZeros),
         "describing a tensor to the copy engine");
 }
 
@@ -44,16 +44,25 @@ void launch_kernel(const plan::Launch& launch, const LoadedKernel& loaded, void*
   if (result != kSuccess) check(result, concat("launching ", kernel.name).c_str());
 }
 
+void relocate(plan::Plan& plan, const plan::Regions& regions) {
+  for (const plan::Relocation& pointer : plan.pointers) {
+    const uintptr_t address = regions.real(pointer.address);
+    std::memcpy(plan.at(pointer.place), &address, sizeof address);
+  }
+  for (plan::MapRelocation& map : plan.tensor_maps) {
+    const uintptr_t base = regions.real(map.address);
+    if (map.encoded_for == base) continue;
+    map.encoded_for.reset();  // in case that fails halfway
+    encode_map(plan.at(map.place), map.request, base);
+    map.encoded_for = base;
+  }
+}
+
 }  // namespace
 
-void execute(plan::Plan plan, Device& device, void* stream, void* workspace) {
+void execute(plan::Plan& plan, const plan::Regions& regions, Device& device, void* stream) {
   const ContextScope scope(device, static_cast<Stream>(stream));
-  for (const size_t place : plan.workspace_addresses) {
-    const uintptr_t address = read_at<uintptr_t>(plan.at(place)) - plan::Plan::kWorkspaceOrigin +
-                              reinterpret_cast<uintptr_t>(workspace);
-    std::memcpy(plan.at(place), &address, sizeof address);
-  }
-  for (const size_t place : plan.tensor_maps) encode_map(plan.at(place));
+  relocate(plan, regions);
   for (const plan::Launch& launch : plan.launches) {
     std::byte* params = plan.at(launch.parameters);
     if (launch.kernel != nullptr) {

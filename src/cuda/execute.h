@@ -6,7 +6,7 @@
 
 namespace oneflash::cuda {
 
-// Enqueues the plan's launches. `workspace` has its workspace_bytes.
-void execute(plan::Plan plan, Device& device, void* stream, void* workspace);
+// Writes the regions' real addresses into the plan, and enqueues its launches.
+void execute(plan::Plan& plan, const plan::Regions& regions, Device& device, void* stream);
 
 }  // namespace oneflash::cuda

@@ -1,5 +1,5 @@
-// Where each kernel's parameters may point into the workspace. An address that is missing here
-// stays at Plan::kWorkspaceOrigin, and the kernel faults on its first use.
+// Where each kernel's parameters point into a region; see plan/regions.h. A pointer that is missing
+// here is not moved to real memory, and the kernel faults on its first use.
 #pragma once
 
 #include "kernels/blockwise/layout.h"
@@ -39,10 +39,7 @@ class AddressWalk {
     (*this)(s.table, s.slots_in_use, s.counter, s.split_kv.partials, s.split_kv.listed);
   }
   void visit(const Problem& p) const {
-    (*this)(p.q, p.k, p.v, p.qv, p.out, p.lse, p.bias, p.tile_mask.tiles, p.tile_mask.bits,
-            p.tile_mask.quarters, p.indices);
-    (*this)(p.grad.dout, p.grad.dq, p.grad.dk, p.grad.dv, p.grad.delta, p.grad.dbias,
-            p.grad.row_factors, p.grad.mean_keys);
+    for_each_pointer(p, [this](const auto& pointer) { this->visit(pointer); });
   }
   void visit(const MergeProblem&) const {}
   void visit(const DropoutMaskProblem&) const {}
@@ -60,11 +57,11 @@ class AddressWalk {
   void visit(const common::CopyParams& p) const { (*this)(p.source, p.destination); }
   void visit(const common::Scatter& s) const { (*this)(s.sums, s.largest); }
   void visit(const common::RoundSumsParams& p) const { (*this)(p.scatter, p.destination); }
-  void visit(const common::SortListsParams& p) const { visit(p.sorted); }
+  void visit(const common::SortListsParams& p) const { (*this)(p.lists, p.sorted); }
   void visit(const common::MaskQuartersParams& p) const { (*this)(p.bits, p.quarters); }
   void visit(const common::DeltaParams& p) const { (*this)(p.problem, p.portion.zeros); }
   void visit(const common::AppendParams& p) const { (*this)(p.problem, p.rotated_q); }
-  void visit(const common::MaskTilesParams& p) const { (*this)(p.tiles, p.bits); }
+  void visit(const common::MaskTilesParams& p) const { (*this)(p.mask, p.tiles, p.bits); }
   void visit(const common::PaddingTilesParams& p) const { (*this)(p.bias, p.tiles); }
 
   void visit(const blockwise::Operand& operand) const { visit(operand.tensor); }

@@ -8,7 +8,7 @@
 namespace oneflash::plan {
 
 void* Builder::allocate_bytes(uint64_t bytes) {
-  const uintptr_t address = Plan::kWorkspaceOrigin + plan_.workspace_bytes;
+  const uintptr_t address = Regions::origin(Regions::kWorkspace) + plan_.workspace_bytes;
   plan_.workspace_bytes += round_up(bytes, Plan::kWorkspaceAlignment);
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
@@ -35,16 +35,15 @@ size_t Builder::Fixups::place_of(const void* field) const {
 void Builder::Fixups::address(const void* field) const {
   uintptr_t value = 0;
   std::memcpy(&value, field, sizeof value);
-  if (value - Plan::kWorkspaceOrigin <= plan.workspace_bytes) {
-    plan.workspace_addresses.push_back(place_of(field));
-  }
+  if (const auto found = Regions::find(value)) plan.pointers.push_back({place_of(field), *found});
 }
 
 void Builder::Fixups::map(const TensorMap& field) const {
-  static_assert(offsetof(TensorMapRequest, base) == 0);
-  if (field.opaque[0] == 0) return;
-  address(&field);
-  plan.tensor_maps.push_back(place_of(&field));
+  TensorMapRequest request{};
+  std::memcpy(&request, &field, sizeof request);
+  if (const auto found = Regions::find(reinterpret_cast<uintptr_t>(request.base))) {
+    plan.tensor_maps.push_back({{place_of(&field), *found}, request, std::nullopt});
+  }
 }
 
 const Kernel& Builder::helper(std::string_view family, DType dtype) const {

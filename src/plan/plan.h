@@ -9,6 +9,7 @@
 #include "core/tensor_map.h"
 #include "oneflash.h"
 #include "plan/choice.h"
+#include "plan/regions.h"
 
 namespace oneflash::plan {
 
@@ -38,7 +39,7 @@ struct Clear {
   int64_t words;
 };
 
-// What a TensorMap holds in a plan, until the driver encodes it in place. Axes go innermost first.
+// What a TensorMap holds until the driver encodes it. Axes go innermost first.
 struct TensorMapRequest {
   void* base;  // null for a map that is not in use
   uint64_t extents[5];
@@ -48,10 +49,19 @@ struct TensorMapRequest {
 };
 static_assert(sizeof(TensorMapRequest) <= sizeof(TensorMap));
 
+// A place in Plan::parameters that is filled in for each call.
+struct Relocation {
+  size_t place;
+  Regions::Address address;
+};
+
+struct MapRelocation : Relocation {
+  TensorMapRequest request;
+  std::optional<uintptr_t> encoded_for;  // the map is reused while its tensor stays there
+};
+
 struct Plan {
   static constexpr uint64_t kWorkspaceAlignment = 256;
-  // The workspace is taken to start here, where no real memory does.
-  static constexpr uintptr_t kWorkspaceOrigin = uintptr_t{1} << 62;
 
   struct alignas(TensorMap) Chunk {
     std::byte bytes[sizeof(TensorMap)];
@@ -67,8 +77,8 @@ struct Plan {
   std::vector<Launch> launches;
 
   std::vector<Chunk> parameters;
-  std::vector<size_t> workspace_addresses;  // the places in `parameters` to move to the real one
-  std::vector<size_t> tensor_maps;          // and those to encode
+  std::vector<Relocation> pointers;
+  std::vector<MapRelocation> tensor_maps;
 
   std::byte* at(size_t place) { return reinterpret_cast<std::byte*>(parameters.data()) + place; }
 };

@@ -53,18 +53,14 @@ Plan plan_by_vectors(const Chip& chip, std::string_view family, int64_t vectors,
 
 }  // namespace
 
-Verdict choose(const Chip& chip, const Problem& problem, oneflash_backend forced) {
+Plan make_plan(const Chip& chip, const Problem& problem, oneflash_backend forced) {
   const CostModel model(chip, problem);
   Contest contest(model);
   gather_offers(model, contest, forced);
-  return {contest.winner(), contest.count(), model.microseconds(contest.winner())};
-}
-
-Plan make_plan(const Chip& chip, const Problem& problem, const Verdict& verdict) {
-  const Choice& choice = verdict.choice;
+  const Choice& choice = contest.winner();
   const Backend& backend = *kBackends[static_cast<size_t>(choice.path)];
-  Plan plan{backend.id, choice, verdict.candidates, verdict.microseconds};
-  if (chosen_candidate()) plan.cost_terms = CostModel(chip, problem).describe_terms(choice);
+  Plan plan{backend.id, choice, contest.count(), model.microseconds(choice)};
+  if (chosen_candidate()) plan.cost_terms = model.describe_terms(choice);
   Builder builder(chip, plan);
   if (!problem.is_backward()) {
     backend.forward(builder, choice.is_decode() ? problem : append_to_cache(builder, problem),

@@ -7,16 +7,9 @@
 
 namespace oneflash::plan {
 
-struct Verdict {
-  Choice choice;
-  int candidates;
-  double microseconds;
-};
-
 // `forced` is ONEFLASH_BACKEND_AUTO or a GPU back end that must be used.
-Verdict choose(const Chip& chip, const Problem& problem, oneflash_backend forced);
+Plan make_plan(const Chip& chip, const Problem& problem, oneflash_backend forced);
 
-Plan make_plan(const Chip& chip, const Problem& problem, const Verdict& verdict);
 Plan make_plan(const Chip& chip, const MergeProblem& problem);
 Plan make_plan(const Chip& chip, const DropoutMaskProblem& problem);
 

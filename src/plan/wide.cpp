@@ -33,8 +33,6 @@ void compare_columns(const KernelSpec& spec, blockwise::Params& params) {
   params.has_whole_columns = min_of(side[0].columns, side[1].columns) >= wgmma::kMainColumns &&
                              (spec.head_dim == wgmma::kMainColumns ||
                               (tail.columns == wgmma::kTailColumns && moved == main));
-  params.tail_shift = static_cast<int64_t>(reinterpret_cast<uintptr_t>(tail.tensor.data) -
-                                           reinterpret_cast<uintptr_t>(main.data));
 }
 
 }  // namespace

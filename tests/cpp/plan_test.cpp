@@ -32,7 +32,7 @@ class Planning : public ::testing::Test {
   plan::Plan plan_with(Features features) {
     const plan::Chip chip = chip_with(features);
     const Problem problem = api::normalise(call_, ONEFLASH_FORWARD);
-    return plan::make_plan(chip, problem, plan::choose(chip, problem, ONEFLASH_BACKEND_AUTO));
+    return plan::make_plan(chip, problem, ONEFLASH_BACKEND_AUTO);
   }
 
   Setting any_backend_{"ONEFLASH_BACKEND", ""};

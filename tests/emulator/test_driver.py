@@ -142,10 +142,23 @@ def test_eager_loading_leaves_nothing_to_load_later(monkeypatch):
 )
 def test_a_driver_error_is_reported_and_the_next_call_works(function, code, exception, monkeypatch):
     inputs = activate("sm90", 90, monkeypatch).qkv(1, 70, 70, 1, 1, 64)
+    oneflash.attention(*[x.clone() for x in inputs])  # so that its maps are of other addresses
     _abi.library.oneflash_emulator_inject(function.encode(), code)
     with pytest.raises(exception, match=rf"error {code} \(CUDA_ERROR_\w+: injected\) while "):
         oneflash.attention(*inputs)
     check(*inputs, backward=False)
+
+
+def test_a_tensor_map_is_encoded_only_when_its_tensor_moves(monkeypatch):
+    q, k, v = activate("sm90", 90, monkeypatch).qkv(1, 70, 70, 1, 1, 64)
+    out, other = torch.empty_like(q), -v
+    expected = oneflash.attention(q, k, v, out=out).clone()
+    _abi.library.oneflash_emulator_inject(b"cuTensorMapEncodeTiled", INVALID_VALUE)
+    assert torch.equal(oneflash.attention(q, k, v, out=out), expected)
+    with pytest.raises(RuntimeError, match="injected"):
+        oneflash.attention(q, k, other, out=out)
+    assert torch.equal(oneflash.attention(q, k, v, out=out), expected)
+    assert torch.equal(oneflash.attention(q, k, other, out=out), -expected)
 
 
 def test_kernels_are_loaded_again_after_a_reset(monkeypatch):

@@ -64,10 +64,8 @@ struct Params {
 
   // For the kernels of wgmma/layout.h.
   uint32_t items;  // no more than this many
-  // The columns' operands are as wide as the kernel's, and each tail lies `tail_shift` bytes after
-  // the start of its row.
+  // The columns' operands are as wide as the kernel's, and their tail has the strides of the rest.
   bool has_whole_columns;
-  int64_t tail_shift;
   bool prefetches;         // the next keys into L2
   int32_t gqa_splits = 1;  // see plan/gqa_split.h: key head h reads head h / gqa_splits of k and v
 };

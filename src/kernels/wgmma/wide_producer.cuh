@@ -130,6 +130,13 @@ class WideProducer {
     publish(shared().tile.full[0]);
   }
 
+  // In bytes, from the start of a row to its tail.
+  OF_DEVICE static int64_t tail_shift(const Params& params) {
+    const auto& side = params.operands[L::kColumnSide];
+    return reinterpret_cast<intptr_t>(side[blockwise::kTail].tensor.data) -
+           reinterpret_cast<intptr_t>(side[0].tensor.data);
+  }
+
   OF_DEVICE static void load_half(const Params& params, const Task& task, const Block& block,
                                   Range clear, int which, int half, Slot slot) {
     const Loader loader(params, task);
@@ -159,7 +166,7 @@ class WideProducer {
       if (has_tail) {
         Loader::template load_whole<typename L::ColumnsTail>(
             tail_of(slot), sources,
-            params.tail_shift - L::kFirstHalf * kHalfColumns * L::kElementBytes);
+            tail_shift(params) - L::kFirstHalf * kHalfColumns * L::kElementBytes);
       }
     } else {
       loader.template load_columns<Half>(target, which, block, half * kHalfColumns);
