@@ -93,7 +93,9 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
             try:
                 results = forward(arrange(tensors))
             except ARGUMENT_ERRORS as error:
-                if type(error) is RuntimeError or not hasattr(error, "parts"):  # as the driver's is
+                parts = getattr(error, "parts", ())
+                is_drivers = type(error) is RuntimeError and not any(x.is_argument for x in parts)
+                if is_drivers or not parts:
                     raise
                 return function(*args, **kwargs)  # which names the argument as its caller does
             return tuple(results) if returns_lse else results[0]
