@@ -116,22 +116,16 @@ class FusedBackward {
       Scores dp;
       multiply_rows<typename L::Douts>(dp, values, douts);
       softmax_step(progress.current(), reach, scores, dp);
-      // Narrow heads' GEMMs are short, so their usual case has no branch between them.
-      const bool is_usual =
-          kLoadsEarly && !kSpec.owns_dq && params_.dq_sums != nullptr && !sees_mean_key();
+      // A branch here would keep the softmax from overlapping the next two GEMMs.
       ptx::sync_block();
-
-      const auto add_up = [&](bool makes_dq, bool has_mean_key) {
-        gemm_accumulate<typename L::Douts>(dv_, 0, douts);
-        gemm_accumulate<typename L::Queries>(dk_, kStripsOfP, queries);
-        if constexpr (kSpec.stages == 1) {
-          ptx::sync_block();
-          load_queries(ahead, stage);
-        }
-        if (makes_dq) add_to_dq(progress.current(), has_mean_key);
-      };
-      is_usual ? add_up(true, false)
-               : add_up(kSpec.owns_dq || params_.dq_sums != nullptr, sees_mean_key());
+      const bool has_mean_key = sees_mean_key();
+      gemm_accumulate<typename L::Douts>(dv_, 0, douts);
+      gemm_accumulate<typename L::Queries>(dk_, kStripsOfP, queries);
+      if constexpr (kSpec.stages == 1) {
+        ptx::sync_block();
+        load_queries(ahead, stage);
+      }
+      if (kSpec.owns_dq || params_.dq_sums != nullptr) add_to_dq(progress.current(), has_mean_key);
     }
     ptx::copy_wait<0>();
     const WorkItem& item = task_.item;

@@ -53,13 +53,15 @@ function(_oneflash_mma_rows family dtype least greatest)
       list(APPEND features TAG ${tag})
     elseif(spec MATCHES " small(_spare)?$")
       list(APPEND features SMALL)
+    elseif(spec MATCHES " no_chunk$")  # where it is alone on a multiprocessor, that code costs 1%
+      list(REMOVE_ITEM features chunk)
     elseif(spec MATCHES " not_orin$")  # it would spill there
       list(APPEND features EXCEPT 87)
     endif()
     if(family MATCHES "short" OR spec MATCHES " (indices|tangents|small_spare)$")
       list(APPEND features SPARE)
     endif()
-    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents|small|small_spare|not_orin)$" "" spec "${spec}")
+    string(REGEX REPLACE " (dense|dense_bias|options|indices|tangents|small|small_spare|no_chunk|not_orin)$" "" spec "${spec}")
     if(NOT spec MATCHES "dq=1")
       list(REMOVE_ITEM features ${_plain_mma_backward})
     endif()
@@ -102,7 +104,7 @@ _oneflash_mma_16(mma_forward 75 999
 _oneflash_mma_16(mma_forward 90 100 "head_dim=192 value_dim=128 rows=128 columns=64 warps=4 lean=1")
 _oneflash_mma_16(mma_forward 80 999 "head_dim=192 value_dim=128 rows=128 columns=64 warps=8 small")
 _oneflash_mma_16(mma_forward 80 999
-  "head_dim=256 value_dim=256 rows=64 columns=64 warps=4"
+  "head_dim=256 value_dim=256 rows=64 columns=64 warps=4 no_chunk"
   "head_dim=256 value_dim=256 rows=64 columns=32 warps=4 split_kv=1 options")
 _oneflash_mma_16(mma_forward 90 100
   "head_dim=512 value_dim=512 rows=128 columns=64 warps=8 slice=256")
