@@ -73,7 +73,3 @@ def check_plans(is_wanted, checker, *arguments, most=None, **options):
 
 def launches(plan, text):
     return any(text in kernel for kernel in plan.kernels)
-
-
-def depends(plan, dependency):
-    return any(launch.dependency == dependency for launch in plan.launches)

@@ -1,9 +1,9 @@
-"""With enough heads, Hopper computes delta, or copies an FP8 V, while the products are running."""
+"""Hopper's work before an attention kernel, delta or a copy of an FP8 V, with many heads."""
 
 import pytest
 import torch
 from checks import BF16, CAUSAL, FP8, FP16, assert_same_bits, cases, check, results_of
-from plans import check_plans, depends, launches
+from plans import check_plans, launches
 
 ONE_AT_A_TIME = pytest.mark.xdist_group("huge0")  # their references take much of a GPU's memory
 
@@ -16,10 +16,8 @@ def batch(target):
     return 2 if target.chip else 40
 
 
-def runs_beside(first, reader):
-    return lambda plan: (
-        launches(plan, first) and launches(plan, reader) and depends(plan, "late_portion")
-    )
+def follows(first, reader):
+    return lambda plan: launches(plan, first) and launches(plan, reader)
 
 
 def makes_delta(plan):
@@ -29,15 +27,15 @@ def makes_delta(plan):
 
 @ONE_AT_A_TIME
 @CAUSAL
-def test_delta_beside_the_kernel_of_dq(target, batch, causal):
+def test_delta_before_the_kernel_of_dq(target, batch, causal):
     inputs = target.qkv(batch, 130, 900 if target.chip else 1500, 8, 4, 136)
-    wanted = runs_beside("delta", "sm90_backward")
+    wanted = follows("delta", "sm90_backward")
     check_plans(wanted, check, *inputs, causal=causal, through_lse=True, most=1)
 
 
 @ONE_AT_A_TIME
 @CAUSAL
-def test_delta_beside_the_fused_kernel(target, batch, causal):
+def test_delta_before_the_fused_kernel(target, batch, causal):
     queries = 270 if target.chip else 1400  # so that the heads make several sections of L2
     inputs = target.qkv(
         min(batch, 16),  # the reference takes over a gigabyte for each sequence
@@ -47,7 +45,7 @@ def test_delta_beside_the_fused_kernel(target, batch, causal):
         4 if target.chip else 8,
         64,
     )
-    check_plans(runs_beside("delta", "sm90_fused"), check, *inputs, causal=causal)
+    check_plans(follows("delta", "sm90_fused"), check, *inputs, causal=causal)
 
 
 @CAUSAL
@@ -65,11 +63,10 @@ def test_the_same_when_packed(target, batch):
 
 @ONE_AT_A_TIME
 @cases("dim, causal", [(48, False), (128, True), (256, False)])
-def test_copying_fp8_values_beside_the_forward(target, batch, dim, causal):
-    # So that most sections of heads, which fit L2, are late.
-    keys = 700 if target.chip else 88 * (torch.cuda.get_device_properties(0).L2_cache_size >> 20)
+def test_copying_fp8_values_before_the_forward(target, batch, dim, causal):
+    keys = 700 if target.chip else 4400
     inputs = target.qkv(batch, 330, keys, 8, 1, dim, dtype=FP8)
-    wanted = runs_beside("_values", "sm90_forward")
+    wanted = follows("_values", "sm90_forward")
     check_plans(wanted, check, *inputs, causal=causal, backward=False)
 
 

@@ -35,7 +35,7 @@ class DenseOrder {
   // As `work_item`, which it calls where there is no dense order.
   OF_PORTABLE WorkItem item(const Problem& problem, const Schedule& schedule, uint32_t number,
                             KeySplit* split = nullptr) const {
-    if (OF_RARELY(!exists_)) return work_item(problem, schedule, number, split);
+    if (OF_RARELY(!exists_)) return work_item<true>(problem, schedule, number, split);
     auto index = static_cast<int32_t>(number);
     if (split != nullptr && index >= whole_items_) {
       const int32_t part = split_tiles_.quotient(index - whole_items_);

@@ -85,12 +85,12 @@ struct SplitKv {
 
 // One tile of a packed batch, or one split of it, for all heads.
 struct alignas(16) TileSlot {
-  int32_t sequence;
-  uint32_t first;    // the sequence's first slot
-  int32_t rows;      // its length on the side that is tiled
-  int32_t streamed;  // and on the other
+  int32_t index;   // the sequence's in the batch
+  uint32_t first;  // its first slot
+  uint32_t tiles;  // that it has
   int32_t splits;
   uint32_t first_partial;
+  Sequence sequence;
 };
 
 struct Schedule {
@@ -131,6 +131,9 @@ struct Schedule {
   OF_PORTABLE constexpr uint32_t section_heads(uint32_t all_heads, int32_t streamed_rows) const {
     const uint32_t streams = static_cast<uint32_t>(section_rows) / max_of(streamed_rows, 1);
     return clamp_to<uint32_t>(streams, 1, all_heads / sharing) * sharing;
+  }
+  OF_PORTABLE constexpr bool is_one_section(uint32_t all_heads, int32_t streamed_rows) const {
+    return int64_t{all_heads} * max_of(streamed_rows, 1) <= int64_t{section_rows} * sharing;
   }
 };
 
@@ -184,7 +187,8 @@ OF_PORTABLE constexpr TilePlace place_in_sections(uint32_t index, uint32_t heads
 }
 
 // `index` is below schedule.items(). A kernel that packs and splits gives `split`, and counts up to
-// split_items().
+// split_items(). `kQuick` spends code on shortcuts for a table, where a multiprocessor would wait.
+template <bool kQuick = false>
 OF_PORTABLE WorkItem work_item(const Problem& problem, const Schedule& schedule, uint32_t index,
                                KeySplit* split = nullptr) {
   const bool by_keys = split == nullptr && schedule.rows_are_keys;
@@ -193,18 +197,21 @@ OF_PORTABLE WorkItem work_item(const Problem& problem, const Schedule& schedule,
   uint32_t heads = schedule.heads;
   int32_t rows = by_keys ? problem.keys.longest : problem.queries.longest;
   int32_t streamed = by_keys ? problem.queries.longest : problem.keys.longest;
+  uint32_t tiles = 0;
   KeySplit part{0, schedule.split_kv.count};
   if (listed) {
     const TileSlot slot = schedule.table[index / heads];
     index -= slot.first * heads;
-    item.batch = slot.sequence;
-    rows = slot.rows;
-    streamed = slot.streamed;
+    item.batch = slot.index;
+    item.sequence = slot.sequence;
+    rows = by_keys ? slot.sequence.keys.length : slot.sequence.queries.length;
+    streamed = by_keys ? slot.sequence.queries.length : slot.sequence.keys.length;
+    tiles = slot.tiles;
     part = {0, slot.splits, slot.first_partial};
   } else {
     heads *= problem.batch;
+    tiles = ceil_div<uint32_t>(rows, schedule.tile_rows);
   }
-  const auto tiles = ceil_div<uint32_t>(rows, schedule.tile_rows);
   if (split != nullptr) {
     // Split 0 of every tile, then split 1, and so on: items that run together read the same keys.
     part.stride = listed ? tiles * heads : schedule.split_kv.tiles;
@@ -216,15 +223,21 @@ OF_PORTABLE WorkItem work_item(const Problem& problem, const Schedule& schedule,
       *split = part;
     }
   }
-  const TilePlace place = place_in_sections(
-      index, heads, tiles, schedule.section_heads(heads, streamed), schedule.log2_run);
+  const TilePlace place =
+      kQuick && (tiles == 1 || schedule.is_one_section(heads, streamed))
+          ? in_runs({index % heads, index / heads}, heads, tiles, schedule.log2_run)
+          : place_in_sections(index, heads, tiles, schedule.section_heads(heads, streamed),
+                              schedule.log2_run);
   // Under a causal mask the last queries and the first keys see the most.
   const auto passed = static_cast<int32_t>(place.rank) * schedule.tile_rows;
   item.row = by_keys ? passed : round_up(rows, schedule.row_step) - schedule.tile_rows - passed;
-  item.head = static_cast<int32_t>(place.head % schedule.heads);
+  item.head = static_cast<int32_t>(place.head);
+  if (!kQuick || !listed) {
+    item.head = static_cast<int32_t>(place.head % schedule.heads);
+    item.batch += static_cast<int32_t>(place.head / schedule.heads);
+    item.sequence = locate(problem, item.batch);
+  }
   if (split != nullptr) item.head *= schedule.packing.heads.value();
-  item.batch += static_cast<int32_t>(place.head / schedule.heads);
-  item.sequence = locate(problem, item.batch);
   return item;
 }
 

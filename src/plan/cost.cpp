@@ -141,6 +141,12 @@ double CostModel::step_time(const Kernel& kernel) const {
   if (problem_.dropout.active() || !score_mods_of(problem_).empty()) {
     time += constant(kOptionsMegascore) * 1e-6 * scores;
   }
+  if (kernel.family.starts_with("mma_short") && problem_.bias.present() &&
+      !problem_.bias_is_per_key()) {
+    // The rows of a short bias share lines. As they grow, each load gets a line for every row.
+    const double apart = clamp_to((problem_.keys.longest - 64) / 128.0, 0.0, 1.0);
+    time += constant(kBiasLinesMegascore) * 1e-6 * scores * apart;
+  }
   if (is_hopper(kernel) && problem_.head_dim % 16 != 0) {
     const double bytes = 2.0 * spec.columns * (problem_.head_dim + problem_.value_dim);
     time = slower_of(time, constant(kOddHeadMegabyte) * 1e-6 * bytes, 16);
@@ -150,9 +156,10 @@ double CostModel::step_time(const Kernel& kernel) const {
 
 double CostModel::tile_time(const Kernel& kernel) const {
   const int row = chip_.times_row(kernel);
-  if (row >= 0) return constant(kFirstKernelTime + 2 * row + 1);
+  const double finding = is_hopper(kernel) && problem_.queries.packed() ? constant(kListedTile) : 0;
+  if (row >= 0) return constant(kFirstKernelTime + 2 * row + 1) + finding;
   if (kernel.spec.fma) return 2 * constant(kTile);  // as decode's other kernels with options
-  return constant(kTile) * max_of(kernel.spec.rows, 32) / 128;
+  return constant(kTile) * max_of(kernel.spec.rows, 32) / 128 + finding;
 }
 
 int32_t CostModel::slots_of(const Kernel& kernel) const {
@@ -337,11 +344,6 @@ double CostModel::forward(const Choice& choice) const {
   return time + slower_of(compute, memory_time(bytes, kMemoryMegabyte));
 }
 
-double CostModel::ratio_to_preliminary(const Kernel& reader, double bytes) const {
-  return work(reader, tiles_of(reader)) /
-         (constant(kLoneMegabyte) * 1e-6 * max_of(bytes, 1.0) / chip_.multiprocessors());
-}
-
 // The kernels' own time. Each separate one fills the gaps at the end of the one before, unless it
 // must wait for delta from that.
 double CostModel::hopper_backward(const Choice& choice) const {
@@ -402,12 +404,7 @@ double CostModel::backward(const Choice& choice) const {
     bytes += delta_bytes() / 2;
     if (problem_.subtracts_mean_key) time += constant(kHelperLaunch);
   } else {
-    const bool beside =
-        hopper && ratio_to_preliminary(kernel, delta_bytes()) >= tuning::kLeastRatioToOverlap;
-    const double in_advance = memory_time(delta_bytes(), kMemoryMegabyte);
-    const double on_a_part =
-        constant(kLoneMegabyte) * 1e-6 * delta_bytes() / chip_.multiprocessors();
-    time += constant(kHelperLaunch) + (beside ? 0.25 * in_advance + 0.75 * on_a_part : in_advance);
+    time += constant(kHelperLaunch) + memory_time(delta_bytes(), kMemoryMegabyte);
   }
   if (const int32_t parts = choice.gqa_splits * choice.query_splits; parts > 1) {
     const bool adds = kernel.spec.adds_dq;

@@ -51,9 +51,6 @@ class CostModel {
   int32_t slots_of(const Kernel& kernel) const;
   // For the choice of splits on the device.
   common::SplitCosts split_costs(const Choice& choice) const;
-  // How many times as long a kernel takes as a preliminary one that moves `bytes`.
-  double ratio_to_preliminary(const Kernel& reader, double bytes) const;
-  double delta_bytes() const;
 
   // A JSON object that says how often each constant counts in the choice's time.
   std::string describe_terms(const Choice& choice) const;
@@ -68,6 +65,7 @@ class CostModel {
   double memory_time(double bytes, int rate) const;
   double query_bytes(int32_t columns, int32_t element_bytes) const;
   double key_bytes() const;
+  double delta_bytes() const;
   double missed_bytes(const Kernel& kernel, int32_t gqa_splits) const;
   double partial_bytes(const Choice& choice) const;
 

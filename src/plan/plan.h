@@ -18,13 +18,11 @@ namespace oneflash::plan {
 enum class Dependency {
   kSerial,       // it starts when all of that has ended
   kPdl,          // it waits before it touches global memory
-  kLatePortion,  // the same, and only then lets the next launch start, which is kEarlyItems
-  kEarlyItems,   // its first tiles need nothing of the launch before it, and it waits after those
+  kEarlyItems,   // its first steps need nothing of the launch before it, and it waits after those
   kIndependent,  // it needs nothing of the launch before it, and waits only so as to end last
 };
 
-inline constexpr const char* kDependencyNames[] = {"serial", "pdl", "late_portion", "early_items",
-                                                   "independent"};
+inline constexpr const char* kDependencyNames[] = {"serial", "pdl", "early_items", "independent"};
 
 struct Launch {
   const Kernel* kernel;  // null for a memset, whose parameters are a Clear

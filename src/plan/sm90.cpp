@@ -107,6 +107,15 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
   }
 }
 
+// Memory limits short tiles, and the hints slow it. Nor may a line be the first to leave L2 if the
+// next head has a part of it.
+bool gains_from_hints(const Problem& problem, const Schedule& schedule) {
+  constexpr int32_t kLineBytes = 128;
+  const Band typical = typical_sequence(problem);
+  return (schedule.rows_are_keys ? typical.queries : typical.keys) > tuning::kLongestShortStream &&
+         problem.head_dim * bytes_of(problem.q.dtype) % kLineBytes == 0;
+}
+
 }  // namespace
 
 Request request_for(std::string_view family, const Problem& problem, Job job) {
@@ -142,39 +151,10 @@ void launch(Builder& builder, const Step& step, sm90::Params& params) {
     params.dense_order = DenseOrder::of(params.problem, params.schedule);
     params.dq.dense_order = DenseOrder::of(params.problem, params.dq.blocks);
   }
-  const Band typical = typical_sequence(params.problem);
-  params.has_short_tiles =
-      (step.schedule.rows_are_keys ? typical.queries : typical.keys) <= tuning::kLongestShortStream;
+  params.hints_to_l2 = gains_from_hints(params.problem, step.schedule);
   map_tensors(step.kernel->spec, params);
   builder.launch(*step.kernel, blocks, params,
-                 params.early_items != 0 ? Dependency::kEarlyItems
-                 : params.runs_beside    ? Dependency::kIndependent
-                                         : Dependency::kPdl);
-}
-
-Overlap choose_overlap(const Chip& chip, const Problem& problem, const Step& reader, double bytes) {
-  const Schedule& schedule = reader.schedule;
-  // Without a counter, the reader's blocks that start late would also end late. Split queries give
-  // the schedule more heads than there are, and its early ones are then not whole heads of delta.
-  if (has_index_arrays(problem) || schedule.heads > problem.heads || schedule.counter == nullptr ||
-      schedule.most_items() == 0 || problem.keys.longest == 0) {
-    return {};
-  }
-  // The late heads must be done before the reader has used up the early ones, which are a quarter.
-  const double ratio = CostModel(chip, problem).ratio_to_preliminary(*reader.kernel, bytes);
-  if (ratio < tuning::kLeastRatioToOverlap) return {};
-  const auto parts_of_gpu = static_cast<int64_t>(clamp_to(ratio / 7, 3.0, 8.0));
-
-  const int64_t heads = int64_t{problem.batch} * schedule.heads;
-  const int64_t tiles = schedule.slots / problem.batch;
-  const int64_t section = schedule.section_heads(
-      heads, schedule.rows_are_keys ? problem.queries.longest : problem.keys.longest);
-  const int64_t least_early = max_of(ceil_div<int64_t>(chip.multiprocessors(), tiles), heads / 4);
-  const int64_t late = max_of<int64_t>(heads - least_early, 0) / section * section;
-  if (2 * late < heads) return {};
-  return {late * (problem.is_backward() ? problem.heads : problem.kv_heads) / schedule.heads,
-          ceil_div<int64_t>(chip.multiprocessors(), parts_of_gpu),
-          static_cast<uint32_t>((heads - late) * tiles)};
+                 params.runs_beside ? Dependency::kIndependent : Dependency::kPdl);
 }
 
 }  // namespace hopper

@@ -3,7 +3,6 @@
 
 #include "kernels/sm90/layout.h"
 #include "plan/backends.h"
-#include "plan/preliminary.h"
 #include "plan/tensor_maps.h"
 
 namespace oneflash::plan::hopper {
@@ -23,18 +22,6 @@ void set_map(sm90::Params& params, int place, const PlannedMap& planned);
 
 // `params` has its problem and flags set.
 void launch(Builder& builder, const Step& step, sm90::Params& params);
-
-// How a preliminary kernel that moves `bytes` should run beside its reader.
-Overlap choose_overlap(const Chip& chip, const Problem& problem, const Step& reader, double bytes);
-
-// For the reader that is launched next, with `params`.
-template <typename Work>
-void launch_beside(const Chip& chip, Preliminary<Work>& preliminary, double bytes,
-                   const Step& reader, sm90::Params& params) {
-  const Overlap overlap = choose_overlap(chip, params.problem, reader, bytes);
-  preliminary.launch(overlap);
-  params.early_items = overlap.early_items;
-}
 
 std::optional<Refusal> offer_forward(const CostModel& model, Contest& contest);
 void forward(Builder& builder, const Problem& given, const Choice& choice);

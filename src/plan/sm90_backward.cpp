@@ -33,10 +33,6 @@ void launch_before_filling(Delta& delta, const Problem& problem) {
   if (has_index_arrays(problem)) delta.launch();
 }
 
-void launch_delta_beside(const Chip& chip, Delta& delta, const Step& reader, sm90::Params& params) {
-  launch_beside(chip, delta, CostModel(chip, params.problem).delta_bytes(), reader, params);
-}
-
 void launch_separately(Builder& builder, const Problem& problem, const Choice& choice,
                        Delta& delta) {
   const Chip& chip = builder.chip();
@@ -67,7 +63,8 @@ void launch_separately(Builder& builder, const Problem& problem, const Choice& c
   preparation.add(dk.schedule, parts);
   if (dv.kernel != nullptr) preparation.add(dv.schedule, parts);
   needs_delta || problem.subtracts_mean_key ? preparation.launch(delta) : preparation.launch();
-  needs_delta ? launch_delta_beside(chip, delta, dq, by_queries) : delta.launch_other_work();
+  if (!needs_delta) delta.leave_out_heads();
+  delta.launch();
   launch(builder, dq, by_queries);
   by_keys.runs_beside = dq.schedule.most_items() != 0 && !by_queries.makes_delta;
   launch(builder, dk, by_keys);
@@ -124,7 +121,7 @@ void launch_fused(Builder& builder, const Problem& whole, const Choice& choice, 
   preparation.add(dq.blocks);
   preparation.add(step.schedule, parts);
   preparation.launch(delta);
-  launch_delta_beside(builder.chip(), delta, step, params);
+  delta.launch();
   launch(builder, step, params);
   parts.finish();
 }

@@ -30,23 +30,31 @@ bool can_gather(const Problem& problem) {
          fits(problem.v, problem.value_dim);
 }
 
-// These two are the last launches before the forward's own, and tell it where to find V.
-void widen_values(Builder& builder, const Step& reader, sm90::Params& params) {
-  Problem& problem = params.problem;
+// Otherwise thread blocks take tiles in turn, which saves the launch that clears a counter. A long
+// call claims even tiles too, since another kernel may hold some multiprocessors.
+bool needs_claims(const CostModel& model, const Choice& choice, const Problem& ready) {
+  const bool hides_tiles =
+      ready.tile_mask.tiles.present() && ready.keys.longest > tuning::kLongestShortStream;
+  const bool is_even = model.tiles_of(*choice.kernel, choice.packed_heads).even;
+  return has_index_arrays(ready) || hides_tiles ||
+         model.microseconds(choice) >= (is_even && !ready.tile_mask.tiles.present()
+                                            ? tuning::kLeastTimeToClaimEvenTiles
+                                            : tuning::kLeastTimeToClaim);
+}
+
+// These two also tell the forward where to find V.
+void widen_values(Builder& builder, Problem& problem) {
   Extents extents = extents_of(problem.keys, problem.kv_heads, problem.value_dim);
   if (!problem.keys.packed()) extents.entries = problem.batch;
   const Tensor narrow = problem.v;
   problem.v = allocate_tensor(builder, DType::kF16, extents);
   const sm90::WidenParams widen{portion_of(extents, sm90::WidenParams::kPieceRows), narrow,
                                 problem.v, extents};
-  Preliminary widening(builder, builder.helper("sm90_widen_values"), widen);
-  launch_beside(builder.chip(), widening,
-                3.0 * static_cast<double>(extents.vectors()) * extents.columns, reader, params);
+  Preliminary(builder, builder.helper("sm90_widen_values"), widen).launch();
 }
 
-void transpose_values(Builder& builder, const Step& reader, sm90::Params& params) {
+void transpose_values(Builder& builder, const KernelSpec& spec, sm90::Params& params) {
   const Problem& problem = params.problem;
-  const KernelSpec& spec = reader.kernel->spec;
   const auto blocks =
       static_cast<int32_t>(sm90::blocks_of_batch(problem.keys, problem.batch, spec.columns));
   const Extents extents{blocks, problem.value_dim, problem.kv_heads, tile::kPanelWidth};
@@ -56,12 +64,11 @@ void transpose_values(Builder& builder, const Step& reader, sm90::Params& params
   Schedule schedule = schedule_tiles(builder, problem, {spec.columns, true});
   schedule.section_rows = 0;  // head after head
   const int32_t sequences = problem.keys.packed() ? 1 : problem.batch;
-  const common::Portion portion{0, int64_t{sequences} * problem.kv_heads,
+  const common::Portion portion{int64_t{sequences} * problem.kv_heads,
                                 static_cast<int32_t>(schedule.slots / max_of(sequences, 1))};
-  Preliminary transposing(builder, builder.helper("sm90_transpose_values"),
-                          sm90::TransposeParams{portion, problem, schedule, transposed});
-  launch_beside(builder.chip(), transposing,
-                2.0 * static_cast<double>(extents.vectors()) * extents.columns, reader, params);
+  Preliminary(builder, builder.helper("sm90_transpose_values"),
+              sm90::TransposeParams{portion, problem, schedule, transposed})
+      .launch();
   if (problem.queries.longest == 0 || problem.batch == 0) return;
   set_map(params, sm90::kStreamedMap + sm90::kVdo,
           map_tensor(transposed, extents, false, {spec.value_dim}, problem.q.data));
@@ -93,18 +100,18 @@ void forward(Builder& builder, const Problem& given, const Choice& choice) {
   sm90::Params params{.problem = with_score_terms_ready(builder, staging.problem())};
   Step step{choice.kernel, forward_schedule(builder, params.problem, choice)};
   const CostModel model(builder.chip(), given);
-  const bool is_fp8 = given.v.dtype == DType::kE4M3;
-  // Even tiles need no claims, unless another kernel holds some multiprocessors for long.
-  const bool claims = step.schedule.section_rows != 0 || is_fp8 ||
-                      model.microseconds(choice) >= tuning::kLeastTimeToClaim;
   Preparation preparation(builder, params.problem);
-  if (claims) preparation.give_counters({&step.schedule});
+  if (needs_claims(model, choice, params.problem)) {
+    preparation.give_counters({&step.schedule});
+  } else if (step.schedule.section_rows != 0) {
+    step.schedule.section_rows = INT32_MAX;  // taking turns is fair only if all go longest first
+  }
   preparation.add(step.schedule, model.split_costs(choice));
   preparation.launch();
   if (step.kernel->spec.promotion_blocks != 0) {
-    transpose_values(builder, step, params);
-  } else if (is_fp8) {
-    widen_values(builder, step, params);
+    transpose_values(builder, step.kernel->spec, params);
+  } else if (given.v.dtype == DType::kE4M3) {
+    widen_values(builder, params.problem);
   }
   launch(builder, step, params);
   combine_splits(builder, params.problem, choice, step.schedule);

@@ -12,30 +12,31 @@
 namespace oneflash::plan::tuning {
 
 // X(name, microseconds)
-#define OF_TIMES(X)                                                                        \
-  X(kMemoryMegabyte, 0.351)   /* read from or written to memory by the tiled kernels */    \
-  X(kDecodeMegabyte, 0.329)   /* the same for decode, which only streams */                \
-  X(kRereadMegabyte, 0.00659) /* that decode reads again, for each further tile of rows */ \
-  X(kCachedMegabyte, 0.329)   /* the first two, for the first kCachedBytes of a call */    \
-  X(kLoneMegabyte, 20.8)      /* by one multiprocessor alone, in a preliminary kernel */   \
-  X(kOddHeadMegabyte, 40.4)   /* likewise by TMA, of heads that end inside a sector */     \
-  X(kHopperLaunch, 4.8)       /* filling and draining a Hopper kernel's pipelines */       \
-  X(kBlockwiseLaunch, 4.04)                                                                \
-  X(kDecodeLaunch, 1.2)                                                                    \
-  X(kHelperLaunch, 0.857) /* any small kernel */                                           \
-  X(kCombineLaunch, 3.9)                                                                   \
-  X(kPartialMegabyte, 0.52)  /* of split-KV's results, written and combined */             \
-  X(kGqaSplitMegabyte, 0.64) /* of float32 dk and dv, written and added up */              \
-  X(kAddedMegabyte, 0.2)     /* the same, where the parts add to one copy */               \
-  X(kDqSumsMegabyte, 1.45)   /* of the fused backward's float32 dq, cleared and rounded */ \
-  X(kExposedMegabyte, 0.265) /* more, where no tile runs beside that */                    \
-  X(kMissedMegabyte, 0.0545) /* that this kernel streams from memory, and not from L2 */   \
-  X(kFusedTail, 9)           /* rounding the last of it, after the last tile */            \
-  X(kOwnDeltaTile, 1.05)     /* what computing delta adds to a tile of dq, at d128 */      \
-  X(kHopperGigaflop, 155)    /* these five stand in for a kernel without a row below */    \
-  X(kBlockwiseGigaflop, 450)                                                               \
-  X(kFmaGigaflop, 6000) /* from the 22 TFLOP/s of simt's forward */                        \
-  X(kTile, 1.91)                                                                           \
+#define OF_TIMES(X)                                                                         \
+  X(kMemoryMegabyte, 0.351)   /* read from or written to memory by the tiled kernels */     \
+  X(kDecodeMegabyte, 0.329)   /* the same for decode, which only streams */                 \
+  X(kRereadMegabyte, 0.00659) /* that decode reads again, for each further tile of rows */  \
+  X(kCachedMegabyte, 0.329)   /* the first two, for the first kCachedBytes of a call */     \
+  X(kOddHeadMegabyte, 40.4)   /* by one multiprocessor, if heads end inside a sector */     \
+  X(kHopperLaunch, 4.8)       /* filling and draining a Hopper kernel's pipelines */        \
+  X(kBlockwiseLaunch, 4.04)                                                                 \
+  X(kDecodeLaunch, 1.2)                                                                     \
+  X(kHelperLaunch, 0.857) /* any small kernel */                                            \
+  X(kCombineLaunch, 3.9)                                                                    \
+  X(kPartialMegabyte, 0.52)   /* of split-KV's results, written and combined */             \
+  X(kGqaSplitMegabyte, 0.64)  /* of float32 dk and dv, written and added up */              \
+  X(kAddedMegabyte, 0.2)      /* the same, where the parts add to one copy */               \
+  X(kDqSumsMegabyte, 1.45)    /* of the fused backward's float32 dq, cleared and rounded */ \
+  X(kExposedMegabyte, 0.265)  /* more, where no tile runs beside that */                    \
+  X(kMissedMegabyte, 0.0545)  /* that this kernel streams from memory, and not from L2 */   \
+  X(kFusedTail, 9)            /* rounding the last of it, after the last tile */            \
+  X(kOwnDeltaTile, 1.05)      /* what computing delta adds to a tile of dq, at d128 */      \
+  X(kBiasLinesMegascore, 145) /* what a long bias adds in a kernel for short sequences */   \
+  X(kListedTile, 1.5)         /* what finding it adds to a Hopper tile of a packed batch */ \
+  X(kHopperGigaflop, 155)     /* these five stand in for a kernel without a row below */    \
+  X(kBlockwiseGigaflop, 450)                                                                \
+  X(kFmaGigaflop, 6000) /* from the 22 TFLOP/s of simt's forward */                         \
+  X(kTile, 1.91)                                                                            \
   X(kOptionsMegascore, 6.89) /* what dropout or a score mod adds, on one multiprocessor */
 
 // On one multiprocessor: a step, which is one block of columns for one tile of rows, and what
@@ -151,12 +152,11 @@ inline constexpr KernelTimes kKernelTimes[] = {
 // What stays in L2 from the kernel that made a call's inputs: half of the H100's.
 inline constexpr double kCachedBytes = 24e6;
 // From this time on, the launch that clears a counter is under 1% of an evenly tiled forward.
-inline constexpr double kLeastTimeToClaim = 150;
+inline constexpr double kLeastTimeToClaimEvenTiles = 150;
+// And from this on, claiming uneven tiles gains more than that launch costs.
+inline constexpr double kLeastTimeToClaim = 60;
 // A Hopper tile that streams no more rows than this is limited by memory.
 inline constexpr int kLongestShortStream = 256;
-// A preliminary kernel runs beside its reader if that takes so many times as long as it would on
-// the whole GPU at kLoneMegabyte. Otherwise the reader would catch up with it.
-inline constexpr double kLeastRatioToOverlap = 16;
 // From so many tiles for each multiprocessor, the fused backward gains more from leaving more of L2
 // to the sums of dq than it loses by a worse order of tiles.
 inline constexpr int kLeastRoundsToShrinkSections = 12;

@@ -38,6 +38,9 @@ auto coverage(const Problem& problem, const Schedule& schedule) {
   std::map<std::tuple<int32_t, int32_t, int32_t>, int> visits;
   for (uint32_t index = 0; index < schedule.items(); ++index) {
     const WorkItem item = work_item(problem, schedule, index);
+    const WorkItem quick = work_item<true>(problem, schedule, index);
+    EXPECT_EQ(std::tie(quick.batch, quick.head, quick.row, quick.sequence.keys.start),
+              std::tie(item.batch, item.head, item.row, item.sequence.keys.start));
     EXPECT_TRUE(item.has_work(schedule.rows_are_keys));
     const int32_t end =
         min_of(item.row + schedule.tile_rows, item.rows(schedule.rows_are_keys).length);
@@ -66,8 +69,8 @@ TEST(Schedule, CoversEveryRowOfAPackedBatchOnce) {
   const int32_t offsets[] = {0, 10, 10, 310};
   Problem problem = dense_problem(3, 4, 310, 310);
   problem.queries.offsets = problem.keys.offsets = {offsets, 1, 0, DType::kI32};
-  std::vector<TileSlot> table(3, {2, 0, 300, 300});
-  table.push_back({0, 3, 10, 10});
+  std::vector<TileSlot> table(3, {2, 0, 3, 1, 0, locate(problem, 2)});
+  table.push_back({0, 3, 1, 1, 0, locate(problem, 0)});
   auto slots = static_cast<uint32_t>(table.size());
   Schedule schedule = dense_schedule(problem, 128, 64, false, 300);
   schedule.table = table.data();

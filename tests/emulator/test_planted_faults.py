@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from checks import FP8, FP16, check
+from checks import FP16, check
 from emulation import BUILD, activate, launched_by, needs_emulator
 
 from oneflash import _abi
@@ -100,7 +100,8 @@ def test_a_block_that_ends_before_its_cluster_is_caught(tmp_path, monkeypatch):
     assert_caught(call, "sm90_backward.*_p1", tmp_path, *fault)
 
 
-def test_a_late_wait_for_the_last_heads_is_caught(tmp_path, monkeypatch):
-    inputs = activate("sm90", 90, monkeypatch).qkv(2, 250, 100, 8, 1, 64, dtype=FP8)
-    fault = "sm90/planner.cuh", "early_items", "schedule.items()", "what an earlier kernel writes"
-    assert_caught(lambda: check(*inputs, backward=False), "sm90_forward", tmp_path, *fault)
+def test_a_combine_that_waits_too_late_is_caught(tmp_path, monkeypatch):
+    inputs = activate("sm90", 90, monkeypatch).qkv(1, 60, 3000, 1, 1, 64, dtype=FP16)
+    wait = r"ptx::pdl_wait\(\);(?=\s+attention::PartialRow whole)"
+    fault = "common/combine.cuh", wait, "", "what an earlier kernel writes"
+    assert_caught(lambda: check(*inputs, backward=False), "combine", tmp_path, *fault)

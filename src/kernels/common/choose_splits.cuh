@@ -11,11 +11,11 @@ namespace oneflash::common {
 template <typename Shared>
 class SplitChooser {
  public:
-  OF_DEVICE static SequenceLoad load_of(const PrepareParams& params, const Lengths& lengths) {
-    const int32_t queries = lengths.rows;
+  OF_DEVICE static SequenceLoad load_of(const PrepareParams& params, const Sequence& sequence) {
+    const int32_t queries = sequence.queries.length;
     if (queries == 0) return {};
     const Schedule& schedule = params.sides[0].schedule;
-    const Band band{params.problem.window, queries, lengths.streamed};
+    const Band band{params.problem.window, queries, sequence.keys.length};
     const auto blocks = [&](Range rows) {
       const auto keys = static_cast<float>(band.seen_by_any<false>(rows).size());
       return round_up_float(keys * ptx::reciprocal(params.costs.block_keys));
@@ -27,21 +27,22 @@ class SplitChooser {
             0.5F * (first + last), ptx::max(first, last)};
   }
 
-  // The whole thread block takes part, once `shared.loads` are known. Returns the most blocks of
-  // keys that an item should have.
+  // The whole thread block takes part, once `shared.loads` are known. Returns the most steps that
+  // an item should have.
   OF_DEVICE static float longest_item(const PrepareParams& params, Shared& shared) {
     const int32_t batch = params.problem.batch;
     float longest = 1;
-    float items = 0;
+    float work = 0;
     OF_NO_UNROLL
     for (int32_t index = tile::lane(); index < batch; index += 32) {
       longest = ptx::max(longest, shared.loads[index].longest);
-      items += shared.loads[index].items;
+      work += shared.loads[index].items * shared.loads[index].mean;
     }
     for (int distance = 16; distance > 0; distance /= 2) {
       longest = ptx::max(longest, ptx::shuffle_xor(longest, distance));
     }
-    const float limit = round_up_float(longest / splits_to_try(params.costs, sum_lanes(items)));
+    const float limit =
+        limit_to_try(longest, sum_lanes(work) * ptx::reciprocal(params.costs.slots));
 
     SplitTotals own{};
     OF_NO_UNROLL
@@ -63,12 +64,13 @@ class SplitChooser {
     return whole < value ? whole + 1.0F : whole;
   }
 
-  // For the longest sequence. Lane 0 splits nothing, and the last two fill the GPU once and twice.
-  OF_DEVICE static float splits_to_try(const SplitCosts& costs, float items) {
-    const int lane = tile::lane();
-    const float filling = static_cast<float>(lane - 29) * costs.slots / ptx::max(items, 1.0F);
-    return static_cast<float>(
-        lane < 30 ? lane + 1 : clamp_to(static_cast<int32_t>(filling), 1, SplitKv::kMostSplits));
+  // Half of the lanes cut the longest sequence into equal parts, lane 0 into one. The others try
+  // from a half to twice a thread block's share of the work.
+  OF_DEVICE static float limit_to_try(float longest, float share) {
+    const auto lane = static_cast<float>(tile::lane());
+    const float limit =
+        lane < 16 ? longest * ptx::reciprocal(lane + 1) : share * 0.1F * (lane - 11);
+    return round_up_float(ptx::max(limit - 0.001F, longest / SplitKv::kMostSplits));
   }
 
   OF_DEVICE static void add(SplitTotals& totals, const SplitCosts& costs, const SequenceLoad& load,

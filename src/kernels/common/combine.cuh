@@ -34,10 +34,10 @@ struct Combine {
       const uint32_t tile = index % tiles;
       KeySplit split;
       const WorkItem item =
-          work_item(params.problem, schedule,
-                    split_kv.listed != nullptr ? split_kv.listed[1 + tile]
-                                               : schedule.most_items() - tiles + tile,
-                    &split);
+          work_item<true>(params.problem, schedule,
+                          split_kv.listed != nullptr ? split_kv.listed[1 + tile]
+                                                     : schedule.most_items() - tiles + tile,
+                          &split);
       OF_NO_UNROLL
       for (uint32_t pass = index / tiles; pass < passes; pass += sharing) {
         const auto four = static_cast<int32_t>(pass) * (kThreads / ways) + own;

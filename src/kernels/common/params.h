@@ -17,12 +17,6 @@ struct ReducingLayout : DefaultLayout {
   };
 };
 
-// A sequence's, on the side that is tiled and on the other.
-struct Lengths {
-  int32_t rows;
-  int32_t streamed;
-};
-
 // See choose_splits.cuh.
 struct SequenceLoad {
   float items;  // unsplit
@@ -153,17 +147,15 @@ struct RoundSumsParams {
   bool interleaved;  // each 16 columns of the sums are in the order 0 8 1 9 2 10 ...
 };
 
-// What one launch of a preliminary kernel does; see plan/preliminary.h. Heads are counted through
+// What a preliminary kernel does; see plan/preliminary.h. Heads are counted through
 // the whole batch, and each is cut into pieces.
 struct Portion {
   static constexpr int kThreads = 1024;  // one block has a multiprocessor to itself
 
-  int64_t first_head;
   int64_t heads;
   int32_t pieces;
-  bool runs_beside;      // the next kernel
-  int64_t other_pieces;  // of work that is not by heads, in the first launch
-  Zeros zeros[2];        // which that clears too
+  int64_t other_pieces;  // of work that is not by heads
+  Zeros zeros[2];        // which it clears too
 };
 
 template <KernelSpec>

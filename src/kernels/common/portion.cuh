@@ -13,12 +13,7 @@ struct NoOtherPieces {
 // they are usually adjacent in memory. Before those it calls `other(number)` for the other pieces.
 template <int kPieceThreads, typename Visit, typename Other = NoOtherPieces>
 OF_DEVICE void for_each_piece(const Portion& portion, Visit visit, Other other = {}) {
-  if (portion.runs_beside) {
-    ptx::pdl_wait();  // the next kernel relies on them without waiting
-    ptx::pdl_launch_dependents();
-  } else {
-    pdl_begin();
-  }
+  pdl_begin();
   for (const Zeros& zeros : portion.zeros) clear<Portion::kThreads>(zeros);
   const int64_t step = int64_t{ptx::grid_size()} * (Portion::kThreads / kPieceThreads);
   int64_t index = ptx::thread_index() / kPieceThreads * ptx::grid_size() + ptx::block_index();
@@ -26,7 +21,7 @@ OF_DEVICE void for_each_piece(const Portion& portion, Visit visit, Other other =
   for (; index < portion.other_pieces; index += step) other(index);
   OF_NO_UNROLL
   for (index -= portion.other_pieces; index < portion.heads * portion.pieces; index += step) {
-    visit(portion.first_head + index % portion.heads, static_cast<int32_t>(index / portion.heads));
+    visit(index % portion.heads, static_cast<int32_t>(index / portion.heads));
   }
 }
 

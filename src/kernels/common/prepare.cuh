@@ -32,7 +32,7 @@ struct Prepare {
   }
 
  private:
-  static_assert(kMostSequencesToSplit % 32 == 0);
+  static_assert(kMostSequencesToSplit % kThreads == 0);
   using Chooser = SplitChooser<typename Layout::Shared>;
 
   struct Cost {
@@ -52,8 +52,15 @@ struct Prepare {
 
     OF_DEVICE Placement of_lane(int lane) const {
       const auto of = [&](auto value) { return ptx::shuffle(value, lane); };
-      return {{of(slot.sequence), of(slot.first), of(slot.rows), of(slot.streamed), of(slot.splits),
-               of(slot.first_partial)},
+      const auto span_of = [&](const SequenceSpan& span) {
+        return SequenceSpan{of(span.entry), of(span.start), of(span.length), of(span.room), true};
+      };
+      return {{of(slot.index),
+               of(slot.first),
+               of(slot.tiles),
+               of(slot.splits),
+               of(slot.first_partial),
+               {span_of(slot.sequence.queries), span_of(slot.sequence.keys)}},
               of(slots),
               of(tiles),
               of(listed_at)};
@@ -73,20 +80,26 @@ struct Prepare {
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename Layout::Shared>(); }
 
   // An invalid sequence has no rows. Nor has one past the batch, which fills up a warp.
-  OF_DEVICE static Lengths lengths_of(const Problem& problem, bool by_keys, int32_t index) {
+  OF_DEVICE static Sequence sequence_of(const Problem& problem, int32_t index) {
     if (index >= problem.batch) return {};
     const Sequence sequence = locate(problem, index);
-    if (!sequence.valid()) return {};
-    return by_keys ? Lengths{sequence.keys.length, sequence.queries.length}
-                   : Lengths{sequence.queries.length, sequence.keys.length};
+    return sequence.valid() ? sequence : Sequence{};
   }
 
-  OF_DEVICE static Cost cost_of(const Schedule& schedule, const Lengths& lengths, float splits) {
+  OF_DEVICE static Cost cost_of(const Schedule& schedule, const Sequence& sequence, int32_t index,
+                                float longest_item) {
+    const bool by_keys = schedule.rows_are_keys;
+    auto length = static_cast<float>(by_keys ? sequence.queries.length : sequence.keys.length);
+    float splits = 1;
+    if constexpr (kSpec.split_kv) {
+      splits = Chooser::splits_of(shared().loads[index], longest_item);
+      length = shared().loads[index].longest * ptx::reciprocal(splits);
+    }
     // A float's exponent and first two fraction bits are a logarithm in quarters.
-    const float length = static_cast<float>(lengths.streamed) * ptx::reciprocal(splits);
     const uint32_t quarters = (ptx::bits_of(length + 1.0F) >> 21) - (127 << 2);
-    return {ceil_div<uint32_t>(lengths.rows, schedule.tile_rows), static_cast<int32_t>(splits),
-            Layout::kClasses - 1 - static_cast<int>(quarters)};
+    return {ceil_div<uint32_t>(by_keys ? sequence.keys.length : sequence.queries.length,
+                               schedule.tile_rows),
+            static_cast<int32_t>(splits), Layout::kClasses - 1 - static_cast<int>(quarters)};
   }
 
   // A counting sort of the sequences. Returns false if their tiles do not fit the table.
@@ -98,28 +111,26 @@ struct Prepare {
     if (thread < Layout::kClasses) shared().next_slot[thread] = 0;
     if (thread == 0) shared().overflowed = shared().partials = shared().split_tiles = 0;
     ptx::sync_block();
-    Lengths lengths{};
+    // Neighbours go to different warps, since a warp places its long sequences one by one.
+    const int own = tile::lane() * (kThreads / 32) + thread / 32;
+    Sequence sequence{};
     float longest_item = 0;
     OF_NO_UNROLL
     for (int phase = kFirstPhase; phase <= kPlace; ++phase) {
       OF_NO_UNROLL
-      for (int64_t wide = thread; wide - tile::lane() < batch; wide += kThreads) {
-        const auto index = static_cast<int32_t>(min_of<int64_t>(wide, INT32_MAX));
-        if (phase == kFirstPhase || batch > kThreads) {
-          lengths = lengths_of(params.problem, schedule.rows_are_keys, index);
-        }
+      for (int64_t passed = 0; passed + thread / 32 < batch; passed += kThreads) {
+        const auto index = static_cast<int32_t>(min_of<int64_t>(passed + own, INT32_MAX));
+        if (phase == kFirstPhase || batch > kThreads) sequence = sequence_of(params.problem, index);
         if (phase == kWeigh) {
-          shared().loads[index] = Chooser::load_of(params, lengths);
+          shared().loads[index] = Chooser::load_of(params, sequence);
           continue;
         }
-        const Cost cost = cost_of(
-            schedule, lengths,
-            kSpec.split_kv ? Chooser::splits_of(shared().loads[index], longest_item) : 1.0F);
+        const Cost cost = cost_of(schedule, sequence, index, longest_item);
         const uint32_t first =
             ptx::atomic_add(&shared().next_slot[cost.length_class], cost.slots());
         if (uint64_t{first} + cost.slots() > schedule.slots) shared().overflowed = 1;
         if (phase == kPlace) {
-          place(schedule, {index, first, lengths.rows, lengths.streamed, cost.splits}, cost);
+          place(schedule, {index, first, cost.tiles, cost.splits, 0, sequence}, cost);
         }
       }
       ptx::sync_block();

@@ -17,9 +17,6 @@ OF_DEVICE uint32_t read_count(const uint32_t* counter) {
   return count;
 }
 
-// Later reads of the whole block get nothing that its multiprocessor had cached.
-OF_DEVICE void forget_cached_global() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-
 // A loop that polls calls this in each round.
 OF_DEVICE void pause() { asm volatile("nanosleep.u32 400;" ::: "memory"); }
 

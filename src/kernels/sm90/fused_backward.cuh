@@ -94,7 +94,7 @@ struct FusedBackward {
       Steps::softmax_step(params, consumer, rows, outlook, scores, dp, sums, operands);
       if (kSpec.has(Feature::kMeanKey) && OF_RARELY((block.flags & Block::kMeanKey) != 0)) {
         add_ds_sums(operands.ds, PendingDq{index}.sums(consumer.tile()));
-        if constexpr (kSpec.dtype == DType::kF16) pin_all(operands.ds);  // or ptxas serialises
+        pin_all(operands.ds);  // or ptxas serialises
       }
       if (OF_RARELY(!outlook.ready && !last)) {
         consumer.qk.await();

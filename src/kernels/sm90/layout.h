@@ -70,12 +70,11 @@ struct Params {
   Divisor page_rows;
   int32_t gqa_splits = 1;  // see plan/gqa_split.h: key head h reads head h / gqa_splits of k and v
   int32_t log2_query_splits;  // likewise, in the fused backward
-  uint32_t early_items;       // these need nothing of the kernel before it, a preliminary one
   bool measures_delta;        // the dq kernel sums P * dP into delta
   bool makes_delta;           // or, if it can, sums dO * O as each tile starts
   bool runs_beside;           // it needs nothing of the kernel before it, which is one of these too
-  bool has_short_tiles;       // memory is then the limit, and hints to L2 slow it
-  bool dbias_is_shared;       // several scores add into each element of dbias
+  bool hints_to_l2;      // the resident operands are asked for early, and are the first to leave it
+  bool dbias_is_shared;  // several scores add into each element of dbias
   DqSums dq;
 
   OF_PORTABLE constexpr MappedTensor mapped(int place) const {

@@ -155,7 +155,7 @@ class Mover {
                                        typename L::Resident& target, uint64_t& full) {
     const uint32_t address = ptx::shared_address(&target);
     const int rows = kSpec.split_kv ? params.schedule.packing.rows_in_use() : kWarpgroupRows;
-    const auto eviction = params.has_short_tiles ? ptx::Eviction::kNormal : ptx::Eviction::kFirst;
+    const auto eviction = params.hints_to_l2 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
     ptx::barrier_arrive_expecting(full, L::kResidentBytes / kWarpgroupRows * rows);
     const int first = operand_for<kSpec>(kQk);
     load_panels<typename L::ResidentQk, L::kElementBytes>(

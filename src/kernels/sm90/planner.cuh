@@ -26,16 +26,9 @@ class Planner {
     // Where others wait for a tile, it may not belong to a block that has yet to start.
     uint32_t index =
         kSpec.adds_dq ? claim(params.schedule) : ptx::block_index() / L::kClusterBlocks;
-    uint32_t last_early = params.early_items - 1;  // no index is above it once the block has waited
     for (uint32_t count = 0;; index = claim_next(params.schedule, index)) {
       if constexpr (kSpec.paired) {
         if (follows()) index = receive_claim(shared, count);
-      }
-      if (ptx::any(index > last_early)) {
-        ptx::pdl_wait();
-        ptx::forget_cached_global();  // a late value may share its line with an early one
-        ptx::pdl_launch_dependents();
-        last_early = UINT32_MAX;
       }
       Tile& tile = shared.tiles[count % L::kTiles];
       const bool exists = ptx::any(
@@ -48,7 +41,7 @@ class Planner {
         tile.exists = exists;
         ptx::barrier_arrive(shared.tile_announced[count % L::kTiles]);
         // Their buffer may be free only at the last moment.
-        if (exists && count >= kSpec.resident_stages && !params.has_short_tiles) {
+        if (exists && count >= kSpec.resident_stages && params.hints_to_l2) {
           Mover<kSpec>::prefetch(params, tile);
         }
       }
@@ -78,6 +71,10 @@ class Planner {
 
   OF_DEVICE static uint32_t claim_next(const Schedule& schedule, uint32_t index) {
     if constexpr (kSpec.adds_dq) return claim(schedule);
+    if (L::kForward && schedule.counter == nullptr) {
+      // To and fro, so that a block that had one of a round's longest tiles gets a short one next.
+      return index + 2 * (ptx::grid_size() - index % ptx::grid_size()) - 1;
+    }
     if (schedule.counter != nullptr && tile::lane() == 0 && !follows()) {
       index = ptx::atomic_add(schedule.counter, 1U);
     }

@@ -94,10 +94,8 @@ OF_DEVICE void run_roles(const Params& params, Mainloop mainloop) {
   }
   if constexpr (kSpec.split_kv) clear_idle_rows<kSpec>(params.schedule.packing, shared);
   kSpec.paired ? ptx::sync_cluster() : ptx::sync_block();
-  if (params.early_items == 0) {  // otherwise the planner does this, after those
-    if (!params.runs_beside) ptx::pdl_wait();
-    ptx::pdl_launch_dependents();
-  }
+  if (kSpec.adds_dq || !params.runs_beside) ptx::pdl_wait();
+  ptx::pdl_launch_dependents();
 
   // The shuffle lets the compiler keep all that follows from the warp in uniform registers.
   const int warp = ptx::shuffle(ptx::thread_index() / 32, 0);

@@ -115,8 +115,6 @@ class SharedMemory final : Unit {
 class EarlierKernels final : Unit {
  public:
   void start_launch(const Launch& launch) {
-    if (previous_ == Dependency::kEarlyItems) unfinished_.clear();  // see `admit`
-    previous_ = launch.dependency;
     unfinished_.merge(stored_);
     stored_.clear();
     if (launch.dependency != Dependency::kEarlyItems &&
@@ -144,9 +142,7 @@ class EarlierKernels final : Unit {
 
   // A kernel that runs beside one of these relies on all that it has waited for.
   void admit() const {
-    const bool relied_on = here.launch->runs_beside_next &&
-                           (here.launch->dependency == Dependency::kEarlyItems || must_await());
-    if (relied_on && !awaited_[here.thread]) {
+    if (here.launch->runs_beside_next && must_await() && !awaited_[here.thread]) {
       fault("the next kernel is admitted before the wait for earlier kernels");
     }
   }
@@ -173,14 +169,10 @@ class EarlierKernels final : Unit {
   }
 
  private:
-  static bool must_await() {
-    return here.launch->dependency == Dependency::kPdl ||
-           here.launch->dependency == Dependency::kLatePortion;
-  }
+  static bool must_await() { return here.launch->dependency == Dependency::kPdl; }
 
   void swap_late_bytes() const { std::swap_ranges(late_.begin(), late_.end(), stale_); }
 
-  Dependency previous_ = Dependency::kSerial;
   std::bitset<kMaxThreads> awaited_;
   std::bitset<kMaxThreads> guessing_;
   std::set<uintptr_t> unfinished_;  // where the stores start of kernels that may still be running

@@ -18,8 +18,6 @@ inline void count_up(uint32_t* counter) {
 
 inline uint32_t read_count(const uint32_t* counter) { return *counter; }
 
-inline void forget_cached_global() {}
-
 OF_EXPORTED void pause();
 
 }  // namespace oneflash::ptx
