@@ -56,6 +56,10 @@ OF_DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" :
 OF_DEVICE void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
+// For warps that wait for each other at different places in the code, which bar.sync forbids.
+OF_DEVICE void named_sync_unaligned(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 OF_DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

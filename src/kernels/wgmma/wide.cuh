@@ -30,7 +30,9 @@ class WideConsumer {
   OF_DEVICE static int thread() { return ptx::thread_index() % kWarpgroupThreads; }
   OF_DEVICE static int lane_row() { return thread() / 32 * 16 + ptx::fresh_lane() / 4; }
 
-  OF_DEVICE static void meet(Meeting meeting) { ptx::named_sync(meeting, 2 * kWarpgroupThreads); }
+  OF_DEVICE static void meet(Meeting meeting) {
+    ptx::named_sync_unaligned(meeting, 2 * kWarpgroupThreads);
+  }
   OF_DEVICE static void announce(Meeting meeting) {
     ptx::named_arrive(meeting, 2 * kWarpgroupThreads);
   }

@@ -19,6 +19,7 @@ OF_EXPORTED void fence_async_shared();
 inline void fence_async_global() {}
 
 OF_EXPORTED void named_sync(int id, int threads);
+inline void named_sync_unaligned(int id, int threads) { named_sync(id, threads); }
 OF_EXPORTED void named_arrive(int id, int threads);
 
 inline bool elect_one() {
