@@ -55,6 +55,17 @@ def test_a_reused_plan_reads_and_writes_the_new_arrays(target, queries, option):
         check(q, k, v, backward=option != "qv", **({option: options[option]} if option else {}))
 
 
+def test_a_short_causal_call_deals_out_its_tiles_in_one_launch(target):
+    if target.backend != "sm90":
+        pytest.skip("only Hopper's kernels are persistent")
+    heads = 7 if target.chip else 150  # several rounds, of which the last is not full
+    inputs = target.qkv(1, 200, 200, heads, heads, 64)
+    with oneflash.record_plans() as plans:
+        oneflash.attention(*inputs, causal=True)
+    assert len(plans[0].launches) == 1
+    check(*inputs, causal=True, backward=False)
+
+
 def test_recordings_nest_and_hear_other_threads():
     x = torch.ones(1, 4, 2, 8)
     with oneflash.record_plans() as outer:
