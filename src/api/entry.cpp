@@ -169,11 +169,13 @@ void get_plan(const oneflash_attention* theirs, int32_t pass_number, oneflash_pl
   const uint32_t size = common_size("plan", result, sizeof(oneflash_plan));
   const oneflash_attention call = read_call(theirs);
   const Problem problem = normalise(call, pass);
-  const Plan chosen =
-      call.device.type == ONEFLASH_CUDA ? plan_on_gpu(call, problem).plan() : plan_on_cpu(call);
-  report_plan(call, problem, chosen);
-  const oneflash_plan plan{result->struct_size, chosen.backend, chosen.workspace_bytes};
-  std::memcpy(result, &plan, size);
+  const auto answer = [&](const Plan& chosen) {
+    report_plan(call, problem, chosen);
+    const oneflash_plan plan{result->struct_size, chosen.backend, chosen.workspace_bytes};
+    std::memcpy(result, &plan, size);
+  };
+  if (call.device.type != ONEFLASH_CUDA) return answer(plan_on_cpu(call));
+  answer(plan_on_gpu(call, problem).plan());
 }
 
 }  // namespace
