@@ -43,6 +43,15 @@ def test_ragged_batches(target, seed):
     check_decode(target, q, *cache, causal=True, window=draw.choice([None, (300, 0)]), **options)
 
 
+@cases("page", [None, 16])
+@cases("dim, dtype", [(64, FP16), (128, BF16)])
+@cases("counts", [[1, 1, 1, 1], [1, 9, 0, 2]])
+def test_packed_queries(target, counts, dim, dtype, page):
+    cache, options = make_cache(target, [900, 700, 5, 0], 900, page, 1, dim, dtype)
+    q = target.randn(sum(counts), 4, dim, dtype=dtype)
+    check_decode(target, q, *cache, cu_seqlens_q=target.offsets(counts), causal=True, **options)
+
+
 @cases("dtype", [FP16, BF16, FP32])
 @cases("dim,value_dim", [(64, 64), (128, 72), (200, 256)])
 @cases("rows", [1, 4, 5, 11, 16, 19])

@@ -96,6 +96,16 @@ def appending(target, family, queries=1, dtype=BF16, **options):
 def decoding(target):
     for dtype in (BF16, FP16):
         appending(target, "decode", dtype=dtype)
+        arguments = (
+            target.randn(3, 4, 64, dtype=dtype),
+            *make_cache(target, [500, 3], 500, None, 1, 64, dtype)[0],
+        )
+        check_plans(
+            partial(launches, text="decode"),
+            check_cache,
+            *arguments,
+            cu_seqlens_q=target.offsets([1, 2]),
+        )
     appending(target, "decode", softcap=9.0, mask=target.randn(1, 600) > -1)
     q, k, v = target.qkv(1, 1, 70, 2, 1, 64, 512)
     check_cache(q, k, v, None, qv=target.randn(1, 1, 2, 512))

@@ -93,6 +93,18 @@ def test_mixed_batches(target, page):
     check_plans(packs_and_splits, check_cache, *arguments, most=few(target), **options)
 
 
+@cases("counts", [[1, 1, 1], [45, 1, 2], [130, 0, 17]])
+@cases("group, dim", [(1, 40), (7, 96), (4, 256)])
+def test_split_tiles_of_any_fullness(target, group, dim, counts):
+    if dim > 128 and not target.has_ampere_instructions():
+        pytest.skip("wide heads go in panels there")
+    cache, options = make_cache(target, [2900, 1700, 300], 2900, 16, 1, dim, FP16)
+    options.update(cu_seqlens_q=target.offsets(counts), causal=True, most=few(target))
+    check_plans(
+        splits, check_cache, target.randn(sum(counts), group, dim, dtype=FP16), *cache, **options
+    )
+
+
 def test_a_bad_length_spoils_only_its_own_sequence(target):
     (q, *caches, lengths), options = mixed_batch(target, 16)
 

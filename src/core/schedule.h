@@ -34,6 +34,12 @@ struct GqaPacking {
   static constexpr GqaPacking of(int32_t heads) { return {Divisor(heads), kUnitRows / heads}; }
 
   OF_PORTABLE constexpr int32_t rows_in_use() const { return tokens * heads.value(); }
+  // The tile's row that is number `n` of those in use.
+  OF_PORTABLE constexpr int32_t row_in_use(int32_t n) const {
+    int32_t first = 0;
+    for (; n >= rows_in_use(); n -= rows_in_use()) first += kUnitRows;
+    return first + n;
+  }
   OF_PORTABLE constexpr Row row(int32_t unit, int32_t row) const {
     const int32_t token = heads.quotient(row);
     return {unit * tokens + min_of(token, tokens - 1), row - token * heads.value(), token < tokens};
@@ -77,7 +83,7 @@ struct SplitKv {
   // Where the host knows the lengths: each of the last `tiles` tiles is split `count` ways.
   uint32_t tiles = 0;
   int32_t count = 1;
-  // Otherwise: how many tiles were split, and then the first item of each.
+  // Otherwise: a count, and then the first item of each split tile; see Schedule::times_listed.
   uint32_t* listed = nullptr;
 
   OF_PORTABLE static constexpr int32_t row_floats(int32_t columns) { return columns + kTailFloats; }
@@ -126,6 +132,12 @@ struct Schedule {
   }
   OF_PORTABLE uint32_t split_items() const {
     return table != nullptr ? *slots_in_use * heads : most_split_items();
+  }
+
+  // A split tile is listed once for each whole tile's worth of its partial results, so that the
+  // combine's thread blocks get equal work. That is at most once for each split.
+  OF_PORTABLE constexpr uint32_t times_listed(const Sequence& sequence, int32_t splits) const {
+    return ceil_div<uint32_t>(min_of(sequence.queries.length, tile_rows) * splits, tile_rows);
   }
 
   OF_PORTABLE constexpr uint32_t section_heads(uint32_t all_heads, int32_t streamed_rows) const {

@@ -58,11 +58,16 @@ bool copies_inputs(const Problem& problem, bool appends) {
                        is_operand(append.v, problem.value_dim)));
 }
 
+bool is_ragged(const RowLayout& queries) { return queries.packed() || queries.used.present(); }
+
 // See decode::is_plain. No block of those kernels has fewer keys than rows.
 bool needs_any_layout(const Problem& problem) {
+  const RowLayout& queries = problem.queries;
+  const int32_t groups =
+      is_ragged(queries) ? 1 + queries.longest * problem.group / decode::kRows : 1;
+  const int32_t cost = decode::kCharge + 1 + problem.keys.longest / decode::kRows;
   return !copies_inputs(problem, appends_itself(problem)) || problem.out.column_stride != 1 ||
-         int64_t{problem.batch} * (decode::kCharge + 1 + problem.keys.longest / decode::kRows) >
-             INT32_MAX / 2;
+         1.0 * problem.batch * groups * cost > INT32_MAX / 2;
 }
 
 bool has_aligned_cache(const Problem& problem) {
@@ -146,11 +151,18 @@ int64_t plan_combine(Builder& builder, decode::Params& params, bool ragged) {
   return ceil_div<int64_t>(rows * strips(lanes_log2), decode::kWarps);
 }
 
+// The one that fits a multiprocessor's registers beside the kernel; see the manifest.
+const Kernel& combine_for(Builder& builder, const KernelSpec& spec) {
+  if (!decode::is_plain(spec)) return builder.helper("decode_combine");
+  const bool is_large = spec.has(Feature::kVarlenQ) || spec.has(Feature::kMask);
+  return builder.helper(is_large ? "decode_small_combine" : "decode_plain_combine", spec.dtype);
+}
+
 void launch(Builder& builder, const Problem& ready, const Choice& choice, bool appends) {
   decode::Params params{with_shared_values_apart(ready)};
   const Problem& problem = params.problem;
   const RowLayout& queries = problem.queries;
-  const bool ragged = queries.packed() || queries.used.present();
+  const bool ragged = is_ragged(queries);
   const bool is_empty = problem.batch == 0 || queries.longest == 0;
   params.fills_unused_rows = ragged && !is_empty && choice.splits > 1;
   params.unused_rows = common::UnusedRows::of_forward(problem);
@@ -166,7 +178,6 @@ void launch(Builder& builder, const Problem& ready, const Choice& choice, bool a
   params.copies_inputs = copies_inputs(problem, appends);
 
   const Kernel& kernel = *choice.kernel;
-  const bool plain = decode::is_plain(kernel.spec);
   params.split_kv = choice.splits > 1;
   const int32_t splits =
       params.split_kv ? choice.splits : min_of(problem.batch, INT32_MAX / split_blocks);
@@ -174,9 +185,7 @@ void launch(Builder& builder, const Problem& ready, const Choice& choice, bool a
   const int64_t combine_blocks = params.split_kv ? plan_combine(builder, params, ragged) : 0;
   builder.launch(kernel, int64_t{splits} * split_blocks, params, Dependency::kPdl);
   if (!params.split_kv) return;
-  builder.launch(plain ? builder.helper("decode_plain_combine", kernel.spec.dtype)
-                       : builder.helper("decode_combine"),
-                 combine_blocks, params,
+  builder.launch(combine_for(builder, kernel.spec), combine_blocks, params,
                  params.fills_unused_rows ? Dependency::kEarlyItems : Dependency::kPdl);
 }
 

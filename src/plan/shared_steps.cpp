@@ -133,6 +133,11 @@ Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& 
           GqaPacking::of(order.packed_heads)};
 }
 
+DenseOrder dense_order_of(const Problem& problem, const Schedule& schedule) {
+  if (has_index_arrays(problem) || problem.append.present()) return {};
+  return DenseOrder::of(problem, schedule);
+}
+
 Problem append_to_cache(Builder& builder, const Problem& problem) {
   if (!problem.append.present()) return problem;
   common::AppendParams params{problem};

@@ -40,6 +40,9 @@ struct TileOrder {
 // The part of a kernel's schedule that the host knows. A Preparation completes it.
 Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& order);
 
+// An empty one if only the device knows the lengths.
+DenseOrder dense_order_of(const Problem& problem, const Schedule& schedule);
+
 // Appends any new keys, and returns the problem with its queries rotated.
 Problem append_to_cache(Builder& builder, const Problem& problem);
 

@@ -82,7 +82,7 @@ Schedule forward_schedule(Builder& builder, const Problem& problem, const Choice
   if (choice.splits_on_device) {
     split_kv.capacity =
         kMostRoundsOfPartials * CostModel(builder.chip(), problem).slots_of(*choice.kernel);
-    split_kv.listed = builder.allocate<uint32_t>(1 + split_kv.capacity / 2);
+    split_kv.listed = builder.allocate<uint32_t>(1 + split_kv.capacity);
     schedule.slots += split_kv.capacity / schedule.heads;
   } else if (choice.splits > 1) {
     split_kv.tiles = choice.split_tiles;
@@ -102,16 +102,17 @@ void combine_splits(Builder& builder, const Problem& problem, const Choice& choi
   const SplitKv& split_kv = schedule.split_kv;
   if (split_kv.partials == nullptr) return;
   const KernelSpec& spec = choice.kernel->spec;
-  const int64_t tiles = split_kv.listed != nullptr ? split_kv.capacity / 2 : split_kv.tiles;
-  const uint32_t trips = ceil_div(split_kv.count, common::CombineParams::kPartsInFlight);
+  const int32_t strips = ceil_div(problem.value_dim, common::CombineParams::kStripColumns);
+  const int64_t tiles = split_kv.listed != nullptr ? split_kv.capacity : split_kv.tiles;
+  const uint32_t ways = std::bit_ceil(ceil_div<uint32_t>(split_kv.count, 2));
   const int64_t blocks =
-      tiles * ceil_div<int64_t>(spec.rows * spec.value_dim / 4 * int64_t{std::bit_ceil(trips)},
-                                DefaultLayout::kThreads);
+      tiles * ceil_div<int64_t>(spec.rows * strips * 4 * int64_t{ways}, DefaultLayout::kThreads);
   // The persistent kernels let it start only when all before them has ended.
   const bool follows_persistent = choice.path == Path::kSm90 || is_wide(*choice.kernel);
   builder.launch(builder.helper("combine", problem.out.dtype),
                  min_of(blocks, kBlocksPerMultiprocessor * builder.chip().multiprocessors()),
-                 common::CombineParams{problem, schedule, spec.rows, Divisor(spec.value_dim / 4)},
+                 common::CombineParams{problem, schedule, dense_order_of(problem, schedule),
+                                       spec.rows, spec.value_dim, Divisor(strips)},
                  follows_persistent ? Dependency::kEarlyItems : Dependency::kSerial);
 }
 

@@ -39,11 +39,15 @@ def write_late():
 
 @cases("bound", [1, 4, 2**31])
 @cases("lengths", [[700, 3, 450], [500, 9] * 4])
-def test_a_stale_workspace(bound, lengths, monkeypatch, write_late):
+@cases("packed", [False, True])
+def test_a_stale_workspace(packed, bound, lengths, monkeypatch, write_late):
     target = activate("", 90, monkeypatch)
     cache, _ = make_cache(target, lengths, 700, kv_heads=1, dim=64)
-    q = target.randn(len(lengths), 1, 4, 64)
-    expected = oneflash.cache_attention(q, *cache)
+    q, options = target.randn(len(lengths), 1, 4, 64), {}
+    if packed:
+        counts = [9] + [1] * (len(lengths) - 1)
+        q, options = target.randn(sum(counts), 4, 64), dict(cu_seqlens_q=target.offsets(counts))
+    expected = oneflash.cache_attention(q, *cache, **options)
 
     def empty(like, shape, dtype, strides):
         array = torch.empty(shape, dtype=dtype)
@@ -52,4 +56,4 @@ def test_a_stale_workspace(bound, lengths, monkeypatch, write_late):
         return array
 
     allocate_with(empty, monkeypatch)
-    assert_same_bits("out", oneflash.cache_attention(q, *cache), expected)
+    assert_same_bits("out", oneflash.cache_attention(q, *cache, **options), expected)

@@ -74,6 +74,8 @@ def calls_for(name, target):
     if "decode" in name or "gather" in name:
         cache, where = make_cache(target, [keys], keys, 1, 1, dim, dtype)
         q = target.randn(1, 2, 2, dim, dtype=BF16 if dtype == FP8 else dtype)
+        if name.endswith("ragged"):
+            q, where["cu_seqlens_q"] = q[0], target.offsets([2])
         if "mla" in name:
             cache = (*target.qkv(1, 2, keys, 1, 1, dim, 512, dtype)[1:], None)
             where = dict(qv=target.randn(1, 2, 2, 512, dtype=dtype))

@@ -38,7 +38,7 @@ FAULTS = {
         "mma", "blockwise/results.cuh", r"own.exists \?", "own.token <= span.length ?",
         r"out-of-bounds write of \d+ bytes at offset \d+ of out",
     ),
-    "missing copy wait": ("mma", "blockwise/engine.cuh", r"ptx::copy_wait<0>\(\);", "", WRONG),
+    "missing copy wait": ("mma", "blockwise/engine.cuh", r"ptx::copy_wait<.*>\(\);", "", WRONG),
     "missing block barrier": ("mma", "blockwise/engine.cuh", r"ptx::sync_block\(\);", "", WRONG),
     "shared memory overrun": (
         "mma", "blockwise/engine.cuh", r"\.tiles \+ offset;", ".tiles + offset + 1024;",
@@ -102,6 +102,6 @@ def test_a_block_that_ends_before_its_cluster_is_caught(tmp_path, monkeypatch):
 
 def test_a_combine_that_waits_too_late_is_caught(tmp_path, monkeypatch):
     inputs = activate("sm90", 90, monkeypatch).qkv(1, 60, 3000, 1, 1, 64, dtype=FP16)
-    wait = r"ptx::pdl_wait\(\);(?=\s+attention::PartialRow whole)"
+    wait = r"ptx::pdl_wait\(\);(?=\s+Strip whole)"
     fault = "common/combine.cuh", wait, "", "what an earlier kernel writes"
     assert_caught(lambda: check(*inputs, backward=False), "combine", tmp_path, *fault)

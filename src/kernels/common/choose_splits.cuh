@@ -41,8 +41,9 @@ class SplitChooser {
     for (int distance = 16; distance > 0; distance /= 2) {
       longest = ptx::max(longest, ptx::shuffle_xor(longest, distance));
     }
-    const float limit =
-        limit_to_try(longest, sum_lanes(work) * ptx::reciprocal(params.costs.slots));
+    const float share = sum_lanes(work) * ptx::reciprocal(params.costs.slots);
+    if (longest <= 0.75F * share) return longest;  // short items fill the gaps of long ones
+    const float limit = limit_to_try(longest, share);
 
     SplitTotals own{};
     OF_NO_UNROLL
@@ -97,9 +98,11 @@ class SplitChooser {
       return kInfinity;
     }
     const SplitCosts& costs = params.costs;
-    const float rounds = round_up_float(all.long_items / costs.slots);
-    const float long_time = rounds * all.long_time / ptx::max(all.long_items, 1.0F);
-    const float busiest = ptx::max(ptx::max(long_time, limit + costs.tile), all.time / costs.slots);
+    const float per_slot = ptx::reciprocal(costs.slots);
+    const float rounds = round_up_float(all.long_items * per_slot - 0.0001F);
+    const float long_time =
+        rounds * all.long_time * ptx::reciprocal(ptx::max(all.long_items, 1.0F));
+    const float busiest = ptx::max(ptx::max(long_time, limit + costs.tile), all.time * per_slot);
     return busiest + all.partials * costs.partial + (all.partials > 0 ? costs.combine : 0.0F);
   }
 

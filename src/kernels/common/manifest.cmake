@@ -4,7 +4,7 @@ function(_oneflash_common_kernel family kernel layout source)
 endfunction()
 
 _oneflash_common_kernel(prepare       Prepare       PrepareLayout  prepare SPECS - split_kv=1)
-_oneflash_common_kernel(combine       Combine       PlainLayout    combine DTYPES bf16 f16)
+_oneflash_common_kernel(combine       Combine       CombineLayout  combine DTYPES bf16 f16)
 _oneflash_common_kernel(copy          Copy          PlainLayout    copy)
 _oneflash_common_kernel(convert       Convert       PlainLayout    copy)
 _oneflash_common_kernel(round_sums    RoundSums     PlainLayout    scatter)

@@ -1,7 +1,7 @@
 // The arguments of the small kernels that every GPU back end shares.
 #pragma once
 
-#include "core/schedule.h"
+#include "core/dense_order.h"
 #include "kernels/common/scatter.h"
 #include "kernels/spec.h"
 
@@ -47,7 +47,7 @@ struct PrepareLayout : DefaultLayout {
     uint32_t next_slot[kClasses];
     uint32_t overflowed;
     uint32_t partials;
-    uint32_t split_tiles;
+    uint32_t listed;
     SequenceLoad loads[kSpec.split_kv ? kMostSequencesToSplit : 1];
     SplitTotals totals[kThreads / 32][kSpec.split_kv ? 32 : 1];
   };
@@ -98,13 +98,21 @@ struct PrepareParams {
 static_assert(sizeof(PrepareParams) <= kMaxParamsBytes);
 
 struct CombineParams {
-  static constexpr int32_t kPartsInFlight = 8;  // that a thread reads at once
+  static constexpr int32_t kStripColumns = 64;  // that a quad takes
+  static constexpr int32_t kPartsInFlight = 4;  // that it reads at once
   static constexpr int32_t kMostWays = 8;
 
   Problem problem;
   Schedule schedule;
+  DenseOrder dense_order;
   int32_t tile_rows;  // of the kernel that split them
-  Divisor fours;      // its columns, in fours
+  int32_t tile_columns;
+  Divisor strips;  // of a row
+};
+
+template <KernelSpec>
+struct CombineLayout : DefaultLayout {
+  static constexpr int kBlocksPerMultiprocessor = 2;
 };
 
 struct Extents {

@@ -47,7 +47,8 @@ struct Prepare {
   struct Placement {
     TileSlot slot;
     uint32_t slots;
-    uint32_t tiles;
+    uint32_t entries;
+    uint32_t repeats;  // entries for each tile
     uint32_t listed_at;
 
     OF_DEVICE Placement of_lane(int lane) const {
@@ -62,16 +63,17 @@ struct Prepare {
                of(slot.first_partial),
                {span_of(slot.sequence.queries), span_of(slot.sequence.keys)}},
               of(slots),
-              of(tiles),
+              of(entries),
+              of(repeats),
               of(listed_at)};
     }
 
     OF_DEVICE void write(const Schedule& schedule, uint32_t first, uint32_t step) const {
       OF_NO_UNROLL
-      for (uint32_t n = first; n < max_of(slots, tiles); n += step) {
+      for (uint32_t n = first; n < max_of(slots, entries); n += step) {
         if (n < slots) schedule.table[slot.first + n] = slot;
-        if (kSpec.split_kv && n < tiles) {
-          schedule.split_kv.listed[listed_at + n] = slot.first * schedule.heads + n;
+        if (kSpec.split_kv && n < entries) {
+          schedule.split_kv.listed[listed_at + n] = slot.first * schedule.heads + n / repeats;
         }
       }
     }
@@ -93,7 +95,9 @@ struct Prepare {
     float splits = 1;
     if constexpr (kSpec.split_kv) {
       splits = Chooser::splits_of(shared().loads[index], longest_item);
-      length = shared().loads[index].longest * ptx::reciprocal(splits);
+      // By its mean tile, so that a prefill's short ones are left to fill the gaps that decodes
+      // leave.
+      length = shared().loads[index].mean * ptx::reciprocal(splits);
     }
     // A float's exponent and first two fraction bits are a logarithm in quarters.
     const uint32_t quarters = (ptx::bits_of(length + 1.0F) >> 21) - (127 << 2);
@@ -109,7 +113,7 @@ struct Prepare {
     const int thread = ptx::thread_index();
     const int64_t batch = params.problem.batch;
     if (thread < Layout::kClasses) shared().next_slot[thread] = 0;
-    if (thread == 0) shared().overflowed = shared().partials = shared().split_tiles = 0;
+    if (thread == 0) shared().overflowed = shared().partials = shared().listed = 0;
     ptx::sync_block();
     // Neighbours go to different warps, since a warp places its long sequences one by one.
     const int own = tile::lane() * (kThreads / 32) + thread / 32;
@@ -139,7 +143,7 @@ struct Prepare {
       }
       if (phase == kCount && !find_first_slots(schedule)) return false;
     }
-    if (kSpec.split_kv && thread == 0) schedule.split_kv.listed[0] = shared().split_tiles;
+    if (kSpec.split_kv && thread == 0) schedule.split_kv.listed[0] = shared().listed;
     return true;
   }
 
@@ -169,11 +173,13 @@ struct Prepare {
     constexpr uint32_t kMostAlone = 8;
     Placement own{slot, cost.slots()};
     if (kSpec.split_kv && cost.splits > 1) {
-      own.tiles = cost.tiles * schedule.heads;
-      own.listed_at = 1 + ptx::atomic_add(&shared().split_tiles, own.tiles);
-      own.slot.first_partial = ptx::atomic_add(&shared().partials, own.tiles * cost.splits);
+      const uint32_t tiles = cost.tiles * schedule.heads;
+      own.repeats = schedule.times_listed(slot.sequence, cost.splits);
+      own.entries = tiles * own.repeats;
+      own.listed_at = 1 + ptx::atomic_add(&shared().listed, own.entries);
+      own.slot.first_partial = ptx::atomic_add(&shared().partials, tiles * cost.splits);
     }
-    const bool is_long = max_of(own.slots, own.tiles) > kMostAlone;
+    const bool is_long = max_of(own.slots, own.entries) > kMostAlone;
     if (!is_long) own.write(schedule, 0, 1);
     OF_NO_UNROLL
     for (uint32_t rest = ptx::ballot(is_long); rest != 0; rest &= rest - 1) {

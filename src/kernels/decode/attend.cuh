@@ -37,7 +37,7 @@ struct Attend {
     const auto visit = [&](const Segment& segment) {
       const PackGqaRows rows =
           PackGqaRows::of(params, segment.batch, segment.sequence.queries, segment.row, member);
-      if (!is_plain(kSpec) && rows.count() == 0) return;
+      if (kSpec.has(Feature::kVarlenQ) && rows.count() == 0) return;
       if (const Range keys = segment.new_keys(params, L::kBlockKeys); !keys.empty()) {
         write_new_keys(params, segment, keys, rows.kv_head);
       }
@@ -203,8 +203,9 @@ struct Attend {
       OF_UNROLL
       for (int stream = 0; stream < L::kStreams; ++stream) {
         const auto& result = shared().results[stream];
-        parts[stream] = {*reinterpret_cast<const tile::Floats4*>(&result.sums[row][column]),
-                         result.running_maxes[row], result.row_sums[row]};
+        parts[stream] = {{*reinterpret_cast<const tile::Floats4*>(&result.sums[row][column])},
+                         result.running_maxes[row],
+                         result.row_sums[row]};
       }
       const PartialRow whole = PartialRow::sum(parts);
       if (partials == nullptr) {
@@ -212,7 +213,7 @@ struct Attend {
         continue;
       }
       auto* fours = reinterpret_cast<tile::Floats4*>(partials + row * params.partial_floats());
-      fours[column / 4] = whole.sums;
+      fours[column / 4] = whole.sums[0];
       if (column == 0) fours[columns / 4] = {{whole.running_max, whole.row_sum}};
     }
     ptx::sync_block();  // the next segment overwrites the results

@@ -13,7 +13,7 @@ struct CombineSplits {
   using Params = decode::Params;
 
   OF_DEVICE static void run(const Params& params) {
-    if (!is_plain(kSpec) && params.fills_unused_rows) {  // while the kernel before it still runs
+    if (kIsRagged && params.fills_unused_rows) {  // while the kernel before it still runs
       common::fill_unused_rows(params.problem, params.unused_rows,
                                int64_t{ptx::block_index()} * Layout::kThreads + ptx::thread_index(),
                                int64_t{ptx::grid_size()} * Layout::kThreads);
@@ -22,6 +22,8 @@ struct CombineSplits {
   }
 
  private:
+  static constexpr bool kIsRagged = kSpec.has(Feature::kVarlenQ);
+
   OF_DEVICE static void combine_strip(const Params& params) {
     const Problem& problem = params.problem;
     auto index = static_cast<int32_t>(ptx::block_index() * kWarps) + ptx::thread_index() / 32;
@@ -66,7 +68,9 @@ struct CombineSplits {
     ptx::begin_guessing();
     const Combine found = params.combines[index];
     const int32_t splits = clamp_to(ptx::shuffle(found.splits, 0), 0, params.splits.value());
-    return {ptx::shuffle(found.sequence, 0), 0,
+    const int32_t sequence = ptx::shuffle(found.sequence, 0);
+    return {kIsRagged ? clamp_to(sequence, 0, params.problem.batch - 1) : sequence,
+            kIsRagged ? clamp_to(ptx::shuffle(found.row, 0), 0, INT32_MAX / 2) : 0,
             clamp_to(ptx::shuffle(found.first_split, 0), 0, params.splits.value() - splits),
             splits};
   }

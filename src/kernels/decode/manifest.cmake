@@ -6,11 +6,15 @@ set(with_cp_async ${attend} SM 80 999)
 set(options ${sequences} ${caches} block_table odd_pages chunk score_mods mask descales
             mixed_types any_layout)
 
-# The limit leaves room for a block of the combine beside two of these, so that it can start early.
-oneflash_kernels(decode ${with_cp_async} DTYPES bf16 f16 MOST_REGISTERS 216
-                 FEATURES window sinks seqused_k block_table odd_pages append SPECS
-  "head_dim=64 value_dim=64 columns=32 blocks=2"
-  "head_dim=128 value_dim=128 columns=16 blocks=2")
+# The limits leave room for a block of the combine beside two of these, so that it can start early.
+set(plain DTYPES bf16 f16
+          SPECS "head_dim=64 value_dim=64 columns=32 blocks=2"
+                "head_dim=128 value_dim=128 columns=16 blocks=2"
+          FEATURES window sinks seqused_k block_table odd_pages append)
+oneflash_kernels(decode ${with_cp_async} MOST_REGISTERS 216 ${plain})
+# Other chips have no room in the wheel for these.
+oneflash_kernels(decode ${attend} SM 90 90 MOST_REGISTERS 224 ${plain} varlen_q TAG ragged)
+oneflash_kernels(decode ${attend} SM 90 90 MOST_REGISTERS 224 ${plain} mask bias TAG masks)
 oneflash_kernels(decode ${with_cp_async} DTYPES bf16 f16 FEATURES ${options} TAG options SPECS
   "head_dim=64 value_dim=64 columns=32 blocks=2"
   "head_dim=128 value_dim=128 columns=16 blocks=2"
@@ -45,4 +49,6 @@ oneflash_kernels(${by_fma} fp8 DTYPES e4m3 SPECS
 set(combine KERNEL decode::CombineSplits SOURCE decode/combine.cuh LAYOUT decode::CombineLayout
             LAYOUT_SOURCE decode/layout.h)
 oneflash_kernels(decode_plain_combine ${combine} SM 80 999 DTYPES bf16 f16 FEATURES sinks)
+oneflash_kernels(decode_small_combine ${combine} SM 90 90 DTYPES bf16 f16 MOST_REGISTERS 64
+                 FEATURES sinks varlen_q)
 oneflash_kernels(decode_combine ${combine} SM 60 999 FEATURES ${options})

@@ -6,7 +6,7 @@
 
 namespace oneflash::decode {
 
-using attention::PartialRow;
+using PartialRow = attention::PartialColumns<1>;
 
 struct PackGqaRows {
   const Params& params;
@@ -43,7 +43,7 @@ struct PackGqaRows {
     OF_UNROLL
     for (int i = 0; i < 4; ++i) {
       tile::store_element(problem.out, out + (column + i) * problem.out.column_stride,
-                          whole.sums.value[i] * factor);
+                          whole.sum_at(i) * factor);
     }
     if (column == 0 && problem.lse.present()) {
       static_cast<float*>(problem.lse.data)[offset(problem.lse, row)] = result.lse;

@@ -78,7 +78,7 @@ class SplitKv {
       const auto batch = static_cast<int32_t>(index);
       const Work work =
           params.split_kv && index == first_sequence ? shared().start_work : measure(params, batch);
-      const int32_t groups = !is_plain(kSpec) ? work.groups : 1;
+      const int32_t groups = kSpec.has(Feature::kVarlenQ) ? work.groups : 1;
       for (int32_t group = 0; group < groups && span.position < span.end; ++group) {
         const Position first = span.position + kCharge;
         const Position last = first + work.blocks.size();

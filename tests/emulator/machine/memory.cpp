@@ -150,8 +150,8 @@ class EarlierKernels final : Unit {
   void begin_guessing() { guessing_.set(here.thread); }
 
   void check(uintptr_t address, size_t bytes, Access access) {
-    if (must_await() && !awaited_[here.thread] &&
-        !(guessing_[here.thread] && access == Access::kRead)) {
+    if (guessing_[here.thread] && access == Access::kRead) return;
+    if (must_await() && !awaited_[here.thread]) {
       fault("a ", name_of(access), " of global memory before the wait for earlier kernels");
     }
     if (here.launch->runs_beside_next && access != Access::kRead) stored_.insert(address);
