@@ -1,7 +1,7 @@
 """The kernels for short sequences, whose backward has all the keys in one tile."""
 
 import pytest
-from checks import BF16, CAUSAL, FP16, cases, check
+from checks import BF16, CAUSAL, FP16, FP32, cases, check
 from inputs import make_option
 from plans import check_plans, launches
 
@@ -36,3 +36,14 @@ def test_rows_that_are_not_in_use(target):
 def test_options(target, name):
     option = make_option(target, name, 2, 49, 49, 3)
     check_short(*target.qkv(2, 49, 49, 3, 3, 32), **option, learned=("sinks",))
+
+
+@cases("dim, dtype", [(32, BF16), (64, FP16)])
+@cases("shape", [(2, 1, 1, 128), (1, 3, 70, 128), (2, 1, 1, 101)])
+@cases("form", ["plain", "odd start", "float32"])
+def test_a_bias_over_two_blocks(target, form, shape, dim, dtype):
+    if target.architecture != 90:
+        pytest.skip("only Hopper has such a backward")
+    values = target.randn(*shape[:3], shape[3] + 2, dtype=FP32 if form == "float32" else dtype)
+    bias = values[..., 1:-1] if form == "odd start" else values[..., :-2]
+    check_short(*target.qkv(2, 70, shape[3], 3, 3, dim, dtype=dtype), bias=bias, learned=())

@@ -39,6 +39,14 @@ void describe_operands(const Kernel& kernel, blockwise::Params& params) {
   }
 }
 
+void describe_dense_items(blockwise::Params& params) {
+  const Schedule& schedule = params.schedule;
+  params.is_dense = !has_index_arrays(params.problem) && schedule.most_items() <= INT32_MAX;
+  params.heads = Divisor(schedule.heads);
+  params.tiles =
+      Divisor(max_of(static_cast<int32_t>(schedule.slots / max_of(params.problem.batch, 1)), 1));
+}
+
 // More items than one grid holds take several launches.
 void launch_items(Builder& builder, const Kernel& kernel, int64_t items,
                   blockwise::Params& params) {
@@ -113,8 +121,7 @@ void launch_scheduled(Builder& builder, const Kernel& kernel, blockwise::Params 
   const Schedule& schedule = params.schedule;
   if (schedule.most_split_items() == 0) return;
   params.slices = slices_of(kernel.spec, params);
-  params.heads = Divisor(schedule.heads);
-  params.tiles = Divisor(max_of(static_cast<int32_t>(schedule.slots / params.problem.batch), 1));
+  describe_dense_items(params);
   launch_items(builder, kernel, params.schedule.most_split_items(), params);
 }
 
@@ -125,6 +132,7 @@ void renormalise_huge_rows(Builder& builder, Problem& problem) {
   const Kernel& kernel = require(builder.chip(), request);
   blockwise::Params params{problem, schedule_tiles(builder, problem, {kernel.spec.rows, false})};
   describe_operands(kernel, params);
+  describe_dense_items(params);
   problem.grad.row_factors = params.row_factors = allocate_statistic(builder, problem);
   builder.launch(
       kernel, min_of<int64_t>(params.schedule.most_items(), 2 * builder.chip().multiprocessors()),

@@ -150,6 +150,11 @@ OF_DEVICE void recompute_probs(float (&scores)[kSize], float (&dp)[kSize], const
     }
     hide_unseen<kFeatures.has(Feature::kBlockMask)>(scores, block.reach, problem.tile_mask,
                                                     block.mask_state, place);
+  } else if constexpr (requires { Bias::kIsOrdinary; }) {
+    return bias.template for_each<kSize>(problem, place, [&](int i, float term) {
+      scores[i] =
+          ptx::exp2(ptx::fma(ptx::fma(scores[i], problem.scale, term), kLog2E, -stats.lse_log2(i)));
+    });
   }
 
   OF_UNROLL
@@ -196,27 +201,6 @@ template <int kSize>
 OF_DEVICE void add_to_row_sums(float (&sums)[2], const float (&fragment)[kSize]) {
   OF_UNROLL
   for (int i = 0; i < kSize; ++i) sums[tile::half_of(i)] += fragment[i];
-}
-
-// Calls `visit(i, pointer)` for values i and i + 1 together, if every such pair of the block is an
-// aligned one in `matrix`. Otherwise returns false.
-template <typename Element, int kSize, typename Visit>
-OF_DEVICE bool for_each_pair(const Tensor& matrix, const ScorePlace<false>& place, Visit visit) {
-  const auto first =
-      static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data) / sizeof(Element));
-  if (matrix.column_stride != 1 || place.column + 2 * kSize > place.band.keys ||
-      ((first | matrix.batch_stride | matrix.head_stride | matrix.row_stride) & 1) != 0) {
-    return false;
-  }
-  OF_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    if (place.query(2 * half) >= place.band.queries) continue;
-    Element* row =
-        matrix.at<Element>(place.batch, place.query(2 * half), place.head) + place.key(0);
-    OF_UNROLL
-    for (int i = 2 * half; i < kSize; i += 4) visit(i, row + tile::column_of(i));
-  }
-  return true;
 }
 
 // Adds the sums of the warp's diagonals of dS to a dbias with an element for each. Value m of a

@@ -49,6 +49,27 @@ OF_DEVICE void for_each_element(const Tensor& matrix, const ScorePlace<kRowsAreK
   }
 }
 
+// Calls `visit(i, pointer)` for values i and i + 1 together, if every such pair of the block is an
+// aligned one in `matrix`. Otherwise returns false.
+template <typename Element, int kSize, typename Visit>
+OF_DEVICE bool for_each_pair(const Tensor& matrix, const ScorePlace<false>& place, Visit visit) {
+  const auto first =
+      static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data) / sizeof(Element));
+  if (matrix.column_stride != 1 || place.column + 2 * kSize > place.band.keys ||
+      ((first | matrix.batch_stride | matrix.head_stride | matrix.row_stride) & 1) != 0) {
+    return false;
+  }
+  OF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    if (place.query(2 * half) >= place.band.queries) continue;
+    Element* row =
+        matrix.at<Element>(place.batch, place.query(2 * half), place.head) + place.key(0);
+    OF_UNROLL
+    for (int i = 2 * half; i < kSize; i += 4) visit(i, row + tile::column_of(i));
+  }
+  return true;
+}
+
 // One bit for each value of a fragment: in each half, in the order of their columns.
 template <int kSize>
 struct FragmentBits {

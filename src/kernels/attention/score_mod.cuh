@@ -92,6 +92,24 @@ struct BiasInPlace {
   }
 };
 
+// The same, two values at a time where it can, which takes code for each type.
+template <DType kType>
+struct BiasInPairs {
+  template <int kSize, typename Visit>
+  OF_DEVICE void for_each(const Problem& problem, const ScorePlace<false>& place,
+                          Visit visit) const {
+    const auto visit_pair = [&](int i, const uint16_t* at) {
+      const uint32_t pair = *reinterpret_cast<const uint32_t*>(at);
+      visit(i, tile::unpack_pair<kType>(pair, 0));
+      visit(i + 1, tile::unpack_pair<kType>(pair, 1));
+    };
+    if (problem.bias.dtype != kType ||
+        !for_each_pair<const uint16_t, kSize>(problem.bias, place, visit_pair)) {
+      for_each_bias<kSize>(problem.bias, place, visit);
+    }
+  }
+};
+
 // Whether scores must be rewritten before the masks. Otherwise the scale waits, and is fused into
 // the exponential's argument; that needs a positive one, which keeps order and infinities.
 template <Features kFeatures>

@@ -33,6 +33,8 @@ class Forward {
  private:
   using Softmax = attention::Softmax<kSpec.dtype, kSpec.features>;
   using Products = typename Engine::Products;
+  using Bias = std::conditional_t<kSpec.is_dense() && kSpec.has(Feature::kBias),
+                                  attention::BiasInPairs<kSpec.dtype>, attention::BiasInPlace>;
   static constexpr int kWarpRows = kSpec.rows / kSpec.warps;
   static constexpr int kFragments = kWarpRows / 16;
   static constexpr int kScores = kSpec.columns / 2;
@@ -89,7 +91,7 @@ class Forward {
   OF_DEVICE void softmax_step(int fragment, const Block& block, bool masked, float scale,
                               float (&scores)[kScores], Probs& probs) {
     const auto place = task_.place_of<kSpec>(problem_, lane_row(fragment), block);
-    scale = attention::apply_score_mods<kSpec.features>(scores, problem_, scale, place);
+    scale = attention::apply_score_mods<kSpec.features>(scores, problem_, scale, place, Bias{});
     if (masked) {
       attention::hide_unseen<kSpec.has(Feature::kBlockMask)>(
           scores, task_.reach_of<kSpec>(lane_row(fragment)), problem_.tile_mask, block.mask_state,

@@ -51,6 +51,7 @@ struct Params {
   Divisor heads;  // these three spare a short, dense kernel its divisions
   Divisor tiles;  // of a sequence
   Divisor group;
+  bool is_dense;            // the first two then describe its items
   bool measures_delta;      // the dq kernel sums P * dP into delta
   bool dbias_is_shared;     // several scores add into each element of dbias
   bool values_are_in_keys;  // see wgmma/layout.h

@@ -16,8 +16,8 @@ OF_DEVICE int lane_of() {
 }
 
 // For short sequences, whose tiles cost alike. Heads change fastest, since they share cache lines.
-OF_DEVICE WorkItem dense_item(const Params& params, int32_t tile_rows) {
-  const auto index = static_cast<int32_t>(ptx::block_index());
+OF_DEVICE WorkItem dense_item(const Params& params, int32_t tile_rows, uint32_t number) {
+  const auto index = static_cast<int32_t>(number);
   const int32_t slot = params.heads.quotient(index);
   const int32_t batch = params.tiles.quotient(slot);
   const auto span = [&](int32_t rows) { return SequenceSpan{batch, 0, rows, rows, true}; };
@@ -59,7 +59,7 @@ struct Task {
   OF_DEVICE bool claim(const Params& params, uint32_t number = ptx::block_index()) {
     if constexpr (Shape<kSpec>::kIndexed) return claim_query<kSpec>(params, number);
     if constexpr (kSpec.is_dense()) {
-      *this = of<kSpec>(params.problem, dense_item(params, kSpec.rows), 0);
+      *this = of<kSpec>(params.problem, dense_item(params, kSpec.rows, number), 0);
       return true;
     }
     const Schedule& schedule = params.schedule;

@@ -182,7 +182,12 @@ _oneflash_mma_16(mma_short_backward 80 999
   "${owner} ${d64} rows=128 columns=32 warps=8 blocks=2 lean=1 dense"
   "${owner} ${d128} rows=32 columns=32 warps=2 stages=1 blocks=4 dense"
   "${owner} ${d128} rows=64 columns=32 warps=4 blocks=2 dense"
-  "${owner} ${d32} rows=64 columns=64 warps=4 stages=1 blocks=3 dense_bias"
+  "${owner} ${d32} rows=64 columns=64 warps=4 stages=1 blocks=3 dense_bias")
+# Other chips have no room in the wheel for these.
+_oneflash_mma_16(mma_short_backward 90 90
+  "${owner} ${d32} rows=128 columns=32 warps=4 blocks=3 dense_bias"
+  "${owner} ${d64} rows=128 columns=32 warps=8 blocks=2 lean=1 dense_bias")
+_oneflash_mma_16(mma_short_backward 80 999
   "${owner} ${d64} rows=64 columns=32 warps=4 blocks=3"
   "${owner} ${d64} rows=64 columns=64 warps=4 stages=1 blocks=2 options")
 

@@ -23,10 +23,12 @@ class Renormalise {
     for (uint64_t first = ptx::block_index(); first < items; first += 32 * ptx::grid_size()) {
       const auto index = [&](int lane) { return first + uint64_t{ptx::grid_size()} * lane; };
       const auto item = [&](int lane) {
-        return work_item(params.problem, params.schedule, static_cast<uint32_t>(index(lane)));
+        const auto number = static_cast<uint32_t>(index(lane));
+        return OF_RARELY(!params.is_dense) ? work_item(params.problem, params.schedule, number)
+                                           : blockwise::dense_item(params, kSpec.rows, number);
       };
       const bool found =
-          index(tile::lane()) < items && has_huge_row(params.problem, item(tile::lane()));
+          index(tile::lane()) < items && may_have_huge_row(params.problem, item(tile::lane()));
       for (uint32_t due = ballot_of_block(found); due != 0; due &= due - 1) {
         renormalise(params, item(ptx::lowest_set_bit(due)));
       }
@@ -41,19 +43,26 @@ class Renormalise {
 
   OF_DEVICE static float lse_log2(const Problem& problem, const WorkItem& item, int32_t row) {
     const SequenceSpan& span = item.sequence.queries;
-    // Without a branch, a lane's reads are all under way at once.
     const float lse = *problem.lse.at<const float>(
         span.entry, span.start + min_of(row, span.length - 1), item.head);
     return attention::lse_log2_of(row < span.length ? lse : kInfinity);
   }
 
-  // Among the warp's own rows of the tile.
-  OF_DEVICE static bool has_huge_row(const Problem& problem, const WorkItem& item) {
-    if (!item.has_work(false)) return false;
+  // Among the warp's own rows of the tile. Every backward with a bias waits for this, and for the
+  // fetching of its instructions, so it only makes a rough test.
+  OF_DEVICE static bool may_have_huge_row(const Problem& problem, const WorkItem& item) {
+    const SequenceSpan& span = item.sequence.queries;
     const int32_t first = item.row + ptx::thread_index() / 32 * 16;
+    const int32_t count = item.has_work(false) ? span.length - first : 0;
+    const float* lse = problem.lse.at<const float>(span.entry, span.start + first, item.head);
+    float sizes[16];
+    OF_UNROLL
+    for (int n = 0; n < 16; ++n, lse += problem.lse.row_stride)
+      sizes[n] = n < count ? ptx::abs(*lse) : 0.0F;
     bool found = false;
     OF_UNROLL
-    for (int n = 0; n < 16; ++n) found |= attention::is_huge(lse_log2(problem, item, first + n));
+    for (const float size : sizes)
+      found |= (size > attention::kHugeScore / 2) & (size != kInfinity);
     return found;
   }
 
