@@ -29,7 +29,7 @@ class ResidentEngine {
     }
     if (!L::kForward) loader_.template load_rows<typename L::RowsVdo>(at(L::kRowsVdoAt), 1);
     load<L::kForward ? 0 : 1>(block);
-    if constexpr (kStartsWithValues) load<1>(block);
+    if constexpr (kStartsWithValues || kRefillsAtOnce) load<1>(block);
   }
 
   // Each of the columns' operands is loaded while the other is in use.
@@ -37,7 +37,7 @@ class ResidentEngine {
   OF_DEVICE void score(Scores& first, Scores& second, const Progress<kSpec>& progress,
                        bool active) {
     settle();
-    if (!has_values_) load<L::kForward ? 1 : 0>(progress.current());
+    if (!has_values_ && !kRefillsAtOnce) load<L::kForward ? 1 : 0>(progress.current());
     has_values_ = false;
     if constexpr (!L::kForward) {
       static_assert(!Products::kNeedsAllWarps);
@@ -65,13 +65,14 @@ class ResidentEngine {
       add(first, 0, 0);
       Products::finish(first);
     }
+    if constexpr (kRefillsAtOnce) refill<0>(progress);
   }
 
   template <int kWhich, typename Sums, typename Probs>
   OF_DEVICE void sum(Sums& sums, Probs& probs, const Progress<kSpec>& progress, bool active) {
     if (L::kForward || (kWhich == 0 && kSpec.dv)) {
       settle();
-      if (progress.has_next()) load<1 - kWhich>(progress.next());
+      if (progress.has_next() && !kRefillsAtOnce) load<1 - kWhich>(progress.next());
     }
     if (!active) return;
     using Values = Columns<kWhich>;
@@ -84,6 +85,7 @@ class ResidentEngine {
       Products::template add_sum<Values>(sums, 0, probs, columns_at(kWhich));
     }
     Products::finish(sums, probs);
+    if constexpr (kRefillsAtOnce) refill<1>(progress);
   }
 
  private:
@@ -91,6 +93,9 @@ class ResidentEngine {
   static_assert(kSpec.dk == kSpec.dv);
   // A short sequence has too little work to hide a second trip to memory behind.
   static constexpr bool kStartsWithValues = L::kForward && kSpec.is_dense();
+  // A warp that is alone, and so always active, needs no barrier for that. Both operands are then
+  // under way nearly all the time, as listed keys need.
+  static constexpr bool kRefillsAtOnce = L::kForward && L::kIndexed && kSpec.warps == 1;
   template <int kWhich>
   using Columns = std::conditional_t<kWhich == 0, typename L::ColumnsQk, typename L::ColumnsVdo>;
 
@@ -103,9 +108,15 @@ class ResidentEngine {
 
   // Completes the loads, and frees the buffer that was last in use.
   OF_DEVICE static void settle() {
-    ptx::copy_wait<0>();
+    ptx::copy_wait<kRefillsAtOnce ? 1 : 0>();
     Products::publish();
     ptx::sync_block();
+  }
+
+  template <int kWhich>
+  OF_DEVICE void refill(const Progress<kSpec>& progress) const {
+    ptx::sync_warp();
+    progress.has_next() ? load<kWhich>(progress.next()) : ptx::copy_commit();
   }
 
   template <int kWhich>

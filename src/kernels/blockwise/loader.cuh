@@ -60,6 +60,7 @@ class Loader {
   template <int kRows>
   OF_DEVICE LookedUp<kRows> find_columns(int which, const Block& block) const {
     if (!looks_up_columns()) return {};
+    if (S::kIndexed && S::kForward) prefetch_list<kRows>(block.column - 2 * kRows);
     return look_up<kRows, !S::kByKeys>(params_.operands[S::kColumnSide][which].tensor,
                                        block.column);
   }
@@ -164,6 +165,16 @@ class Loader {
     bool exists;
     bool spoiled;  // its page does not exist
   };
+
+  // Lists come from memory, and every copy waits for them. A lane asks for 16 of a block's entries.
+  template <int kRows>
+  OF_DEVICE void prefetch_list(int32_t first) const {
+    const IndexArray& entries = task_.list.entries;
+    const int32_t position = first + tile::lane() * 16 % kRows;
+    if (position < 0) return;
+    ptx::prefetch_line(static_cast<const char*>(entries.data) +
+                       position * entries.stride * bytes_of(entries.dtype));
+  }
 
   // Pages that the tile does not see are not looked up.
   OF_DEVICE int64_t key_offset(const Tensor& tensor, int32_t position) const {

@@ -44,6 +44,13 @@ OF_DEVICE void copy_async_once(uint32_t destination, const void* source, bool pr
   }
 }
 
+// Stores 16 aligned bytes, which should be the first to leave L2.
+OF_DEVICE void store_once(void* target, const uint32_t (&words)[4]) {
+  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Brings the 32 bytes round an address into L1, which no prefetch instruction does. Four bytes at
 // `scratch` are overwritten.
 OF_DEVICE void prefetch_to_l1(uint32_t scratch, const void* source) {

@@ -66,7 +66,7 @@ OF_DEVICE void transpose_pair(uint32_t& low, uint32_t& high, int distance) {
 
 // Writes one half of a fragment, times `factor`, to the first `columns` (a multiple of 8) of `row`.
 // The lanes of a quad trade values first, so that each stores whole sectors.
-template <DType kType, int kSize>
+template <DType kType, bool kOnce = false, int kSize>
 OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns,
                          const float (&fragment)[kSize], int half, float factor) {
   const auto pair = [&](int group) {
@@ -85,7 +85,12 @@ OF_DEVICE void store_row(uint16_t* row, bool row_exists, int columns,
     transpose_pair(words.word[0], words.word[2], 2);
     transpose_pair(words.word[1], words.word[3], 2);
     const int column = 8 * (group + quad_lane);
-    if (column < limit) *reinterpret_cast<Words4*>(row + column) = words;
+    if (column >= limit) continue;
+    if constexpr (kOnce) {
+      ptx::store_once(row + column, words.word);
+    } else {
+      *reinterpret_cast<Words4*>(row + column) = words;
+    }
   }
   OF_UNROLL
   for (int group = kWideGroups; group < kGroups; group += 2) {

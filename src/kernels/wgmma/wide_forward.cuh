@@ -46,6 +46,15 @@ struct WideForward {
   static constexpr int kFirstHalf = Layout::kFirstHalf;
   static_assert(kSpec.columns == 64);
 
+  // Listed keys are read again and again, so the results should not push them out of L2.
+  struct Results {
+    OF_DEVICE static void store_row(const Tensor& tensor, int64_t offset, int columns,
+                                    const Output& sums, int half, float factor) {
+      tile::store_row<kSpec.dtype, Layout::kIndexed>(static_cast<uint16_t*>(tensor.data) + offset,
+                                                     true, columns, sums, half, factor);
+    }
+  };
+
   OF_DEVICE static void lead(const Problem& problem, const Task& task, First& consumer,
                              blockwise::Progress<kSpec>& progress, Softmax& softmax,
                              Output& output) {
@@ -174,8 +183,8 @@ struct WideForward {
       take_over(unused, factor);
     }
     if (!is_split) {
-      return blockwise::store_rows<kSpec, Products<kSpec.dtype>>(
-          problem.out, problem.value_dim, task, row, output, factor, kHalf * kHalfColumns);
+      return blockwise::store_rows<kSpec, Results>(problem.out, problem.value_dim, task, row,
+                                                   output, factor, kHalf * kHalfColumns);
     }
     blockwise::for_each_partial_row<kSpec>(
         params.schedule.split_kv, task, row, [&](float* target, bool exists, int half) {

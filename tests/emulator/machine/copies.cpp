@@ -69,6 +69,11 @@ void copy_async(uint32_t destination, const void* source, bool present) {
 
 void copy_commit() { in_flight.copies[here.thread].commit(); }
 
+void store_once(void* target, const uint32_t (&words)[4]) {
+  emulator::check_global(target, sizeof words, Access::kWrite, sizeof words);
+  std::memcpy(target, words, sizeof words);
+}
+
 void prefetch_line(const void* source) { emulator::check_global(source, 1, Access::kRead, 1); }
 
 void prefetch_bytes(const void* source, uint32_t bytes) {

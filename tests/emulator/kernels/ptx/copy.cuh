@@ -16,6 +16,7 @@ void copy_async_once(uint32_t destination, const void* source, bool present) {
   copy_async(destination, source, present);
 }
 OF_EXPORTED void copy_commit();
+OF_EXPORTED void store_once(void* target, const uint32_t (&words)[4]);
 OF_EXPORTED void prefetch_line(const void* source);
 inline void prefetch_to_l1(uint32_t /*scratch*/, const void* source) { prefetch_line(source); }
 
