@@ -88,6 +88,11 @@ Band typical_sequence(const Problem& problem) {
           length(problem.keys, problem.keys.packed() && !problem.cache.paged())};
 }
 
+bool shares_lines(const Problem& problem) {
+  constexpr int32_t kLineBytes = 128;
+  return problem.head_dim * bytes_of(problem.q.dtype) % kLineBytes != 0;
+}
+
 // Each L2 half keeps its own copy of what both read, and the outputs pass through as well.
 int32_t rows_that_fit_l2(const Chip& chip, const Problem& problem) {
   const int64_t row_bytes =
@@ -341,6 +346,11 @@ double CostModel::forward(const Choice& choice) const {
   compute += makespan(kernel, tiles);
   const double bytes = key_bytes() + query_bytes(problem_.head_dim + problem_.value_dim,
                                                  bytes_of(problem_.out.dtype));
+  constexpr int kLongStream = 8192;
+  if (is_hopper(kernel) && shares_lines(problem_) && kernel.spec.columns > 96 &&
+      sequence_.keys > kLongStream && sequence_.keys / 2 > sequence_.queries) {
+    time += constant(kSharedLinesMegabyte) * 1e-6 * key_bytes();
+  }
   return time + slower_of(compute, memory_time(bytes, kMemoryMegabyte));
 }
 
@@ -356,9 +366,12 @@ double CostModel::hopper_backward(const Choice& choice) const {
     // No tile runs beside the clearing of the first heads' sums, or the rounding of the last ones'.
     const double exposed =
         min_of(1.0, max_of(chip_.multiprocessors() / tiles.count, tiles.even ? 0 : tiles.section));
+    const bool is_packed = problem_.queries.packed() && problem_.batch > 1;
+    const double megabyte =
+        constant(kDqSumsMegabyte) + exposed * constant(kExposedMegabyte) +
+        (is_packed && first.spec.head_dim > 64 ? constant(kPackedSumsMegabyte) : 0);
     return makespan(first, tiles) + constant(kFusedTail) +
-           (constant(kDqSumsMegabyte) + exposed * constant(kExposedMegabyte)) * 1e-6 *
-               query_bytes(max_of(first.spec.head_dim, 64), 4) +
+           megabyte * 1e-6 * query_bytes(max_of(first.spec.head_dim, 64), 4) +
            constant(kMissedMegabyte) * 1e-6 * missed_bytes(first, choice.gqa_splits);
   }
   const Tiles dq = tiles_of(first);

@@ -14,6 +14,10 @@ namespace oneflash::plan {
 // Lengths on the device are unknown here, so a packed batch counts as sequences of the mean length.
 Band typical_sequence(const Problem& problem);
 
+// Whether neighbouring heads have parts of one line of L2. It should then not be the first to
+// leave.
+bool shares_lines(const Problem& problem);
+
 // For Schedule::section_rows.
 int32_t rows_that_fit_l2(const Chip& chip, const Problem& problem);
 

@@ -107,13 +107,11 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
   }
 }
 
-// Memory limits short tiles, and the hints slow it. Nor may a line be the first to leave L2 if the
-// next head has a part of it.
+// Memory limits short tiles, and the hints slow it.
 bool gains_from_hints(const Problem& problem, const Schedule& schedule) {
-  constexpr int32_t kLineBytes = 128;
   const Band typical = typical_sequence(problem);
   return (schedule.rows_are_keys ? typical.queries : typical.keys) > tuning::kLongestShortStream &&
-         problem.head_dim * bytes_of(problem.q.dtype) % kLineBytes == 0;
+         !shares_lines(problem);
 }
 
 }  // namespace
@@ -147,10 +145,8 @@ void launch(Builder& builder, const Step& step, sm90::Params& params) {
   const auto blocks = min_of<int64_t>(items, builder.chip().multiprocessors() / cluster) * cluster;
   if (blocks == 0) return;
   params.schedule = step.schedule;
-  if (!has_index_arrays(params.problem) && !params.problem.append.present()) {
-    params.dense_order = DenseOrder::of(params.problem, params.schedule);
-    params.dq.dense_order = DenseOrder::of(params.problem, params.dq.blocks);
-  }
+  params.dense_order = dense_order_of(params.problem, params.schedule);
+  params.dq.dense_order = dense_order_of(params.problem, params.dq.blocks);
   params.hints_to_l2 = gains_from_hints(params.problem, step.schedule);
   map_tensors(step.kernel->spec, params);
   builder.launch(*step.kernel, blocks, params,

@@ -42,6 +42,15 @@ bool needs_claims(const CostModel& model, const Choice& choice, const Problem& r
                                             : tuning::kLeastTimeToClaim);
 }
 
+// Keys from a cache would push the partial results out of L2, and the kernels' own code too.
+int32_t most_queries_in_step(const CostModel& model, const Kernel& kernel) {
+  const Band& typical = model.sequence();
+  const bool is_cache = model.problem().cache.paged() || typical.keys / 2 > typical.queries;
+  if (!is_cache || shares_lines(model.problem())) return 0;
+  return tuning::kMostRoundsInStep * model.slots_of(kernel) * kernel.spec.rows /
+         model.problem().heads;
+}
+
 // These two also tell the forward where to find V.
 void widen_values(Builder& builder, Problem& problem) {
   Extents extents = extents_of(problem.keys, problem.kv_heads, problem.value_dim);
@@ -100,6 +109,7 @@ void forward(Builder& builder, const Problem& given, const Choice& choice) {
   sm90::Params params{.problem = with_score_terms_ready(builder, staging.problem())};
   Step step{choice.kernel, forward_schedule(builder, params.problem, choice)};
   const CostModel model(builder.chip(), given);
+  params.most_queries_in_step = most_queries_in_step(model, *choice.kernel);
   Preparation preparation(builder, params.problem);
   if (needs_claims(model, choice, params.problem)) {
     preparation.give_counters({&step.schedule});

@@ -3,8 +3,8 @@
 //
 // `make refit` measures the first two tables anew. It times every candidate plan of some hundreds
 // of drawn calls from CUDA graphs, and fits the constants by least squares on the relative error.
-// Those of Hopper's launches, partial results, fused backward and shortest tiles were then
-// corrected by hand from such timings on an H200. The wide kernels' are from their speeds.
+// Hopper's launches, partial results and the backward's tiles have a second fit, to calls of under
+// half a millisecond. The wide kernels' are from their speeds.
 #pragma once
 
 #include <string_view>
@@ -12,36 +12,38 @@
 namespace oneflash::plan::tuning {
 
 // X(name, microseconds)
-#define OF_TIMES(X)                                                                         \
-  X(kMemoryMegabyte, 0.351)   /* read from or written to memory by the tiled kernels */     \
-  X(kDecodeMegabyte, 0.329)   /* the same for decode, which only streams */                 \
-  X(kRereadMegabyte, 0.00659) /* that decode reads again, for each further tile of rows */  \
-  X(kCachedMegabyte, 0.329)   /* the first two, for the first kCachedBytes of a call */     \
-  X(kOddHeadMegabyte, 40.4)   /* by one multiprocessor, if heads end inside a sector */     \
-  X(kHopperLaunch, 4.8)       /* filling and draining a Hopper kernel's pipelines */        \
-  X(kBlockwiseLaunch, 4.04)                                                                 \
-  X(kDecodeLaunch, 1.2)                                                                     \
-  X(kHelperLaunch, 0.857) /* any small kernel */                                            \
-  X(kCombineLaunch, 3.9)                                                                    \
-  X(kPartialMegabyte, 0.52)   /* of split-KV's results, written and combined */             \
-  X(kGqaSplitMegabyte, 0.64)  /* of float32 dk and dv, written and added up */              \
-  X(kAddedMegabyte, 0.2)      /* the same, where the parts add to one copy */               \
-  X(kDqSumsMegabyte, 1.45)    /* of the fused backward's float32 dq, cleared and rounded */ \
-  X(kExposedMegabyte, 0.265)  /* more, where no tile runs beside that */                    \
-  X(kMissedMegabyte, 0.0545)  /* that this kernel streams from memory, and not from L2 */   \
-  X(kFusedTail, 9)            /* rounding the last of it, after the last tile */            \
-  X(kOwnDeltaTile, 1.05)      /* what computing delta adds to a tile of dq, at d128 */      \
-  X(kBiasLinesMegascore, 145) /* what a long bias adds in a kernel for short sequences */   \
-  X(kListedTile, 1.5)         /* what finding it adds to a Hopper tile of a packed batch */ \
-  X(kHopperGigaflop, 155)     /* these five stand in for a kernel without a row below */    \
-  X(kBlockwiseGigaflop, 450)                                                                \
-  X(kFmaGigaflop, 6000) /* from the 22 TFLOP/s of simt's forward */                         \
-  X(kTile, 1.91)                                                                            \
+#define OF_TIMES(X)                                                                          \
+  X(kMemoryMegabyte, 0.351)     /* read from or written to memory by the tiled kernels */    \
+  X(kDecodeMegabyte, 0.329)     /* the same for decode, which only streams */                \
+  X(kRereadMegabyte, 0.00659)   /* that decode reads again, for each further tile of rows */ \
+  X(kCachedMegabyte, 0.329)     /* the first two, for the first kCachedBytes of a call */    \
+  X(kOddHeadMegabyte, 40.4)     /* by one multiprocessor, if heads end inside a sector */    \
+  X(kSharedLinesMegabyte, 0.03) /* of a long cache in wide blocks, if heads share lines */   \
+  X(kHopperLaunch, 4.8)         /* filling and draining a Hopper kernel's pipelines */       \
+  X(kBlockwiseLaunch, 4.04)                                                                  \
+  X(kDecodeLaunch, 1.2)                                                                      \
+  X(kHelperLaunch, 0.857) /* any small kernel */                                             \
+  X(kCombineLaunch, 3.9)                                                                     \
+  X(kPartialMegabyte, 0.52)    /* of split-KV's results, written and combined */             \
+  X(kGqaSplitMegabyte, 0.571)  /* of float32 dk and dv, written and added up */              \
+  X(kAddedMegabyte, 0.301)     /* the same, where the parts add to one copy */               \
+  X(kDqSumsMegabyte, 1.45)     /* of the fused backward's float32 dq, cleared and rounded */ \
+  X(kExposedMegabyte, 0.212)   /* more, where no tile runs beside that */                    \
+  X(kPackedSumsMegabyte, 0.31) /* more, in a packed batch with heads over 64 */              \
+  X(kMissedMegabyte, 0.0545)   /* that this kernel streams from memory, and not from L2 */   \
+  X(kFusedTail, 5.65)          /* rounding the last of it, after the last tile */            \
+  X(kOwnDeltaTile, 1.36)       /* what computing delta adds to a tile of dq, at d128 */      \
+  X(kBiasLinesMegascore, 145)  /* what a long bias adds in a kernel for short sequences */   \
+  X(kListedTile, 1.5)          /* what finding it adds to a Hopper tile of a packed batch */ \
+  X(kHopperGigaflop, 155)      /* these five stand in for a kernel without a row below */    \
+  X(kBlockwiseGigaflop, 450)                                                                 \
+  X(kFmaGigaflop, 6000) /* from the 22 TFLOP/s of simt's forward */                          \
+  X(kTile, 1.91)                                                                             \
   X(kOptionsMegascore, 6.89) /* what dropout or a score mod adds, on one multiprocessor */
 
 // On one multiprocessor: a step, which is one block of columns for one tile of rows, and what
 // starting and finishing the tile adds. Names are the manifest's, without a 16-bit type. A kernel
-// tagged "masks" has the times of its plain twin.
+// tagged "masks" or "ragged" has the times of its plain twin.
 struct KernelTimes {
   std::string_view name;
   double step;
@@ -73,22 +75,23 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_forward_hd64_vd64_skv1_r128_c128_s3_rs2_sb1_options", 1.91, 0.825},
     {"sm90_forward_hd128_vd128_skv1_r128_c64_s3_rs2_ro1_sb1_options", 0.982, 2.21},
     {"sm90_forward_hd256_vd256_skv1_r128_c64_s3_vs2_options", 1.45, 4.42},
+    {"sm90_gather_hd64_vd64_skv1_r192_c128_s4_rs3", 1.5, 1.9},
     {"sm90_gather_hd64_vd64_skv1_r128_c128_s4_rs3_ro1", 1.2, 1.43},
     {"sm90_gather_hd128_vd128_skv1_r128_c128_s3", 1.63, 1.91},
     {"sm90_gather_hd256_vd256_skv1_r128_c64_s3_vs2", 1.55, 1.23},
-    {"sm90_backward_hd48_vd48_dq1_r128_c128_s4_rs2_ro2", 0.845, 1.64},
+    {"sm90_backward_hd48_vd48_dq1_r128_c128_s4_rs2_ro2", 0.845, 1.71},
     {"sm90_backward_hd64_vd64_dq1_r128_c128_s4_rs2_ro2", 1.23, 2.01},
-    {"sm90_backward_hd48_vd48_dq1_r192_c96_s4_rs2", 0.74, 2.19},
-    {"sm90_backward_hd64_vd64_dq1_r192_c96_s4_rs2", 1.31, 2.31},
+    {"sm90_backward_hd48_vd48_dq1_r192_c96_s4_rs2", 0.74, 2.03},
+    {"sm90_backward_hd64_vd64_dq1_r192_c96_s4_rs2", 1.31, 1.93},
     {"sm90_backward_hd80_vd80_dq1_r128_c128_s3_vs2", 1.15, 3.24},
     {"sm90_backward_hd96_vd96_dq1_r128_c128_s3_vs2", 1.56, 2.31},
-    {"sm90_backward_hd128_vd128_dq1_r128_c128_s3_vs2", 2, 3.4},
+    {"sm90_backward_hd128_vd128_dq1_r128_c128_s3_vs2", 2, 3.13},
     {"sm90_backward_hd256_vd256_dq1_r128_c64_vs1", 2.14, 3.23},
-    {"sm90_backward_hd48_vd48_dk1_dv1_r128_r240_c128_s4_rs2_o1_p4", 1.8, 0.835},
-    {"sm90_backward_hd64_vd64_dk1_dv1_r128_r240_c128_s4_rs2_o1_p4", 1.71, 0.342},
+    {"sm90_backward_hd48_vd48_dk1_dv1_r128_r240_c128_s4_rs2_o1_p4", 1.8, 0.741},
+    {"sm90_backward_hd64_vd64_dk1_dv1_r128_r240_c128_s4_rs2_o1_p4", 1.71, 0.322},
     {"sm90_backward_hd80_vd80_dk1_dv1_r128_r240_c64_s3_rs2", 1.23, 2.15},
     {"sm90_backward_hd96_vd96_dk1_dv1_r128_r240_c64_s3_rs2", 1.27, 2.32},
-    {"sm90_backward_hd128_vd128_dk1_dv1_r128_r240_c64_s3_rs2", 1.36, 0.943},
+    {"sm90_backward_hd128_vd128_dk1_dv1_r128_r240_c64_s3_rs2", 1.36, 0.955},
     {"sm90_backward_hd256_vd256_dk1_dv1_r128_r240_c64_p1", 1.45, 2.2},
     {"sm90_backward_hd64_vd64_dq1_r128_c64_s4_rs2_options", 0.478, 3.27},
     {"sm90_backward_hd128_vd128_dq1_r128_c64_s3_rs2_options", 0.87, 4},
@@ -101,11 +104,11 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_backward_hd128_vd128_dk1_dv1_r128_r240_c64_s3_p4_sb1_options", 1.92, 2.25},
     {"sm90_backward_hd256_vd256_dk1_r128_c32_s3_options", 1.02, 2},
     {"sm90_backward_hd256_vd256_dv1_r128_c64_s3_vs2_options", 2.72, 2.02},
-    {"sm90_fused_hd48_vd48_dk1_dv1_r128_r240_adq1_c128_s3_vs2_p2_ro1", 1.8, 1.12},
-    {"sm90_fused_hd64_vd64_dk1_dv1_r128_r240_adq1_c128_s3_vs2_p2", 2.02, 1.4},
+    {"sm90_fused_hd48_vd48_dk1_dv1_r128_r240_adq1_c128_s3_vs2_p2_ro1", 1.8, 1.79},
+    {"sm90_fused_hd64_vd64_dk1_dv1_r128_r240_adq1_c128_s3_vs2_p2", 2.02, 2.07},
     {"sm90_fused_hd80_vd80_dk1_dv1_r128_r240_adq1_c64_s3_ro2", 1.38, 4.5},
     {"sm90_fused_hd96_vd96_dk1_dv1_r128_r240_adq1_c64_s3_ro1", 1.5, 4.37},
-    {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3", 1.73, 1.57},
+    {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3", 1.73, 2.12},
     {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3_p2_options", 1.51, 1.65},
     {"sm90_fused_hd128_vd128_dk1_dv1_r128_r240_adq1_c64_s3_p2_softcap", 1.73, 1.57},
     {"wgmma_wide_forward_hd512_vd512_r64_w12_c64_skv1", 1.7, 4},
@@ -157,6 +160,8 @@ inline constexpr double kLeastTimeToClaimEvenTiles = 150;
 inline constexpr double kLeastTimeToClaim = 60;
 // A Hopper tile that streams no more rows than this is limited by memory.
 inline constexpr int kLongestShortStream = 256;
+// The tiles of one sequence read its keys at about the same time if they fill no more rounds.
+inline constexpr int kMostRoundsInStep = 2;
 // From so many tiles for each multiprocessor, the fused backward gains more from leaving more of L2
 // to the sums of dq than it loses by a worse order of tiles.
 inline constexpr int kLeastRoundsToShrinkSections = 12;

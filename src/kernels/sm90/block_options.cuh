@@ -39,6 +39,7 @@ OF_DEVICE auto draw_dropout(const Problem& problem, const Consumer<kSpec>& consu
 template <KernelSpec kSpec>
 struct StreamedBias {
   using Tile = typename Layout<kSpec>::BiasTile;
+  static constexpr bool kIsOrdinary = true;  // the backward adds it to ordinary blocks too
 
   uint32_t stage;
 
@@ -98,7 +99,8 @@ OF_DEVICE auto bias_of(const Block& block, uint32_t qk_stage) {
 template <KernelSpec kSpec>
 OF_DEVICE bool rewrites_scores(const Problem& problem, const Block& block, float scale) {
   constexpr Features kOthers = kSpec.features - Features{Feature::kBias};
-  if (Layout<kSpec>::kStagesKeyBias && (block.flags & Block::kZeroBias) != 0) {
+  constexpr bool kBiasIsOrdinary = kSpec.streams_bias && !Layout<kSpec>::kForward;
+  if (kBiasIsOrdinary || (Layout<kSpec>::kReadsKeyBias && (block.flags & Block::kZeroBias) != 0)) {
     return attention::rewrites_scores<kOthers>(problem, scale);
   }
   return attention::rewrites_scores<kSpec.features>(problem, scale);

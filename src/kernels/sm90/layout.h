@@ -75,6 +75,8 @@ struct Params {
   bool runs_beside;           // it needs nothing of the kernel before it, which is one of these too
   bool hints_to_l2;      // the resident operands are asked for early, and are the first to leave it
   bool dbias_is_shared;  // several scores add into each element of dbias
+  // The tiles of a sequence with no more queries run together, so its keys leave L2 first.
+  int32_t most_queries_in_step;
   DqSums dq;
 
   OF_PORTABLE constexpr MappedTensor mapped(int place) const {
@@ -244,9 +246,10 @@ struct Layout : DefaultLayout {
   struct PromotionBuffers {
     alignas(16) uint16_t promoted[kSpec.rows * kSpec.value_dim];
   };
-  // A per-key bias, where keys stream. It is read after the block's stage has been released.
-  static constexpr bool kStagesKeyBias =
-      kSpec.has(Feature::kBias) && !kSpec.streams_bias && !kSpec.rows_are_keys();
+  // The loader looks at a per-key bias. Where keys stream, it also leaves it in shared memory, to
+  // be read after the block's stage has been released.
+  static constexpr bool kReadsKeyBias = kSpec.has(Feature::kBias) && !kSpec.streams_bias;
+  static constexpr bool kStagesKeyBias = kReadsKeyBias && !kSpec.rows_are_keys();
   static constexpr int kKeyBiasStages = kSpec.stages + 1;
   struct KeyBias {
     alignas(16) float values[kKeyBiasStages][kSpec.columns];

@@ -60,7 +60,7 @@ class Loader {
     Loader loader{params, shared};
     for (uint32_t count = 0;; ++count) {
       const Tile& tile = announced_tile<kSpec>(shared, count);
-      if (!ptx::any(tile.exists)) return;
+      if (!loader.begin(tile)) return;
       if (can_make_delta(kSpec) && params.makes_delta) loader.load_out(tile.item);
       // Tiles of queries may be short, so theirs is looked up once the next tile has been asked
       // for.
@@ -86,7 +86,7 @@ class Loader {
     Loader loader{params, shared};
     for (uint32_t count = 0;; ++count) {
       const Tile& tile = announced_tile<kSpec>(shared, count);
-      if (!ptx::any(tile.exists)) return;
+      if (!loader.begin(tile)) return;
       for_each_block<kSpec, false>(
           params.problem, shared, tile, [&](Block block, int32_t length, int32_t head) {
             loader.load_vdo(loader.page_box(tile, block, length), head, ptx::elect_one());
@@ -97,9 +97,17 @@ class Loader {
  private:
   static constexpr bool kByKeys = kSpec.rows_are_keys();
   static constexpr int kStatsPerLane = ceil_div(kSpec.columns, 32);
+  static constexpr int kKeysPerLane = kByKeys ? kSpec.rows / 32 : kStatsPerLane;
 
   OF_DEVICE Loader(const Params& params, typename L::Shared& shared)
       : params_(params), shared_(shared) {}
+
+  // Returns false after the last tile.
+  OF_DEVICE bool begin(const Tile& tile) {
+    leaves_first_ =
+        L::kForward && ptx::any(tile.item.sequence.queries.length <= params_.most_queries_in_step);
+    return ptx::any(tile.exists);
+  }
 
   // The rows that one lane copies.
   struct Box {
@@ -150,28 +158,34 @@ class Loader {
     return box;
   }
 
-  OF_DEVICE void read_key_bias(int32_t batch, const Block& block, int32_t length,
-                               uint32_t (&bits)[kStatsPerLane]) const {
+  OF_DEVICE void read_key_bias(const WorkItem& item, const Block& block, int32_t length,
+                               uint32_t (&bits)[kKeysPerLane]) const {
     const Tensor& bias = params_.problem.bias;
-    const int32_t key = block.column + tile::lane();
-    const int64_t first = bias.offset(batch, 0, block.head, key);
+    const int32_t key = (kByKeys ? item.row : block.column) + tile::lane();
+    const int64_t first = bias.offset(item.batch, 0, block.head, key);
+    if (kByKeys) length = item.sequence.keys.length;
     OF_UNROLL
-    for (int n = 0; n < kStatsPerLane; ++n) {
+    for (int n = 0; n < kKeysPerLane; ++n) {
       bits[n] =
           key + 32 * n < length ? tile::load_bits(bias, first + 32 * n * bias.column_stride) : 0;
     }
   }
 
-  OF_DEVICE void stage_key_bias(const uint32_t (&bits)[kStatsPerLane], Block& block) {
+  // Where rows are keys, a consumer needs only two values, and finds them in L1.
+  OF_DEVICE void stage_key_bias(const uint32_t (&bits)[kKeysPerLane], Block& block) {
     bool adds = false;
     OF_UNROLL
-    for (int n = 0; n < kStatsPerLane; ++n) {
+    for (int n = 0; n < kKeysPerLane; ++n) {
       const float value = tile::value_of_bits(bits[n], params_.problem.bias.dtype);
       adds |= value != 0.0F;
-      shared_.key_bias.values[bias_stage_][attention::ColumnStats::slot(tile::lane()) + 32 * n] =
-          value;
+      if constexpr (L::kStagesKeyBias) {
+        shared_.key_bias.values[bias_stage_][attention::ColumnStats::slot(tile::lane()) + 32 * n] =
+            value;
+      }
     }
-    block.flags |= bias_stage_ << Block::kKeyBiasShift | (ptx::any(adds) ? 0 : Block::kZeroBias);
+    if (!ptx::any(adds)) block.flags |= Block::kZeroBias;
+    if constexpr (!L::kStagesKeyBias) return;
+    block.flags |= bias_stage_ << Block::kKeyBiasShift;
     bias_stage_ = bias_stage_ + 1 == L::kKeyBiasStages ? 0 : bias_stage_ + 1;
   }
 
@@ -233,14 +247,12 @@ class Loader {
     float lse[kStatsPerLane];
     float delta[kStatsPerLane];
     if constexpr (kByKeys) read_stats(span, block, length, head, lse, delta);
-    const bool stages_bias = L::kStagesKeyBias && problem.bias_is_per_key();
-    uint32_t bias[kStatsPerLane];
-    if (stages_bias) read_key_bias(tile.item.batch, block, length, bias);
+    const bool stages_bias = L::kReadsKeyBias && problem.bias_is_per_key();
+    uint32_t bias[kKeysPerLane];
+    if (stages_bias) read_key_bias(tile.item, block, length, bias);
 
     ptx::barrier_wait(shared_.qk_pipeline.empty[qk_.stage], qk_.empty_parity());
-    if constexpr (L::kStagesKeyBias) {
-      if (stages_bias) stage_key_bias(bias, block);
-    }
+    if (stages_bias) stage_key_bias(bias, block);
     if constexpr (kByKeys) stage_stats(lse, delta, block);
     if (elected) shared_.blocks[qk_.stage] = block;
     if (kSpec.has(Feature::kBlockMask) && block.mask_state >= TileMask::kFirstPartial) {
@@ -282,16 +294,16 @@ class Loader {
   }
 
   template <int kElementBytes, typename Target>
-  OF_DEVICE static void fill(Target& target, uint64_t& full, const MappedTensor& tensor,
-                             const Box& box, int32_t head, bool elected,
-                             uint32_t further_bytes = 0) {
+  OF_DEVICE void fill(Target& target, uint64_t& full, const MappedTensor& tensor, const Box& box,
+                      int32_t head, bool elected, uint32_t further_bytes = 0) const {
     ptx::sync_warp();  // the arrival publishes what every lane has written
     if (elected) ptx::barrier_arrive_expecting(full, Target::kBytes + further_bytes);
     if (!box.exists) return;
     BoxOrigin at = tensor.addressing.origin(box.entry, box.start, box.length, head);
     at.row += box.row;
-    load_panels<Target, kElementBytes>(ptx::shared_address(&target) + box.offset, tensor.map, at,
-                                       full, ptx::Eviction::kNormal);
+    load_panels<Target, kElementBytes>(
+        ptx::shared_address(&target) + box.offset, tensor.map, at, full,
+        leaves_first_ ? ptx::Eviction::kFirst : ptx::Eviction::kNormal);
   }
 
   const Params& params_;
@@ -299,6 +311,7 @@ class Loader {
   tile::PipelineState<kSpec.stages> qk_;
   tile::PipelineState<L::kVdoStages> vdo_;
   uint32_t bias_stage_ = 0;
+  bool leaves_first_ = false;  // what the tile streams is the first to leave L2
 };
 
 }  // namespace oneflash::sm90

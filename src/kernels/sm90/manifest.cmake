@@ -46,6 +46,7 @@ _oneflash_sm90_kernels(sm90_forward Forward forward TAG options
   "${d128} ${split} rows=128 columns=64 stages=3 resident_stages=2 register_operands=1 streams_bias=1"
   "${d256} ${split} rows=128 columns=64 stages=3 vdo_stages=2")
 _oneflash_sm90_kernels(sm90_gather Forward forward FEATURES ${caches} block_table odd_pages SPECS
+  "${d64} ${split} rows=192 columns=128 stages=4 resident_stages=3"
   "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1"
   "${d128} ${split} rows=128 columns=128 stages=3"
   "${d256} ${split} rows=128 columns=64 stages=3 vdo_stages=2")

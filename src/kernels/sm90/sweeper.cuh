@@ -29,8 +29,8 @@ class Sweeper {
   // Each consumer warp calls this after its last tile. They have the registers to go much faster.
   OF_DEVICE static void take_over(const Params& params, Shared& shared, uint32_t warp) {
     ptx::barrier_wait(shared.sweeper_ended, 0);
-    round_sums<4>(params, ptx::shuffle(shared.first_unswept + warp * ptx::grid_size(), 0),
-                  kWarps * ptx::grid_size(), [] { return false; });
+    round_sums<16>(params, ptx::shuffle(shared.first_unswept + warp * ptx::grid_size(), 0),
+                   kWarps * ptx::grid_size(), [] { return false; });
   }
 
  private:
@@ -88,19 +88,22 @@ class Sweeper {
       const WorkItem item = params.dq.dense_order.item(params.problem, blocks, index);
       if (!ptx::any(item.has_work(false))) continue;
       float* sums = sums_of(params, item);
+      const int32_t kv_head = item.head / (params.problem.group * params.gqa_splits);
+      const bool has_mean_key = kSpec.has(Feature::kMeanKey) &&
+                                attention::has_mean_key(params.problem, item.batch, kv_head);
       const DqProgress<kSpec> progress = progress_of(params, item);
       for (;; ptx::pause()) {
         if (ptx::any(should_stop())) return index;
         if (!ptx::any(!progress.is_summed())) break;
       }
       if (ptx::elect_one()) ptx::prefetch_bytes(sums, DqSums::kBlockFloats * sizeof(float));
-      const int32_t kv_head = item.head / (params.problem.group * params.gqa_splits);
-      if (kSpec.has(Feature::kMeanKey) &&
-          attention::has_mean_key(params.problem, item.batch, kv_head)) {
+      if (has_mean_key) {
         subtract_mean_key(sums, attention::mean_key_of(params.problem, item.batch, kv_head),
                           params.problem.head_dim);
       }
-      round_block<kSquaresAtOnce>(params.problem, item, sums);
+      // Rounding can be done over again, but subtracting cannot.
+      const auto gives_up = [&] { return !has_mean_key && ptx::any(should_stop()); };
+      if (!round_block<kSquaresAtOnce>(params.problem, item, sums, gives_up)) break;
     }
     return index;
   }
@@ -130,41 +133,49 @@ class Sweeper {
   }
 
   // Takes each consumer warp's 16 rows by 64 columns in turn, as four squares. A lane reads what
-  // two neighbours held, which is four columns of two rows.
-  template <int kSquaresAtOnce>
-  OF_DEVICE static void round_block(const Problem& problem, const WorkItem& item,
-                                    const float* sums) {
+  // two neighbours held, which is four columns of two rows. Returns false if it gave up.
+  template <int kSquaresAtOnce, typename GivesUp>
+  OF_DEVICE static bool round_block(const Problem& problem, const WorkItem& item, const float* sums,
+                                    GivesUp gives_up) {
+    static_assert(kSquaresAtOnce == 1 || kSquaresAtOnce == 2 * kWarps, "a square or a piece");
     const SequenceSpan& span = item.sequence.queries;
     const Tensor& dq = problem.grad.dq;
     const int lane = ptx::fresh_lane();
     const SquarePart* source = reinterpret_cast<const SquarePart*>(sums) + lane;
-    int32_t row = item.row + lane / 2 % 8;
-    int32_t column = lane / 16 * 8 + lane % 2 * 4;
-    uint16_t* target = dq.at<uint16_t>(span.entry, span.start + row, item.head, column);
-    int32_t rows_left = span.length - row;
-    int32_t columns_left = problem.head_dim - column;
+    const int32_t first_row = item.row + lane / 2 % 8;
+    const int32_t first_column = lane / 16 * 8 + lane % 2 * 4;
+    uint16_t* target = dq.at<uint16_t>(span.entry, span.start + first_row, item.head, first_column);
+    int32_t rows_left = span.length - first_row;
+    int32_t columns_left = problem.head_dim - first_column;
     OF_NO_UNROLL
     for (int square = 0; square < 4 * kWarps;) {
+      if (gives_up()) return false;
       SquarePart parts[kSquaresAtOnce];
       OF_UNROLL
       for (int n = 0; n < kSquaresAtOnce; ++n) parts[n] = source[32 * n];
       OF_UNROLL
       for (int i = 0; i < 2 * kSquaresAtOnce; ++i) {
-        const int half = i % 2;
-        const tile::Words2 words = parts[i / 2].row(half, problem.scale);
-        if (8 * half < rows_left && i / 2 * 16 < columns_left) {
-          *reinterpret_cast<tile::Words2*>(target + 8 * half * dq.row_stride + i / 2 * 16) = words;
+        const int row = i / 8 * 16 + i % 2 * 8;
+        const int column = i / 2 % 4 * 16;
+        const tile::Words2 words = parts[i / 2].row(i % 2, problem.scale);
+        if (row < rows_left && column < columns_left) {
+          *reinterpret_cast<tile::Words2*>(target + row * dq.row_stride + column) = words;
         }
       }
       square += kSquaresAtOnce;
       source += 32 * kSquaresAtOnce;
       const bool turns = kSpec.columns == 64 && square == 2 * kWarps;  // to the second piece
-      const int32_t down = turns ? -48 : square % 4 == 0 ? 16 : 0;
-      const int32_t across = 16 * kSquaresAtOnce - (down > 0 ? 64 : 0);
+      int32_t down = turns ? 0 : 64;
+      int32_t across = turns ? 64 : 0;
+      if constexpr (kSquaresAtOnce == 1) {
+        down = turns ? -48 : square % 4 == 0 ? 16 : 0;
+        across = down > 0 ? -48 : 16;
+      }
       target += down * dq.row_stride + across;
       rows_left -= down;
       columns_left -= across;
     }
+    return true;
   }
 };
 
