@@ -121,9 +121,8 @@ struct LoadMatrices : Probe<32> {
     uint32_t turned[4];
     ptx::load_matrices(plain, address(4 * lane));
     ptx::load_matrices_transposed(turned, address(4 * lane));
-    const uint32_t results[] = {plain[0],  plain[1],  plain[2],  plain[3],
-                                turned[0], turned[1], turned[2], turned[3]};
-    report(params, results);
+    ptx::store_once(params.out + 8 * lane, plain);
+    ptx::store_once(params.out + 8 * lane + 4, turned);
   }
 };
 
