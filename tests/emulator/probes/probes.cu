@@ -138,6 +138,15 @@ struct Mma : Probe<32> {
   }
 };
 
+// Every lane adds a 64-bit number to one sum, and raises one maximum.
+struct Reductions : Probe<32> {
+  OF_DEVICE static void run(const Params& params) {
+    const uint32_t value = params.in[ptx::thread_index()];
+    ptx::add_to_global(reinterpret_cast<int64_t*>(params.out), -int64_t{value} * 3);
+    ptx::raise_in_global(params.out + 2, value);
+  }
+};
+
 #if OF_PROBED_ARCHITECTURE >= 90
 
 struct HopperLanes : Probe<32> {
@@ -303,15 +312,6 @@ struct Multicast : Probe<32> {
       params.out[512 * rank + i] = shared().words[i];
     }
     ptx::sync_cluster();
-  }
-};
-
-// Every lane adds a 64-bit number to one sum, and raises one maximum.
-struct Reductions : Probe<32> {
-  OF_DEVICE static void run(const Params& params) {
-    const uint32_t value = params.in[ptx::thread_index()];
-    ptx::add_to_global(reinterpret_cast<int64_t*>(params.out), -int64_t{value} * 3);
-    ptx::raise_in_global(params.out + 2, value);
   }
 };
 
