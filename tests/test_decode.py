@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from checks import BF16, CAUSAL, FP16, FP32, assert_same_bits, cases, check_cache
+from checks import BF16, CAUSAL, FP16, FP32, assert_same_bits, assert_within, cases, check_cache
 from inputs import FORMS, make_cache, new_keys, view_of
 from plans import candidate, check_plans, launches, plans_of
 
@@ -101,6 +101,30 @@ def test_keys_that_a_mask_hides_are_not_read(target):
             oneflash.attention(q, *spoiled, mask=mask),
             oneflash.attention(q, k, v, mask=mask),
         )
+
+
+@cases("lowest", [-torch.inf, -3e38])
+@cases("dim, bias_dtype", [(64, BF16), (128, FP32)])
+def test_keys_that_a_bias_pads_are_not_read(target, dim, bias_dtype, lowest):
+    if target.architecture != 90 or not has_decode(target):
+        pytest.skip("only Hopper's decode kernels look for them")
+    q, k, v = target.qkv(3, 1, 900, 4, 2, dim)
+    bias = target.randn(3, 1, 1, 900, dtype=bias_dtype)
+    bias[0, ..., 77:] = bias[1, ..., :500] = bias[2, ..., 100:650] = lowest
+    spoiled = [x.masked_fill(bias.view(3, 900, 1, 1) < -1e38, torch.nan) for x in (k, v)]
+    with candidate(0):
+        expected, _ = check_cache(q, k, v, None, bias=bias)
+        assert_same_bits("out", oneflash.cache_attention(q, *spoiled, None, bias=bias), expected)
+
+
+def test_a_lowest_bias_hides_nothing_if_all_visible_keys_have_it(target):
+    q, k, v = target.qkv(2, 1, 700, 4, 2, 64)
+    bias = torch.full((2, 1, 1, 700), -3e38, device=target.device)
+    bias[0, ..., 600:] = bias[1, ..., :50] = 0  # past the length, and before the window
+    with candidate(0):
+        out = oneflash.cache_attention(q, k, v, target.ints([600, 700]), bias=bias, window=(299, 0))
+    means = torch.stack([v[0, 300:600], v[1, 400:]]).double().mean(1, keepdim=True)
+    assert_within("out", out, means.repeat_interleave(2, 2), 2e-3)
 
 
 @cases("form", FORMS)

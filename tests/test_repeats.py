@@ -51,6 +51,8 @@ def test_values_that_the_body_reads_are_read_again(target):
 
 @pytest.mark.parametrize("route", ["attention", "sdpa"])
 def test_steps_over_a_growing_cache_are_prepared_once(target, monkeypatch, route):
+    # A call is prepared for torch's order of kernels, which its first call on a GPU may change.
+    torch.nn.functional.scaled_dot_product_attention(*target.qkv(1, 2, 2, 2, 2, 64))
     made, prepare = [], dispatch.prepare
     monkeypatch.setattr(dispatch, "prepare", lambda *all: made.append(all) or prepare(*all))
 

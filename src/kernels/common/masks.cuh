@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "kernels/attention/padding.cuh"
 #include "kernels/common/grid.cuh"
 
 namespace oneflash::common {
@@ -88,13 +89,11 @@ struct MaskQuarters {
   }
 };
 
-// A warp looks at one tile of a per-key bias. It is hidden if its keys can get no weight: if all
-// are -inf, or so far below some other key that no score could make up for it.
+// A warp looks at one tile of a per-key bias. It is hidden if none of its keys may get weight.
 template <KernelSpec kSpec>
 struct PaddingTiles {
   using Layout = PlainLayout<kSpec>;
   using Params = PaddingTilesParams;
-  static constexpr float kHopelessGap = 0x1p96F;
 
   OF_DEVICE static void run(const Params& params) {
     pdl_begin();
@@ -118,7 +117,7 @@ struct PaddingTiles {
         other = ptx::max(other, ptx::shuffle_xor(other, distance));
       }
       bool counts = false;
-      for (const float bias : own) counts |= bias != -kInfinity && !(other - bias > kHopelessGap);
+      for (const float bias : own) counts |= attention::may_get_weight(bias, other);
       const int32_t state = ptx::any(counts) ? TileMask::kVisible : TileMask::kHidden;
       if (tile::lane() == 0) params.tiles[index] = state;
     }

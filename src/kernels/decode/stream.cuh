@@ -1,6 +1,7 @@
 // A warp's own ring of keys and values. No other warp reads it, so the steady state has no barrier.
 #pragma once
 
+#include "kernels/attention/padding.cuh"
 #include "kernels/decode/rows.cuh"
 #include "kernels/decode/split_kv.cuh"
 #include "kernels/ptx/copy.cuh"
@@ -69,6 +70,8 @@ class KeyStream {
   }
 
  private:
+  // The wheel has room for that code in the plain kernels alone.
+  static constexpr bool kSkipsPadding = is_plain(kSpec) && kSpec.has(Feature::kBias);
   template <int kColumns>
   using TileOf = typename L::template Tile<kColumns>;
 
@@ -78,11 +81,32 @@ class KeyStream {
     return (kSpec.columns == 16 && problem_.cache.paged()) || is_masked();
   }
 
-  OF_DEVICE bool is_masked() const { return kSpec.has(Feature::kMask) && problem_.mask.present(); }
+  OF_DEVICE bool is_masked() const {
+    return (kSpec.has(Feature::kMask) && problem_.mask.present()) || may_be_padded();
+  }
 
-  // Whether the mask shows a key to any row. Others are not read, as in a static cache's unused
-  // end.
+  // By a bias that all the rows share.
+  OF_DEVICE bool may_be_padded() const {
+    return kSkipsPadding && problem_.bias.present() && problem_.bias.head_stride == 0 &&
+           rows_.queries.length == 1 && !problem_.mask.present();
+  }
+
+  // Padding leaves a real key at one end or the other.
+  OF_DEVICE bool is_padding(int32_t key) const {
+    const Tensor& bias = problem_.bias;
+    const auto bits_of = [&](int32_t which) {
+      return tile::load_bits(bias, bias.offset(rows_.batch, 0, 0, which));
+    };
+    const uint32_t bits[] = {bits_of(key), bits_of(segment_.keys.begin),
+                             bits_of(segment_.keys.end - 1)};
+    const auto value = [&](int n) { return tile::value_of_bits(bits[n], bias.dtype); };
+    return !attention::may_get_weight(value(0), ptx::max(value(1), value(2)));
+  }
+
+  // Whether the mask or the bias shows a key to any row. Others are not read, as in a static
+  // cache's unused end.
   OF_DEVICE bool is_shown(int32_t key) const {
+    if (may_be_padded()) return !is_padding(key);
     const Tensor& mask = problem_.mask;
     const int count = (mask.row_stride | mask.head_stride) == 0 ? 1 : rows_.count();
     uint32_t shown = 0;
@@ -95,8 +119,9 @@ class KeyStream {
   // Lane n gets the slot of the warp's key n.
   OF_DEVICE KeySlot locate(int32_t block) {
     if (block >= segment_.blocks.end) return {};
-    const int32_t key = first_key(block) + tile::lane();
-    if (tile::lane() >= kSpec.columns || !segment_.keys.contains(key)) return {};
+    const int lane = kSkipsPadding ? ptx::fresh_lane() : tile::lane();  // or it would spill
+    const int32_t key = first_key(block) + lane;
+    if (lane >= kSpec.columns || !segment_.keys.contains(key)) return {};
     KeySlot slot = locate_key(problem_, segment_.sequence.keys, key);
     const bool shown = !is_masked() || is_shown(key);
     spoiled_ = spoiled_ || (shown && !slot.valid);
