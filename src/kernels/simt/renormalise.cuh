@@ -57,12 +57,14 @@ class Renormalise {
     const float* lse = problem.lse.at<const float>(span.entry, span.start + first, item.head);
     float sizes[16];
     OF_UNROLL
-    for (int n = 0; n < 16; ++n, lse += problem.lse.row_stride)
+    for (int n = 0; n < 16; ++n, lse += problem.lse.row_stride) {
       sizes[n] = n < count ? ptx::abs(*lse) : 0.0F;
+    }
     bool found = false;
     OF_UNROLL
-    for (const float size : sizes)
+    for (const float size : sizes) {
       found |= (size > attention::kHugeScore / 2) & (size != kInfinity);
+    }
     return found;
   }
 
