@@ -346,9 +346,8 @@ double CostModel::forward(const Choice& choice) const {
   compute += makespan(kernel, tiles);
   const double bytes = key_bytes() + query_bytes(problem_.head_dim + problem_.value_dim,
                                                  bytes_of(problem_.out.dtype));
-  constexpr int kLongStream = 2048;
   if (is_hopper(kernel) && shares_lines(problem_) && kernel.spec.columns > 96 &&
-      sequence_.keys > kLongStream && sequence_.keys / 2 > sequence_.queries) {
+      sequence_.keys > tuning::kMostKeysToIgnoreSharedLines && has_mostly_keys(sequence_)) {
     time += constant(kSharedLinesMegabyte) * 1e-6 * key_bytes();
   }
   return time + slower_of(compute, memory_time(bytes, kMemoryMegabyte));

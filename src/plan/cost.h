@@ -14,6 +14,9 @@ namespace oneflash::plan {
 // Lengths on the device are unknown here, so a packed batch counts as sequences of the mean length.
 Band typical_sequence(const Problem& problem);
 
+// As when a few queries continue a cache, and unlike self-attention.
+inline bool has_mostly_keys(const Band& sequence) { return sequence.keys / 2 > sequence.queries; }
+
 // Whether neighbouring heads have parts of one line of L2. It should then not be the first to
 // leave.
 bool shares_lines(const Problem& problem);

@@ -42,10 +42,9 @@ Request request_for(const Problem& problem, Path path, bool any_layout) {
 bool appends_itself(const Problem& problem) {
   const RowLayout& added = problem.append.layout;
   const RowLayout& queries = problem.queries;
-  return problem.append.present() && !added.packed() && !added.used.present() &&
-         !queries.packed() && !queries.used.present() && added.rows <= queries.rows &&
-         queries.rows > 0 && !problem.window.top_left && problem.head_dim <= 256 &&
-         problem.q.dtype != DType::kE4M3;
+  return problem.append.present() && !is_ragged(added) && !is_ragged(queries) &&
+         added.rows <= queries.rows && queries.rows > 0 && !problem.window.top_left &&
+         problem.head_dim <= 256 && problem.q.dtype != DType::kE4M3;
 }
 
 bool copies_inputs(const Problem& problem, bool appends) {
@@ -57,8 +56,6 @@ bool copies_inputs(const Problem& problem, bool appends) {
          (!appends || (append.rotary_dim == 0 && is_operand(append.k, problem.head_dim) &&
                        is_operand(append.v, problem.value_dim)));
 }
-
-bool is_ragged(const RowLayout& queries) { return queries.packed() || queries.used.present(); }
 
 // See decode::is_plain. No block of those kernels has fewer keys than rows.
 bool needs_any_layout(const Problem& problem) {

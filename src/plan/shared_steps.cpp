@@ -99,9 +99,9 @@ void copy_tensor(Builder& builder, const Tensor& source, const Tensor& destinati
 }
 
 bool has_index_arrays(const Problem& problem) {
-  return problem.queries.packed() || problem.queries.used.present() || problem.keys.packed() ||
-         problem.keys.used.present() || problem.cache.batch_index.present() ||
-         problem.cache.leftpad.present() || problem.cache.paged();
+  return is_ragged(problem.queries) || is_ragged(problem.keys) ||
+         problem.cache.batch_index.present() || problem.cache.leftpad.present() ||
+         problem.cache.paged();
 }
 
 Schedule order_tiles(const Chip& chip, const Problem& problem, const TileOrder& order) {

@@ -27,6 +27,9 @@ bool is_aligned(const Tensor& tensor, int32_t columns);
 void copy_tensor(Builder& builder, const Tensor& source, const Tensor& destination,
                  const Extents& extents, int32_t source_columns);
 
+// Whether only the device knows how many rows each sequence has.
+inline bool is_ragged(const RowLayout& layout) { return layout.packed() || layout.used.present(); }
+
 // Whether a row's fate depends on values that only the device knows.
 bool has_index_arrays(const Problem& problem);
 

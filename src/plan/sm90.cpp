@@ -9,13 +9,8 @@ namespace oneflash::plan {
 namespace hopper {
 namespace {
 
-bool queries_are_ragged(const Problem& problem) {
-  return problem.queries.packed() || problem.queries.used.present();
-}
-
 bool keys_are_ragged(const Problem& problem) {
-  return problem.keys.packed() || problem.keys.used.present() || problem.cache.paged() ||
-         problem.cache.leftpad.present();
+  return is_ragged(problem.keys) || problem.cache.paged() || problem.cache.leftpad.present();
 }
 
 bool streams_bias(const Problem& problem) {
@@ -36,8 +31,8 @@ std::optional<Refusal> offer(const CostModel& model, Contest& contest) {
                                 const Tensor& second) {
     return mappable(first, layout, problem.head_dim) && mappable(second, layout, problem.value_dim);
   };
-  if ((queries_are_ragged(problem) && !(all_mappable(problem.queries, problem.q, problem.out) &&
-                                        all_mappable(problem.queries, grad.dq, grad.dout))) ||
+  if ((is_ragged(problem.queries) && !(all_mappable(problem.queries, problem.q, problem.out) &&
+                                       all_mappable(problem.queries, grad.dq, grad.dout))) ||
       (keys_are_ragged(problem) && !(all_mappable(problem.keys, problem.k, problem.v) &&
                                      all_mappable(problem.keys, grad.dk, grad.dv)))) {
     return Refusal{
@@ -58,10 +53,8 @@ void map_tensors(const KernelSpec& spec, sm90::Params& params) {
   const Problem& problem = params.problem;
   const bool by_keys = spec.rows_are_keys();
   const bool forward = !spec.dq && !by_keys;
-  const Side queries{problem.queries,
-                     problem.heads,
-                     queries_are_ragged(problem),
-                     {&problem.q, &problem.grad.dout}};
+  const Side queries{
+      problem.queries, problem.heads, is_ragged(problem.queries), {&problem.q, &problem.grad.dout}};
   const Side keys{problem.keys,
                   problem.kv_heads / params.gqa_splits,
                   keys_are_ragged(problem),

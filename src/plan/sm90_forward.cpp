@@ -44,8 +44,7 @@ bool needs_claims(const CostModel& model, const Choice& choice, const Problem& r
 
 // Keys from a cache would push the partial results out of L2, and the kernels' own code too.
 int32_t most_queries_in_step(const CostModel& model, const Kernel& kernel) {
-  const Band& typical = model.sequence();
-  const bool is_cache = model.problem().cache.paged() || typical.keys / 2 > typical.queries;
+  const bool is_cache = model.problem().cache.paged() || has_mostly_keys(model.sequence());
   if (!is_cache || shares_lines(model.problem())) return 0;
   return tuning::kMostRoundsInStep * model.slots_of(kernel) * kernel.spec.rows /
          model.problem().heads;

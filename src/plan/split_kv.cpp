@@ -34,10 +34,9 @@ int32_t heads_to_pack(const CostModel& model, const Kernel& kernel) {
 // With lengths on the device, any sequence may have few queries and many keys. Self-attention that
 // fills the GPU is spared the combine: its long sequences have many tiles.
 bool may_need_splits(const CostModel& model, const Tiles& tiles, int32_t slots) {
-  const Band& typical = model.sequence();
   return model.problem().batch <= common::kMostSequencesToSplit &&
          tiles.most_steps >= 4 * kLeastStepsOfSplit &&
-         (typical.keys / 2 > typical.queries || model.problem().cache.paged() ||
+         (has_mostly_keys(model.sequence()) || model.problem().cache.paged() ||
           tiles.count < slots);
 }
 
@@ -98,7 +97,8 @@ Schedule forward_schedule(Builder& builder, const Problem& problem, const Choice
 
 void combine_splits(Builder& builder, const Problem& problem, const Choice& choice,
                     const Schedule& schedule) {
-  constexpr int64_t kBlocksPerMultiprocessor = 2;  // that its registers allow
+  constexpr int64_t kBlocksPerMultiprocessor =
+      common::CombineLayout<KernelSpec{}>::kBlocksPerMultiprocessor;
   const SplitKv& split_kv = schedule.split_kv;
   if (split_kv.partials == nullptr) return;
   const KernelSpec& spec = choice.kernel->spec;

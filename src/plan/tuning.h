@@ -3,8 +3,9 @@
 //
 // `make refit` measures the first two tables anew. It times every candidate plan of some hundreds
 // of drawn calls from CUDA graphs, and fits the constants by least squares on the relative error.
-// Hopper's launches, partial results and the backward's tiles have a second fit, to calls of under
-// half a millisecond. The wide kernels' are from their speeds.
+// Hopper's backward has a second fit, to calls of under half a millisecond. kHopperLaunch and the
+// partial results are adjusted to small calls timed on an H200. The wide kernels' are from their
+// speeds. kSharedLinesMegabyte and the gather of 192 rows are estimates.
 #pragma once
 
 #include <string_view>
@@ -167,6 +168,8 @@ inline constexpr int kMostRoundsInStep = 2;
 inline constexpr int kLeastRoundsToShrinkSections = 12;
 // And from so many, more from runs of four tiles than it loses by them.
 inline constexpr int kLeastRoundsForRuns = 3;
+// kSharedLinesMegabyte counts only past so many keys.
+inline constexpr int kMostKeysToIgnoreSharedLines = 2048;
 // Below so many keys, decode's combine costs more than splitting saves.
 inline constexpr int kLeastKeysToSplit = 384;
 
