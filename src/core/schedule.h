@@ -136,8 +136,8 @@ struct Schedule {
 
   // A split tile is listed once for each whole tile's worth of its partial results, so that the
   // combine's thread blocks get equal work. That is at most once for each split.
-  OF_PORTABLE constexpr uint32_t times_listed(const Sequence& sequence, int32_t splits) const {
-    return ceil_div<uint32_t>(min_of(sequence.queries.length, tile_rows) * splits, tile_rows);
+  OF_PORTABLE constexpr uint32_t times_listed(int32_t queries, int32_t splits) const {
+    return ceil_div<uint32_t>(min_of(queries, tile_rows) * splits, tile_rows);
   }
 
   OF_PORTABLE constexpr uint32_t section_heads(uint32_t all_heads, int32_t streamed_rows) const {

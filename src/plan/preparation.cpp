@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "plan/select.h"
+#include "core/features.h"
 
 namespace oneflash::plan {
 namespace {
@@ -18,6 +18,16 @@ common::UnusedRows unused_rows_of(const Problem& problem, bool of_keys, int32_t 
   }
   if (!problem.is_backward()) return common::UnusedRows::of_forward(problem);
   return {{{grad.dq, problem.head_dim, 0.0F}, {grad.delta, 1, 0.0F}}, problem.heads, false};
+}
+
+bool has_plain_lengths(const Problem& problem) {
+  const auto is_plain = [](const IndexArray& array) {
+    return !array.present() || (array.dtype == DType::kI32 && array.stride == 1);
+  };
+  return is_plain(problem.queries.offsets) && is_plain(problem.queries.used) &&
+         is_plain(problem.keys.offsets) && is_plain(problem.keys.used) &&
+         !features_of(problem).has_any({Feature::kBatchIndex, Feature::kLeftpad, Feature::kAppend,
+                                        Feature::kRotary, Feature::kChunk});
 }
 
 }  // namespace
@@ -68,9 +78,17 @@ void Preparation::launch() {
     tokens = max_of(tokens, int64_t{layout.entries} * layout.rows);
   }
   if (params_.side_count == 0 && params_.counters.pieces == 0) return;
-  const bool splits = params_.sides[0].schedule.split_kv.listed != nullptr;
-  builder_.launch(require(builder_.chip(), {.family = "prepare", .split_kv = splits}),
-                  max_of(params_.side_count, 1) * (1 + builder_.strided_grid(tokens, kThreads)),
+  const int64_t filling_blocks = builder_.strided_grid(tokens, kThreads);
+  if (params_.sides[0].schedule.split_kv.listed == nullptr) {
+    builder_.launch(builder_.helper("prepare"),
+                    max_of(params_.side_count, 1) * (1 + filling_blocks), params_,
+                    Dependency::kPdl);
+    return;
+  }
+  params_.has_plain_lengths = has_plain_lengths(params_.problem);
+  builder_.launch(builder_.helper("prepare_splits"),
+                  common::PrepareSplitsLayout<KernelSpec{}>::listing_blocks(params_.problem.batch) +
+                      filling_blocks,
                   params_, Dependency::kPdl);
 }
 

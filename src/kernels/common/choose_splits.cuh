@@ -11,18 +11,20 @@ namespace oneflash::common {
 template <typename Shared>
 class SplitChooser {
  public:
-  OF_DEVICE static SequenceLoad load_of(const PrepareParams& params, const Sequence& sequence) {
+  OF_DEVICE static SequenceLoad load_of(const PrepareParams& params, const Window& window,
+                                        const Sequence& sequence) {
     const int32_t queries = sequence.queries.length;
     if (queries == 0) return {};
     const Schedule& schedule = params.sides[0].schedule;
-    const Band band{params.problem.window, queries, sequence.keys.length};
+    const Band band{window, queries, sequence.keys.length};
     const auto blocks = [&](Range rows) {
       const auto keys = static_cast<float>(band.seen_by_any<false>(rows).size());
       return round_up_float(keys * ptx::reciprocal(params.costs.block_keys));
     };
     const float first = blocks({0, min_of(schedule.tile_rows, queries)});
     const float last = blocks({max_of(queries - schedule.tile_rows, 0), queries});
-    return {static_cast<float>(ceil_div(queries, schedule.tile_rows)) *
+    return {queries,
+            static_cast<float>(ceil_div<uint32_t>(queries, schedule.tile_rows)) *
                 static_cast<float>(schedule.heads),
             0.5F * (first + last), ptx::max(first, last)};
   }

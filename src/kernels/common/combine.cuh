@@ -27,7 +27,7 @@ struct Combine {
           params.problem, schedule,
           listed != nullptr ? listed[1 + entry] : schedule.most_items() - entries + entry, &split);
       const uint32_t repeats =
-          listed != nullptr ? schedule.times_listed(item.sequence, split.count) : 1;
+          listed != nullptr ? schedule.times_listed(item.sequence.queries.length, split.count) : 1;
       if (item.sequence.valid()) {
         combine_tile(params, item, split,
                      static_cast<int32_t>(index / entries * repeats + entry % repeats),

@@ -18,7 +18,8 @@ struct ReducingLayout : DefaultLayout {
 };
 
 // See choose_splits.cuh.
-struct SequenceLoad {
+struct alignas(16) SequenceLoad {
+  int32_t queries;
   float items;  // unsplit
   float mean;   // blocks of keys in each
   float longest;
@@ -40,17 +41,29 @@ struct SplitCosts {
 
 inline constexpr int32_t kMostSequencesToSplit = 1024;
 
-template <KernelSpec kSpec>
+template <KernelSpec>
 struct PrepareLayout : DefaultLayout {
   static constexpr int kClasses = 128;  // of sequences, by length: four to each power of two
   struct Shared {
     uint32_t next_slot[kClasses];
     uint32_t overflowed;
-    uint32_t partials;
-    uint32_t listed;
-    SequenceLoad loads[kSpec.split_kv ? kMostSequencesToSplit : 1];
-    SplitTotals totals[kThreads / 32][kSpec.split_kv ? 32 : 1];
   };
+};
+
+template <KernelSpec>
+struct PrepareSplitsLayout : DefaultLayout {
+  static constexpr int kWarps = kThreads / 32;
+  struct Shared {
+    SequenceLoad loads[kMostSequencesToSplit];
+    SplitTotals totals[kWarps][32];
+    uint32_t discarded;        // takes the prefetch
+    Sequence own[kWarps];      // whose tiles each warp lists
+    bool leaves_rows[kWarps];  // that no tile will write, among the sequences that the warp weighed
+  };
+
+  OF_PORTABLE static constexpr int32_t listing_blocks(int32_t batch) {
+    return ceil_div(batch, kWarps);
+  }
 };
 
 // An array that a pass writes, and what its rows hold where they belong to no sequence.
@@ -94,6 +107,7 @@ struct PrepareParams {
   int32_t side_count;      // 0 where the host knows the lengths
   Zeros counters;
   SplitCosts costs;
+  bool has_plain_lengths;  // see PrepareSplits::with_plain_lengths
 };
 static_assert(sizeof(PrepareParams) <= kMaxParamsBytes);
 

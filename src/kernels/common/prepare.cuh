@@ -1,12 +1,10 @@
 // Runs before attention kernels, and clears their counters. For each side, one thread block lists
-// the tiles of a packed batch, with `split_kv` after choosing each sequence's splits. The others
-// fill the rows that no tile will write.
+// the tiles of a packed batch. The others fill the rows that no tile will write.
 //
 // Attention waits for all this, and most of its time goes into fetching instructions. So it is
 // kept short.
 #pragma once
 
-#include "kernels/common/choose_splits.cuh"
 #include "kernels/common/unused_rows.cuh"
 
 namespace oneflash::common {
@@ -25,60 +23,14 @@ struct Prepare {
     const Params::Side& side = params.sides[ptx::block_index() % sides];
     // Offsets that fall back can give sequences more rows than there are.
     const bool lists = block == 0;
-    if (lists && (side.schedule.table == nullptr || list_tiles(params, side.schedule))) return;
+    if (lists && (side.schedule.table == nullptr || list_tiles(params.problem, side.schedule)))
+      return;
     fill_unused_rows(params.problem, side.unused,
                      (lists ? 0 : int64_t{block - 1} * kThreads) + ptx::thread_index(),
                      lists ? kThreads : int64_t{ptx::grid_size() / sides - 1} * kThreads, lists);
   }
 
  private:
-  static_assert(kMostSequencesToSplit % kThreads == 0);
-  using Chooser = SplitChooser<typename Layout::Shared>;
-
-  struct Cost {
-    uint32_t tiles;
-    int32_t splits;
-    int length_class;  // 0 for the longest
-
-    OF_DEVICE uint32_t slots() const { return tiles * splits; }
-  };
-
-  // What one sequence puts into the table, and into the list of split tiles.
-  struct Placement {
-    TileSlot slot;
-    uint32_t slots;
-    uint32_t entries;
-    uint32_t repeats;  // entries for each tile
-    uint32_t listed_at;
-
-    OF_DEVICE Placement of_lane(int lane) const {
-      const auto of = [&](auto value) { return ptx::shuffle(value, lane); };
-      const auto span_of = [&](const SequenceSpan& span) {
-        return SequenceSpan{of(span.entry), of(span.start), of(span.length), of(span.room), true};
-      };
-      return {{of(slot.index),
-               of(slot.first),
-               of(slot.tiles),
-               of(slot.splits),
-               of(slot.first_partial),
-               {span_of(slot.sequence.queries), span_of(slot.sequence.keys)}},
-              of(slots),
-              of(entries),
-              of(repeats),
-              of(listed_at)};
-    }
-
-    OF_DEVICE void write(const Schedule& schedule, uint32_t first, uint32_t step) const {
-      OF_NO_UNROLL
-      for (uint32_t n = first; n < max_of(slots, entries); n += step) {
-        if (n < slots) schedule.table[slot.first + n] = slot;
-        if (kSpec.split_kv && n < entries) {
-          schedule.split_kv.listed[listed_at + n] = slot.first * schedule.heads + n / repeats;
-        }
-      }
-    }
-  };
-
   OF_DEVICE static auto& shared() { return ptx::shared_memory<typename Layout::Shared>(); }
 
   // An invalid sequence has no rows. Nor has one past the batch, which fills up a warp.
@@ -88,62 +40,41 @@ struct Prepare {
     return sequence.valid() ? sequence : Sequence{};
   }
 
-  OF_DEVICE static Cost cost_of(const Schedule& schedule, const Sequence& sequence, int32_t index,
-                                float longest_item) {
-    const bool by_keys = schedule.rows_are_keys;
-    auto length = static_cast<float>(by_keys ? sequence.queries.length : sequence.keys.length);
-    float splits = 1;
-    if constexpr (kSpec.split_kv) {
-      splits = Chooser::splits_of(shared().loads[index], longest_item);
-      // By its mean tile, so that a prefill's short ones are left to fill the gaps that decodes
-      // leave.
-      length = shared().loads[index].mean * ptx::reciprocal(splits);
-    }
-    // A float's exponent and first two fraction bits are a logarithm in quarters.
-    const uint32_t quarters = (ptx::bits_of(length + 1.0F) >> 21) - (127 << 2);
-    return {ceil_div<uint32_t>(by_keys ? sequence.keys.length : sequence.queries.length,
-                               schedule.tile_rows),
-            static_cast<int32_t>(splits), Layout::kClasses - 1 - static_cast<int>(quarters)};
+  // 0 for the longest. A float's exponent and first two fraction bits are a logarithm in quarters.
+  OF_DEVICE static int class_of(int32_t length) {
+    const uint32_t quarters = (ptx::bits_of(static_cast<float>(length) + 1.0F) >> 21) - (127 << 2);
+    return Layout::kClasses - 1 - static_cast<int>(quarters);
   }
 
   // A counting sort of the sequences. Returns false if their tiles do not fit the table.
-  OF_DEVICE static bool list_tiles(const Params& params, const Schedule& schedule) {
-    enum Phase { kWeigh, kCount, kPlace };
-    constexpr int kFirstPhase = kSpec.split_kv ? kWeigh : kCount;
+  OF_DEVICE static bool list_tiles(const Problem& problem, const Schedule& schedule) {
+    enum Phase { kCount, kPlace };
     const int thread = ptx::thread_index();
-    const int64_t batch = params.problem.batch;
+    const int64_t batch = problem.batch;
     if (thread < Layout::kClasses) shared().next_slot[thread] = 0;
-    if (thread == 0) shared().overflowed = shared().partials = shared().listed = 0;
+    if (thread == 0) shared().overflowed = 0;
     ptx::sync_block();
     // Neighbours go to different warps, since a warp places its long sequences one by one.
     const int own = tile::lane() * (kThreads / 32) + thread / 32;
     Sequence sequence{};
-    float longest_item = 0;
     OF_NO_UNROLL
-    for (int phase = kFirstPhase; phase <= kPlace; ++phase) {
+    for (int phase = kCount; phase <= kPlace; ++phase) {
       OF_NO_UNROLL
       for (int64_t passed = 0; passed + thread / 32 < batch; passed += kThreads) {
         const auto index = static_cast<int32_t>(min_of<int64_t>(passed + own, INT32_MAX));
-        if (phase == kFirstPhase || batch > kThreads) sequence = sequence_of(params.problem, index);
-        if (phase == kWeigh) {
-          shared().loads[index] = Chooser::load_of(params, sequence);
-          continue;
-        }
-        const Cost cost = cost_of(schedule, sequence, index, longest_item);
-        const uint32_t first =
-            ptx::atomic_add(&shared().next_slot[cost.length_class], cost.slots());
-        if (uint64_t{first} + cost.slots() > schedule.slots) shared().overflowed = 1;
-        if (phase == kPlace) {
-          place(schedule, {index, first, cost.tiles, cost.splits, 0, sequence}, cost);
-        }
+        if (phase == kCount || batch > kThreads) sequence = sequence_of(problem, index);
+        const int32_t rows =
+            schedule.rows_are_keys ? sequence.keys.length : sequence.queries.length;
+        const int32_t streamed =
+            schedule.rows_are_keys ? sequence.queries.length : sequence.keys.length;
+        const auto tiles = ceil_div<uint32_t>(rows, schedule.tile_rows);
+        const uint32_t first = ptx::atomic_add(&shared().next_slot[class_of(streamed)], tiles);
+        if (uint64_t{first} + tiles > schedule.slots) shared().overflowed = 1;
+        if (phase == kPlace) place(schedule, {index, first, tiles, 1, 0, sequence});
       }
       ptx::sync_block();
-      if constexpr (kSpec.split_kv) {
-        if (phase == kWeigh) longest_item = Chooser::longest_item(params, shared());
-      }
       if (phase == kCount && !find_first_slots(schedule)) return false;
     }
-    if (kSpec.split_kv && thread == 0) schedule.split_kv.listed[0] = shared().listed;
     return true;
   }
 
@@ -168,23 +99,32 @@ struct Prepare {
     return shared().overflowed == 0;
   }
 
-  // Writes each lane's slots, and lists its tiles if they are split. The whole warp takes part.
-  OF_DEVICE static void place(const Schedule& schedule, TileSlot slot, const Cost& cost) {
+  // Writes each lane's slots. The whole warp takes part.
+  OF_DEVICE static void place(const Schedule& schedule, const TileSlot& own) {
     constexpr uint32_t kMostAlone = 8;
-    Placement own{slot, cost.slots()};
-    if (kSpec.split_kv && cost.splits > 1) {
-      const uint32_t tiles = cost.tiles * schedule.heads;
-      own.repeats = schedule.times_listed(slot.sequence, cost.splits);
-      own.entries = tiles * own.repeats;
-      own.listed_at = 1 + ptx::atomic_add(&shared().listed, own.entries);
-      own.slot.first_partial = ptx::atomic_add(&shared().partials, tiles * cost.splits);
-    }
-    const bool is_long = max_of(own.slots, own.entries) > kMostAlone;
-    if (!is_long) own.write(schedule, 0, 1);
+    const auto write = [&](const TileSlot& slot, uint32_t first, uint32_t step) {
+      OF_NO_UNROLL
+      for (uint32_t n = first; n < slot.tiles; n += step) schedule.table[slot.first + n] = slot;
+    };
+    const bool is_long = own.tiles > kMostAlone;
+    if (!is_long) write(own, 0, 1);
     OF_NO_UNROLL
     for (uint32_t rest = ptx::ballot(is_long); rest != 0; rest &= rest - 1) {
-      own.of_lane(ptx::lowest_set_bit(rest)).write(schedule, tile::lane(), 32);
+      write(of_lane(own, ptx::lowest_set_bit(rest)), tile::lane(), 32);
     }
+  }
+
+  OF_DEVICE static TileSlot of_lane(const TileSlot& slot, int lane) {
+    const auto of = [&](auto value) { return ptx::shuffle(value, lane); };
+    const auto span_of = [&](const SequenceSpan& span) {
+      return SequenceSpan{of(span.entry), of(span.start), of(span.length), of(span.room), true};
+    };
+    return {of(slot.index),
+            of(slot.first),
+            of(slot.tiles),
+            1,
+            0,
+            {span_of(slot.sequence.queries), span_of(slot.sequence.keys)}};
   }
 };
 
