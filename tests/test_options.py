@@ -10,6 +10,7 @@ from checks import (
     FP8,
     FP16,
     FP32,
+    assert_gradient,
     assert_same_bits,
     assert_within,
     cases,
@@ -17,6 +18,7 @@ from checks import (
     results_of,
 )
 from inputs import OPTIONS, make_option
+from plans import check_plans
 
 import oneflash
 
@@ -95,6 +97,38 @@ def test_a_per_key_bias_that_pads_whole_tiles(target, dim, heads, dtype, causal)
     bias[2, ..., :690] = -math.inf
     inputs = target.qkv(3, 150, 700, HEADS, 2, dim)
     check(*inputs, bias=bias, causal=causal, learned=())
+
+
+def check_key_bias_kernels(target, checker, *inputs, **options):
+    if target.backend != "sm90":
+        pytest.skip("only Hopper has kernels for a per-key bias alone")
+
+    def uses_them(plan):
+        return all("key_bias" in name for name in plan.kernels if name.startswith("sm90_"))
+
+    check_plans(uses_them, checker, *inputs, most=2, **options)
+
+
+@cases("dim, dtype", [(32, BF16), (64, FP16)])
+@cases("deviation", [0, 1])
+@cases("backward", [False, True])
+def test_the_kernels_for_a_per_key_bias(target, backward, deviation, dim, dtype):
+    bias = target.randn(2, 1, 1, 300, dtype=FP32) * deviation
+    bias[0, ..., 200:] = -1e9
+    inputs = target.qkv(2, 200, 300, 4, 2, dim, dtype=dtype)
+    check_key_bias_kernels(target, check, *inputs, bias=bias, backward=backward, learned=())
+
+
+def test_they_give_the_mean_where_every_key_is_padding(target):
+    def check_mean(q, k, v, bias):
+        dout = torch.randn_like(q)
+        found = results_of(q, k, v, dout=dout, bias=bias)
+        expected = results_of(q, k, v, dout=dout, scale=0.0)
+        for name in ("out", "dv"):
+            assert_gradient(name, found[name], expected[name], BF16)
+
+    bias = torch.full((1, 1, 1, 300), -1e9, device=target.device)
+    check_key_bias_kernels(target, check_mean, *target.qkv(1, 200, 300, 2, 1, 64), bias=bias)
 
 
 def test_padding_still_counts_for_a_query_that_sees_nothing_else(target):

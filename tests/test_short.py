@@ -27,6 +27,17 @@ def test_shapes(target, dim, dtype, queries, keys, causal):
     check_short(*target.qkv(2, queries, keys, 4, 2, dim, dtype=dtype), causal=causal)
 
 
+@CAUSAL
+@cases("queries, keys", [(81, 81), (50, 200)])
+def test_blocks_of_96_keys(target, queries, keys, causal):
+    if target.architecture != 90:
+        pytest.skip("only Hopper has such a forward")
+    inputs = target.qkv(2, queries, keys, 4, 2, 40)
+    check_plans(
+        lambda plan: launches(plan, "r48_c96"), check, *inputs, causal=causal, backward=False
+    )
+
+
 def test_rows_that_are_not_in_use(target):
     used = dict(seqused_q=target.ints([70, 9, 0, 33]), seqused_k=target.ints([1, 0, 30, 60]))
     check_short(*target.qkv(4, 70, 60, 2, 2, 32), window=(20, 3), **used)

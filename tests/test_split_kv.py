@@ -105,6 +105,82 @@ def test_split_tiles_of_any_fullness(target, group, dim, counts):
     )
 
 
+def splits_on_device(plan):
+    return launches(plan, "prepare_splits")
+
+
+def result_with_splits(call):
+    with candidate(list(map(splits_on_device, candidates_of(call))).index(True)):
+        return call()
+
+
+@cases("batch", [9, 300])
+def test_many_sequences_of_which_some_are_split(target, batch):
+    lengths = [1500 if n % 140 == 3 else n % 7 for n in range(batch)]
+    counts = [70 if n == 8 else n % 3 for n in range(batch)]
+    counts[3] = 1
+    cache, options = make_cache(target, lengths, 1500, 64, 1, 64, FP16)
+    q = target.randn(sum(counts), 2, 64, dtype=FP16)
+    options.update(cu_seqlens_q=target.offsets(counts), causal=True, most=1)
+    check_plans(splits_on_device, check_cache, q, *cache, **options)
+
+
+@cases("first, last", [(0, 9), (4, 12), (0, 12)])
+def test_rows_of_no_sequence_are_zero_beside_splits(target, first, last):
+    cache, options = make_cache(target, [1500, 90], 1500, 16, 1, 64)
+    q, offsets = target.randn(12, 2, 64), target.ints([first, 5, last])
+    out = result_with_splits(
+        lambda: oneflash.cache_attention(
+            q, *cache, cu_seqlens_q=offsets, out=torch.full_like(q, torch.nan), **options
+        )
+    )
+    assert not out[:first].any() and not out[last:].any()
+    expected, _ = check_cache(q[first:last], *cache, cu_seqlens_q=offsets - first, **options)
+    torch.testing.assert_close(out[first:last], expected, atol=1e-2, rtol=0)
+
+
+@cases("form", ["int64", "strided"])
+def test_the_form_of_the_lengths_changes_no_split(target, form):
+    (*caches, lengths), options = make_cache(target, [2900, 200, 1100], 2900, 16, 1, 64)
+    q, offsets = target.randn(72, 2, 64), target.offsets([1, 70, 1])
+
+    def result(change):
+        return result_with_splits(
+            lambda: oneflash.cache_attention(
+                q, *caches, change(lengths), cu_seqlens_q=change(offsets), **options
+            )
+        )
+
+    change = torch.Tensor.long if form == "int64" else lambda x: x.repeat_interleave(2)[::2]
+    assert_same_bits("out", result(change), result(torch.clone))
+
+
+def test_offsets_that_give_the_same_rows_to_many_spoil_all(target):
+    batch, rows = 400, 2000
+    k = target.randn(1, 1100, 1, 64).expand(batch, -1, -1, -1)
+    q, lengths = target.randn(rows, 1, 64), target.ints([1100] * batch)
+    offsets = target.ints([0, 0, rows, rows] * (batch // 4) + [rows])
+    out = result_with_splits(
+        lambda: oneflash.cache_attention(q, k, k, lengths, cu_seqlens_q=offsets)
+    )
+    assert out.isnan().all()
+
+
+def test_a_batch_is_mixed_even_if_its_tokens_divide_evenly(target):
+    if target.backend != "mma":
+        pytest.skip("decode is mma's")
+    cache, options = make_cache(target, [900] * 4, 900, 16, 1, 64, FP16)
+
+    def splits_of_decode(counts):
+        q = target.randn(sum(counts), 4, 64, dtype=FP16)
+        options.update(cu_seqlens_q=target.offsets(counts))
+        plans = candidates_of(lambda: oneflash.cache_attention(q, *cache, **options))
+        return next(plan.splits for plan in plans if launches(plan, "decode"))
+
+    assert splits_of_decode([1, 1, 1, 37]) == splits_of_decode([1, 1, 1, 38])
+    assert splits_of_decode([1, 1, 1, 37]) > splits_of_decode([8] * 4)
+
+
 def test_a_bad_length_spoils_only_its_own_sequence(target):
     (q, *caches, lengths), options = mixed_batch(target, 16)
 

@@ -49,7 +49,9 @@ namespace oneflash {
   X(kTangents, "tangents", problem.has_tangents)                                                  \
   X(kIndices, "indices", problem.indices.present())                                               \
   X(kDiagonalDbias, "diagonal_dbias", problem.is_backward() && problem.dbias_is_by_distance())    \
-  X(kMeanKey, "mean_key", problem.subtracts_mean_key)
+  X(kMeanKey, "mean_key", problem.subtracts_mean_key)                                             \
+  /* A bias that differs from query to query. */                                                  \
+  X(kQueryBias, "query_bias", problem.bias.present() && !problem.bias_is_per_key())
 
 enum class Feature {
 #define OF_MOD(field, enumerator, kind) enumerator,
@@ -136,7 +138,7 @@ consteval Features features_named(std::initializer_list<const char*> names) {
   Features found;
   for (const char* name : names) {
     if (same(name, "score_mods")) {
-      found = found | kGpuScoreMods;
+      found = found | kGpuScoreMods | Features{Feature::kQueryBias};
       continue;
     }
     int index = 0;

@@ -21,7 +21,7 @@ bool is_small_turing(const ChipProperties& chip) {
 
 int find_times_row(const Kernel& kernel) {
   std::string name = kernel.name;
-  for (const std::string_view part : {"_bf16", "_f16", "_masks", "_ragged"}) {
+  for (const std::string_view part : {"_bf16", "_f16", "_masks", "_key_bias", "_ragged"}) {
     if (const size_t at = name.find(part); at != std::string::npos) name.erase(at, part.size());
   }
   const auto* found = std::ranges::find(tuning::kKernelTimes, name, &tuning::KernelTimes::name);

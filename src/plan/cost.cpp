@@ -34,9 +34,13 @@ Time time_of_gigaflop(const Kernel& kernel) {
   return kernel.family.starts_with("simt") ? kFmaGigaflop : kBlockwiseGigaflop;
 }
 
-// A packed batch that is not a whole number of tokens for each sequence has mostly one.
+// Unless a packed batch may be speculative decode, with the same few tokens for each sequence, most
+// of its sequences have one.
 bool is_mixed(const Problem& problem) {
-  return problem.queries.packed() && problem.queries.rows % max_of(problem.batch, 1) != 0;
+  constexpr int32_t kMostDrafted = 8;
+  const int32_t batch = max_of(problem.batch, 1);
+  const int32_t tokens = problem.queries.rows;
+  return problem.queries.packed() && (tokens % batch != 0 || tokens / batch > kMostDrafted);
 }
 
 // Two limits that overlap, but not perfectly: the norm of that order, a power of two.

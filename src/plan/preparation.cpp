@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/features.h"
+#include "kernels/common/plain_lengths.h"
+#include "plan/tuning.h"
 
 namespace oneflash::plan {
 namespace {
@@ -18,16 +19,6 @@ common::UnusedRows unused_rows_of(const Problem& problem, bool of_keys, int32_t 
   }
   if (!problem.is_backward()) return common::UnusedRows::of_forward(problem);
   return {{{grad.dq, problem.head_dim, 0.0F}, {grad.delta, 1, 0.0F}}, problem.heads, false};
-}
-
-bool has_plain_lengths(const Problem& problem) {
-  const auto is_plain = [](const IndexArray& array) {
-    return !array.present() || (array.dtype == DType::kI32 && array.stride == 1);
-  };
-  return is_plain(problem.queries.offsets) && is_plain(problem.queries.used) &&
-         is_plain(problem.keys.offsets) && is_plain(problem.keys.used) &&
-         !features_of(problem).has_any({Feature::kBatchIndex, Feature::kLeftpad, Feature::kAppend,
-                                        Feature::kRotary, Feature::kChunk});
 }
 
 }  // namespace
@@ -70,6 +61,20 @@ void Preparation::give_counters(std::initializer_list<Schedule*> schedules, int 
   }
 }
 
+void Preparation::prefetch_keys() {
+  const Problem& problem = params_.problem;
+  // With these, the last keys may well be hidden.
+  if (problem.window.top_left || problem.tile_mask.tiles.present()) return;
+  if (!common::has_plain_lengths(problem) || problem.batch == 0) return;
+  const int32_t blocks = min_of(tuning::kBlocksToPrefetch, builder_.chip().multiprocessors());
+  const int32_t sequences = min_of(problem.batch, blocks * DefaultLayout::kThreads / 32);
+  const int32_t key_bytes =
+      problem.kv_heads * (problem.head_dim + problem.value_dim) * bytes_of(problem.k.dtype);
+  params_.prefetch = {blocks,
+                      min_of(tuning::kBytesToPrefetch / key_bytes / sequences, problem.window.left),
+                      Divisor(problem.kv_heads)};
+}
+
 void Preparation::launch() {
   constexpr int kThreads = DefaultLayout::kThreads;
   int64_t tokens = 0;
@@ -85,10 +90,10 @@ void Preparation::launch() {
                     Dependency::kPdl);
     return;
   }
-  params_.has_plain_lengths = has_plain_lengths(params_.problem);
+  params_.has_plain_lengths = common::has_plain_lengths(params_.problem);
   builder_.launch(builder_.helper("prepare_splits"),
                   common::PrepareSplitsLayout<KernelSpec{}>::listing_blocks(params_.problem.batch) +
-                      filling_blocks,
+                      filling_blocks + params_.prefetch.blocks,
                   params_, Dependency::kPdl);
 }
 

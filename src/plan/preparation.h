@@ -1,5 +1,5 @@
 // The one launch that completes the schedules of a pass, clears its counters, and fills the rows of
-// its outputs that no tile will write. See kernels/common/prepare.cuh.
+// its outputs that no tile will write. See kernels/common/prepare.cuh and prepare_splits.cuh.
 #pragma once
 
 #include <initializer_list>
@@ -23,6 +23,9 @@ class Preparation {
   uint32_t* allocate_counters(int64_t count);
   // Lets thread blocks claim their tiles, unless each has only one.
   void give_counters(std::initializer_list<Schedule*> schedules, int cluster_blocks = 1);
+
+  // On Hopper, where the device chooses splits: asks L2 for some of the keys and values meanwhile.
+  void prefetch_keys();
 
   void launch();
   // With nothing but counters to prepare, it leaves those to the launch of delta, which follows.

@@ -116,6 +116,7 @@ void forward(Builder& builder, const Problem& given, const Choice& choice) {
     step.schedule.section_rows = INT32_MAX;  // taking turns is fair only if all go longest first
   }
   preparation.add(step.schedule, model.split_costs(choice));
+  if (choice.splits_on_device) preparation.prefetch_keys();
   preparation.launch();
   if (step.kernel->spec.promotion_blocks != 0) {
     transpose_values(builder, step.kernel->spec, params);

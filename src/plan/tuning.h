@@ -5,7 +5,8 @@
 // of drawn calls from CUDA graphs, and fits the constants by least squares on the relative error.
 // Hopper's backward has a second fit, to calls of under half a millisecond. kHopperLaunch and the
 // partial results are adjusted to small calls timed on an H200. The wide kernels' are from their
-// speeds. kSharedLinesMegabyte and the gather of 192 rows are estimates.
+// speeds, as are the short forwards' of 48 rows and those of d48 and key_bias. kSharedLinesMegabyte
+// and the gather of 192 rows are estimates.
 #pragma once
 
 #include <string_view>
@@ -44,7 +45,7 @@ namespace oneflash::plan::tuning {
 
 // On one multiprocessor: a step, which is one block of columns for one tile of rows, and what
 // starting and finishing the tile adds. Names are the manifest's, without a 16-bit type. A kernel
-// tagged "masks" or "ragged" has the times of its plain twin.
+// tagged "masks", "key_bias" or "ragged" has the times of its plain twin.
 struct KernelTimes {
   std::string_view name;
   double step;
@@ -59,10 +60,10 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"decode_hd128_vd128_c16_b2_options", 0.572, 4.3},
     {"decode_hd256_vd256_c16_s128_b2_options", 0.494, 4.66},
     {"sm90_forward_hd32_vd32_skv1_r192_c128_s4_rs3", 1.09, 1.74},
-    {"sm90_forward_hd48_vd48_skv1_r192_c128_s4_rs3", 1.22, 0.954},
+    {"sm90_forward_hd48_vd48_skv1_r192_c128_s4_rs3", 1.17, 1.9},
     {"sm90_forward_hd64_vd64_skv1_r192_c128_s4_rs3", 1.31, 1.56},
-    {"sm90_forward_hd48_vd48_skv1_r128_c128_s4_rs3_ro1", 1.08, 0.483},
-    {"sm90_forward_hd64_vd64_skv1_r128_c128_s4_rs3_ro1", 1.05, 1.15},
+    {"sm90_forward_hd48_vd48_skv1_r128_c128_s4_rs3_ro1", 1.03, 1.3},
+    {"sm90_forward_hd64_vd64_skv1_r128_c128_s4_rs3_ro1", 1.04, 1.05},
     {"sm90_forward_hd80_vd80_skv1_r192_c96_s3_vs2_rs2", 1.19, 1.79},
     {"sm90_forward_hd96_vd96_skv1_r192_c96_s3_vs2_rs2", 1.12, 2.37},
     {"sm90_forward_hd80_vd80_skv1_r128_c128_s3_vs2_rs2_ro1", 1.2, 1.16},
@@ -94,6 +95,7 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"sm90_backward_hd96_vd96_dk1_dv1_r128_r240_c64_s3_rs2", 1.27, 2.32},
     {"sm90_backward_hd128_vd128_dk1_dv1_r128_r240_c64_s3_rs2", 1.36, 0.955},
     {"sm90_backward_hd256_vd256_dk1_dv1_r128_r240_c64_p1", 1.45, 2.2},
+    {"sm90_backward_hd64_vd64_dk1_dv1_r128_c64_s4_rs2_o1", 1.1, 2},
     {"sm90_backward_hd64_vd64_dq1_r128_c64_s4_rs2_options", 0.478, 3.27},
     {"sm90_backward_hd128_vd128_dq1_r128_c64_s3_rs2_options", 0.87, 4},
     {"sm90_backward_hd64_vd64_dq1_r128_c64_s4_rs2_sb1_options", 0.878, 1.11},
@@ -120,9 +122,10 @@ inline constexpr KernelTimes kKernelTimes[] = {
     {"mma_short_forward_hd32_vd32_r64_c64_w4_b5_dense", 0.313, 0.378},
     {"mma_short_forward_hd64_vd64_r16_c16_w1_b20_dense", 0.0621, 0.117},
     {"mma_short_forward_hd64_vd64_r32_c32_w2_b10_dense", 0.167, 0.192},
-    {"mma_short_forward_hd64_vd64_r48_c48_w3_b5_dense", 0.339, 0.28},
+    {"mma_short_forward_hd64_vd64_r48_c48_w3_b5_dense", 0.41, 0.28},
     {"mma_short_forward_hd64_vd64_r64_c64_w4_b4_dense", 0.519, 0.338},
     {"mma_short_forward_hd64_vd64_r80_c80_w5_b3_dense", 0.838, 0.7},
+    {"mma_short_forward_hd64_vd64_r48_c96_w3_b5_dense", 0.58, 0.42},
     {"mma_short_forward_hd96_vd96_r16_c16_w1_b16_dense", 0.0992, 0.164},
     {"mma_short_forward_hd96_vd96_r32_c32_w2_b8_dense", 0.255, 0.165},
     {"mma_short_forward_hd96_vd96_r64_c64_w4_b3_dense", 0.818, 0.294},
@@ -169,7 +172,11 @@ inline constexpr int kLeastRoundsToShrinkSections = 12;
 // And from so many, more from runs of four tiles than it loses by them.
 inline constexpr int kLeastRoundsForRuns = 3;
 // kSharedLinesMegabyte counts only past so many keys.
-inline constexpr int kMostKeysToIgnoreSharedLines = 2048;
+inline constexpr int kMostKeysToIgnoreSharedLines = 3072;
+// While the device chooses splits, so many thread blocks ask L2 for so much of the cache. More of
+// either delays the attention kernel.
+inline constexpr int kBlocksToPrefetch = 32;
+inline constexpr int kBytesToPrefetch = 9'000'000;
 // Below so many keys, decode's combine costs more than splitting saves.
 inline constexpr int kLeastKeysToSplit = 384;
 

@@ -117,6 +117,10 @@ struct GradientBlock {
   bool ordinary = false;  // known to need no mask, option or care for huge scores
 };
 
+// One that is added to every block, so that it makes none of them unusual.
+template <typename Bias>
+concept OrdinaryBias = Bias::kIsOrdinary;
+
 // Dropout's scale and a score mod's slope make a kernel take delta off dP before it has P.
 OF_PORTABLE constexpr bool subtracts_delta_first(Features features) {
   return features.has(Feature::kDropout) || features.has_any(kSlopedScoreMods);
@@ -150,7 +154,7 @@ OF_DEVICE void recompute_probs(float (&scores)[kSize], float (&dp)[kSize], const
     }
     hide_unseen<kFeatures.has(Feature::kBlockMask)>(scores, block.reach, problem.tile_mask,
                                                     block.mask_state, place);
-  } else if constexpr (requires { Bias::kIsOrdinary; }) {
+  } else if constexpr (OrdinaryBias<Bias>) {
     return bias.template for_each<kSize>(problem, place, [&](int i, float term) {
       scores[i] =
           ptx::exp2(ptx::fma(ptx::fma(scores[i], problem.scale, term), kLog2E, -stats.lse_log2(i)));

@@ -90,9 +90,10 @@ struct FragmentBits {
   }
 
   // Overwrites the values whose bits are clear.
+  template <int kBegin = 0, int kEnd = kSize>
   OF_DEVICE void fill_others(float (&fragment)[kSize], float filler) const {
     OF_UNROLL
-    for (int i = 0; i < kSize; ++i) fragment[i] = test(i) ? fragment[i] : filler;
+    for (int i = kBegin; i < kEnd; ++i) fragment[i] = test(i) ? fragment[i] : filler;
   }
 };
 
@@ -196,14 +197,18 @@ OF_DEVICE FragmentBits<kSize> tile_mask_bits(const TileMask& mask, int32_t state
 }
 
 // Sets what the block's rows do not see to minus infinity. `state` counts only with `kTileMask`.
-template <bool kTileMask, int kSize, bool kRowsAreKeys>
+// With `kTailFrom`, the columns before that are spared where the warp sees them all.
+template <bool kTileMask, int kTailFrom = 0, int kSize, bool kRowsAreKeys>
 OF_DEVICE void hide_unseen(float (&scores)[kSize], const RowReach& reach, const TileMask& mask,
                            int32_t state, const ScorePlace<kRowsAreKeys>& place) {
   const bool masked = kTileMask && state != TileMask::kVisible;
   if (!reach.cuts(place.column, 2 * kSize) && !masked) return;
   FragmentBits<kSize> visible = reach.bits<kSize>(place.column);
   if constexpr (kTileMask) visible.intersect(tile_mask_bits<kSize>(mask, state, place));
-  visible.fill_others(scores, -kInfinity);
+  if (kTailFrom != 0 && (masked || reach.cuts(place.column, kTailFrom))) {
+    visible.template fill_others<0, kTailFrom / 2>(scores, -kInfinity);
+  }
+  visible.template fill_others<kTailFrom / 2>(scores, -kInfinity);
 }
 
 }  // namespace oneflash::attention

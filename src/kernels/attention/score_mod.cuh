@@ -57,22 +57,28 @@ OF_DEVICE void add_alibi(float (&scores)[kSize], float scale, const Tensor& slop
   }
 }
 
+// As below, for a per-key bias where rows are keys: one value for each of the lane's rows.
+template <int kSize, typename Place, typename Visit>
+OF_DEVICE void for_each_bias_of_rows(const Tensor& bias, const Place& place, Visit visit) {
+  uint32_t bits[2];
+  OF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int32_t key = place.key(2 * half);
+    const int64_t offset = bias.offset(place.batch, 0, place.head, key);
+    bits[half] = key < place.band.keys ? tile::load_bits(bias, offset) : 0;
+  }
+  const float values[2] = {tile::value_of_bits(bits[0], bias.dtype),
+                           tile::value_of_bits(bits[1], bias.dtype)};
+  OF_UNROLL
+  for (int i = 0; i < kSize; ++i) visit(i, values[tile::half_of(i)]);
+}
+
 // Calls `visit(i, value)` for each score that the bias has a value for.
 template <int kSize, bool kRowsAreKeys, typename Visit>
 OF_DEVICE void for_each_bias(const Tensor& bias, const ScorePlace<kRowsAreKeys>& place,
                              Visit visit) {
-  if (kRowsAreKeys && bias.row_stride == 0) {  // one value for each of the lane's rows
-    uint32_t bits[2];
-    OF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int32_t key = place.key(2 * half);
-      const int64_t offset = bias.offset(place.batch, 0, place.head, key);
-      bits[half] = key < place.band.keys ? tile::load_bits(bias, offset) : 0;
-    }
-    const float values[2] = {tile::value_of_bits(bits[0], bias.dtype),
-                             tile::value_of_bits(bits[1], bias.dtype)};
-    OF_UNROLL
-    for (int i = 0; i < kSize; ++i) visit(i, values[tile::half_of(i)]);
+  if (kRowsAreKeys && bias.row_stride == 0) {
+    for_each_bias_of_rows<kSize>(bias, place, visit);
   } else if (bias.dtype == DType::kF32) {
     for_each_element<const float, kSize>(bias, place,
                                          [&](int i, const float* at) { visit(i, *at); });

@@ -4,7 +4,6 @@ function(_oneflash_common_kernel family kernel layout source)
 endfunction()
 
 _oneflash_common_kernel(prepare       Prepare       PrepareLayout  prepare)
-_oneflash_common_kernel(prepare_splits PrepareSplits PrepareSplitsLayout prepare_splits)
 _oneflash_common_kernel(combine       Combine       CombineLayout  combine DTYPES bf16 f16)
 _oneflash_common_kernel(copy          Copy          PlainLayout    copy)
 _oneflash_common_kernel(convert       Convert       PlainLayout    copy)
@@ -18,3 +17,5 @@ _oneflash_common_kernel(mask_tiles    MaskTiles     ReducingLayout masks)
 _oneflash_common_kernel(mask_quarters MaskQuarters  PlainLayout    masks)
 _oneflash_common_kernel(padding_tiles PaddingTiles  PlainLayout    masks)
 _oneflash_common_kernel(dropout_mask  DropoutMask   PlainLayout    masks)
+oneflash_kernels(prepare_splits KERNEL common::PrepareSplits SOURCE common/prepare_splits.cuh
+                 LAYOUT common::PrepareSplitsLayout LAYOUT_SOURCE common/params.h SM 75 999)

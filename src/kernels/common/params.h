@@ -94,6 +94,13 @@ struct Zeros {
   int64_t pieces;
 };
 
+// See prefetch_keys.cuh.
+struct KeyPrefetch {
+  int32_t blocks;
+  int32_t keys;  // of each sequence
+  Divisor heads;
+};
+
 struct PrepareParams {
   static constexpr int kMostSides = 3;  // dq, dk and dv
 
@@ -107,7 +114,8 @@ struct PrepareParams {
   int32_t side_count;      // 0 where the host knows the lengths
   Zeros counters;
   SplitCosts costs;
-  bool has_plain_lengths;  // see PrepareSplits::with_plain_lengths
+  bool has_plain_lengths;  // see plain_lengths.h
+  KeyPrefetch prefetch;
 };
 static_assert(sizeof(PrepareParams) <= kMaxParamsBytes);
 

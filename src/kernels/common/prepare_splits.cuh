@@ -2,12 +2,13 @@
 //
 // Such calls can be short, and wait for every instruction here. So each thread block weighs the
 // whole batch and chooses the splits for itself, and each of its warps lists one sequence's tiles.
-// The thread blocks after those fill the rows that no tile will write.
+// The thread blocks after those fill the rows that no tile will write, and the last ones prefetch.
 #pragma once
 
 #include "kernels/common/choose_splits.cuh"
+#include "kernels/common/plain_lengths.h"
+#include "kernels/common/prefetch_keys.cuh"
 #include "kernels/common/unused_rows.cuh"
-#include "kernels/ptx/copy.cuh"
 
 namespace oneflash::common {
 
@@ -18,6 +19,23 @@ struct PrepareSplits {
 
   OF_DEVICE static void run(const Params& params) {
     pdl_begin();
+    const auto block = static_cast<int32_t>(ptx::block_index());
+    const int32_t blocks = static_cast<int32_t>(ptx::grid_size()) - params.prefetch.blocks;
+    if (ptx::kArchitecture == 90 && OF_RARELY(block >= blocks)) {
+      prefetch_keys(with_plain_lengths(params.problem), params.prefetch, block - blocks);
+    } else {
+      prepare(params, block, blocks);
+    }
+    clear<kThreads>(params.counters);
+  }
+
+ private:
+  static constexpr int kWarps = Layout::kWarps;
+  using Chooser = SplitChooser<typename Layout::Shared>;
+
+  OF_DEVICE static auto& shared() { return ptx::shared_memory<typename Layout::Shared>(); }
+
+  OF_DEVICE static void prepare(const Params& params, int32_t block, int32_t blocks) {
     const Problem& problem = params.problem;
     if (OF_RARELY(!params.has_plain_lengths)) {
       weigh(params, problem);
@@ -27,38 +45,15 @@ struct PrepareSplits {
     }
     ptx::sync_block();
     const int32_t listing_blocks = Layout::listing_blocks(problem.batch);
-    const auto block = static_cast<int32_t>(ptx::block_index());
-    int64_t thread = int64_t{block - listing_blocks} * kThreads + ptx::thread_index();
-    int64_t threads = int64_t{ptx::grid_size() - listing_blocks} * kThreads;
     const bool lists = block < listing_blocks;
-    bool fills = ptx::any(shared().leaves_rows[tile::lane() % kWarps]);
-    if (lists) {
-      // Offsets that fall back can give sequences more rows than there are. All are spoiled then.
-      fills = !list_tiles(params, block * kWarps + ptx::thread_index() / 32);
-      thread = tile::lane();
-      threads = 32;
-    }
-    clear<kThreads>(params.counters);
-    if (OF_RARELY(fills)) fill_unused_rows(problem, params.sides[0].unused, thread, threads, lists);
-  }
-
- private:
-  static constexpr int kWarps = Layout::kWarps;
-  using Chooser = SplitChooser<typename Layout::Shared>;
-
-  OF_DEVICE static auto& shared() { return ptx::shared_memory<typename Layout::Shared>(); }
-
-  // The same problem, in such a way that the compiler drops the code for what it lacks.
-  OF_DEVICE static Problem with_plain_lengths(Problem problem) {
-    for (IndexArray* array : {&problem.queries.offsets, &problem.queries.used,
-                              &problem.keys.offsets, &problem.keys.used}) {
-      array->dtype = array->present() ? DType::kI32 : DType::kAbsent;
-      array->stride = 1;
-    }
-    problem.cache.batch_index.dtype = problem.cache.leftpad.dtype = DType::kAbsent;
-    problem.append.k.dtype = DType::kAbsent;
-    problem.append.rotary_dim = problem.window.chunk = 0;
-    return problem;
+    // Offsets that fall back can give sequences more rows than there are. One warp then spoils all.
+    const bool fills = lists ? !list_tiles(params, block * kWarps + ptx::thread_index() / 32)
+                             : ptx::any(shared().leaves_rows[tile::lane() % kWarps]);
+    if (!OF_RARELY(fills)) return;
+    fill_unused_rows(
+        problem, params.sides[0].unused,
+        lists ? tile::lane() : int64_t{block - listing_blocks} * kThreads + ptx::thread_index(),
+        lists ? 32 : int64_t{blocks - listing_blocks} * kThreads, lists);
   }
 
   // `locate` reads them only once it has the queries' offsets.
@@ -88,7 +83,8 @@ struct PrepareSplits {
       }
       shared().loads[index] = Chooser::load_of(params, problem.window, sequence);
     }
-    shared().leaves_rows[ptx::thread_index() / 32] = ptx::any(leaves_rows);
+    leaves_rows = ptx::any(leaves_rows);
+    if (tile::lane() == 0) shared().leaves_rows[ptx::thread_index() / 32] = leaves_rows;
   }
 
   // The whole thread block takes part. The warp of the last sequence in the order returns false if
@@ -116,8 +112,10 @@ struct PrepareSplits {
     const bool fits = through.slots <= schedule.slots;
     if (fits) write_tiles(schedule, own, share, before);
     if (ptx::any(!is_last)) return true;
-    *schedule.slots_in_use = fits ? static_cast<uint32_t>(through.slots) : 0;
-    schedule.split_kv.listed[0] = fits ? through.entries : 0;
+    if (tile::lane() == 0) {
+      *schedule.slots_in_use = fits ? static_cast<uint32_t>(through.slots) : 0;
+      schedule.split_kv.listed[0] = fits ? through.entries : 0;
+    }
     return fits;
   }
 
@@ -168,8 +166,9 @@ struct PrepareSplits {
     const TileSlot slot{own,          first,           share.tiles,
                         share.splits, before.partials, shared().own[own % kWarps]};
     OF_NO_UNROLL
-    for (uint32_t n = tile::lane(); n < share.demand.slots; n += 32)
+    for (uint32_t n = tile::lane(); n < share.demand.slots; n += 32) {
       schedule.table[first + n] = slot;
+    }
     uint32_t* const listed = schedule.split_kv.listed + 1 + before.entries;
     OF_NO_UNROLL
     for (uint32_t n = tile::lane(); n < share.demand.entries; n += 32) {

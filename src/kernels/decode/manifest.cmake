@@ -14,7 +14,8 @@ set(plain DTYPES bf16 f16
 oneflash_kernels(decode ${with_cp_async} MOST_REGISTERS 216 ${plain})
 # Other chips have no room in the wheel for these.
 oneflash_kernels(decode ${attend} SM 90 90 MOST_REGISTERS 224 ${plain} varlen_q TAG ragged)
-oneflash_kernels(decode ${attend} SM 90 90 MOST_REGISTERS 224 ${plain} mask bias TAG masks)
+oneflash_kernels(decode ${attend} SM 90 90 MOST_REGISTERS 224 ${plain} mask bias query_bias
+                 TAG masks)
 oneflash_kernels(decode ${with_cp_async} DTYPES bf16 f16 FEATURES ${options} TAG options SPECS
   "head_dim=64 value_dim=64 columns=32 blocks=2"
   "head_dim=128 value_dim=128 columns=16 blocks=2"

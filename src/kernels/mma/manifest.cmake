@@ -37,7 +37,7 @@ function(_oneflash_mma_rows family dtype least greatest)
     if(spec MATCHES " dense$")
       set(features window sinks ${_plain_${family}} TAG dense)
     elseif(spec MATCHES " dense_bias$")
-      set(features window sinks ${_plain_${family}} bias TAG dense_bias)
+      set(features window sinks ${_plain_${family}} bias query_bias TAG dense_bias)
     elseif(spec MATCHES " tangents$")
       set(source ${_${family}_tangents})
       set(features ${sequences} score_mods ${masks} tangents TAG tangents)
@@ -172,6 +172,8 @@ _oneflash_mma_16(mma_short_forward 80 999
   "${d96} rows=64 columns=48 warps=4 blocks=3"
   "${d32} rows=64 columns=64 warps=4 blocks=4 options"
   "${d64} rows=64 columns=32 warps=4 blocks=4 options")
+# Other chips have no room in the wheel for this.
+_oneflash_mma_16(mma_short_forward 90 90 "${d64} rows=48 columns=96 warps=3 blocks=5 dense")
 set(owner "${fused} owns_dq=1")
 _oneflash_mma_16(mma_short_backward 80 999
   "${owner} ${d32} rows=32 columns=32 warps=2 stages=1 blocks=8 dense"

@@ -1,13 +1,16 @@
 # Every kernel fits the 48 KB of Pascal. The host takes the one that needs the fewest slices.
 function(_oneflash_simt_kernels family kernel source features)
-  list(TRANSFORM ARGN PREPEND "columns=64 " OUTPUT_VARIABLE specs)
+  cmake_parse_arguments(PARSE_ARGV 4 row "" UP_TO "")
+  if(NOT row_UP_TO)
+    set(row_UP_TO 999)
+  endif()
+  list(TRANSFORM row_UNPARSED_ARGUMENTS PREPEND "columns=64 " OUTPUT_VARIABLE specs)
   oneflash_kernels(${family} KERNEL simt::${kernel} SOURCE simt/${source}.cuh
                    LAYOUT blockwise::PanelLayout LAYOUT_SOURCE blockwise/layout.h
-                   SM 60 ${greatest} AMPERE DTYPES f32 SPECS ${specs}
+                   SM 60 ${row_UP_TO} AMPERE DTYPES f32 SPECS ${specs}
                    FEATURES ${sequences} score_mods ${masks} any_layout ${features})
 endfunction()
 
-set(greatest 999)
 set(forward_only ${caches} block_table odd_pages qv fp8 mixed_types descales)
 _oneflash_simt_kernels(simt_forward Forward attention "${forward_only}"
   "rows=128 warps=4 slice=64"
@@ -17,9 +20,9 @@ _oneflash_simt_kernels(simt_max_scores MaxScores attention "${forward_only};max_
 
 function(_oneflash_simt_backward slice greatest)
   _oneflash_simt_kernels(simt_backward Backward attention "deterministic;center_keys;mean_key"
-    "dq=1 rows=64 warps=4 slice=${slice}")
+    UP_TO ${greatest} "dq=1 rows=64 warps=4 slice=${slice}")
   _oneflash_simt_kernels(simt_backward Backward attention ""
-    "dk=1 dv=1 rows=64 warps=4 slice=${slice}")
+    UP_TO ${greatest} "dk=1 dv=1 rows=64 warps=4 slice=${slice}")
 endfunction()
 _oneflash_simt_backward(64 75)  # later chips have mma
 _oneflash_simt_backward(128 999)

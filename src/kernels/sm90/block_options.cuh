@@ -39,7 +39,7 @@ OF_DEVICE auto draw_dropout(const Problem& problem, const Consumer<kSpec>& consu
 template <KernelSpec kSpec>
 struct StreamedBias {
   using Tile = typename Layout<kSpec>::BiasTile;
-  static constexpr bool kIsOrdinary = true;  // the backward adds it to ordinary blocks too
+  static constexpr bool kIsOrdinary = !Layout<kSpec>::kForward;
 
   uint32_t stage;
 
@@ -75,7 +75,7 @@ struct StagedKeyBias {
 
   template <int kSize, typename Place, typename Visit>
   OF_DEVICE void for_each(const Problem& problem, const Place& place, Visit visit) const {
-    if (!problem.bias_is_per_key()) {
+    if (kSpec.has(Feature::kQueryBias) && !problem.bias_is_per_key()) {
       return attention::for_each_bias<kSize>(problem.bias, place, visit);
     }
     const float* values =
@@ -85,12 +85,22 @@ struct StagedKeyBias {
   }
 };
 
+// A per-key bias, where rows are keys.
+struct RowBias {
+  template <int kSize, typename Place, typename Visit>
+  OF_DEVICE void for_each(const Problem& problem, const Place& place, Visit visit) const {
+    attention::for_each_bias_of_rows<kSize>(problem.bias, place, visit);
+  }
+};
+
 template <KernelSpec kSpec>
 OF_DEVICE auto bias_of(const Block& block, uint32_t qk_stage) {
   if constexpr (kSpec.streams_bias) {
     return StreamedBias<kSpec>{qk_stage};
   } else if constexpr (Layout<kSpec>::kStagesKeyBias) {
     return StagedKeyBias<kSpec>{block.flags >> Block::kKeyBiasShift};
+  } else if constexpr (Layout<kSpec>::kReadsKeyBias && !kSpec.has(Feature::kQueryBias)) {
+    return RowBias{};
   } else {
     return attention::BiasInPlace{};
   }
@@ -99,8 +109,8 @@ OF_DEVICE auto bias_of(const Block& block, uint32_t qk_stage) {
 template <KernelSpec kSpec>
 OF_DEVICE bool rewrites_scores(const Problem& problem, const Block& block, float scale) {
   constexpr Features kOthers = kSpec.features - Features{Feature::kBias};
-  constexpr bool kBiasIsOrdinary = kSpec.streams_bias && !Layout<kSpec>::kForward;
-  if (kBiasIsOrdinary || (Layout<kSpec>::kReadsKeyBias && (block.flags & Block::kZeroBias) != 0)) {
+  if (attention::OrdinaryBias<decltype(bias_of<kSpec>(block, 0))> ||
+      (Layout<kSpec>::kReadsKeyBias && (block.flags & Block::kZeroBias) != 0)) {
     return attention::rewrites_scores<kOthers>(problem, scale);
   }
   return attention::rewrites_scores<kSpec.features>(problem, scale);

@@ -29,6 +29,14 @@ struct Forward {
   using Probs = uint32_t[kSpec.columns * bytes_of(Layout::kSumType) / 32][4];
   using Output = float[kSpec.value_dim / 2];
 
+  // With narrow heads a turn is so short that the warpgroups' softmaxes would run together, and
+  // queue for the same units. A longer one at each tile's end keeps them apart. Three warpgroups
+  // gain from that only with tiles of one block.
+  static constexpr bool kStaggers = kSpec.value_dim <= 80 && !Layout::kFp8;
+  // Where instructions limit a tile of one block, masking only its last quarter saves 2%.
+  static constexpr int kTailFrom =
+      kSpec.value_dim <= 64 && Layout::kWarpgroups == 2 && !kSpec.has(Feature::kBlockMask) ? 96 : 0;
+
   // The next block's dropout. The warp would otherwise stand still until P V lets it issue Q K^T,
   // so a part is drawn then.
   static constexpr int kProbSteps = kSpec.columns / 16;
@@ -125,13 +133,15 @@ struct Forward {
       if (kLate && !outlook.ready) await_keys();
       draw<0, kStepsDrawnInTurn>(problem, consumer, kept);
       consumer.gemm_qk(scores);
-      consumer.ping_pong_arrive();
+      const bool keeps_turn = kStaggers && last && (Layout::kWarpgroups == 2 || fresh);
+      if (!keeps_turn) consumer.ping_pong_arrive();
 
       draw<kStepsDrawnInTurn, kProbSteps>(problem, consumer, kept);
       fresh = last;
       float factor[2] = {};
       if (OF_RARELY(last)) {
         epilogue_lse(problem, consumer, rows.softmax, factor);
+        if (keeps_turn) consumer.ping_pong_arrive();
         if (more) rows.begin(problem, consumer);
       }
       await_gemms<1>(output, probs);
@@ -185,8 +195,8 @@ struct Forward {
       // FP8 has no registers to keep the whole of the reach in.
       const auto reach =
           Layout::kFp8Pv ? attention::RowReach::of<false>(place.band, place.row) : rows.reach;
-      attention::hide_unseen<kSpec.has(Feature::kBlockMask)>(scores, reach, problem.tile_mask,
-                                                             block.mask_state, place);
+      attention::hide_unseen<kSpec.has(Feature::kBlockMask), kTailFrom>(
+          scores, reach, problem.tile_mask, block.mask_state, place);
       if ((block.flags & Block::kSpoiled) != 0) rows.softmax.spoil();
       return scale;
     };

@@ -32,6 +32,9 @@ _oneflash_sm90_kernels(sm90_forward Forward forward TAG masks
                        FEATURES ${caches} block_table mask block_mask SPECS
   "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1"
   "${d128} ${split} rows=128 columns=128 stages=3 vdo_stages=2 resident_stages=2")
+# For encoders' padding. The rows for masks would lose 4% to its code.
+_oneflash_sm90_kernels(sm90_forward Forward forward TAG key_bias FEATURES block_mask bias SPECS
+  "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=3 register_operands=1")
 _oneflash_sm90_kernels(sm90_forward Forward forward TAG options
                        FEATURES ${caches} block_table score_mods ${masks} SPECS
   "${d64} ${split} rows=128 columns=128 stages=4 resident_stages=2")
@@ -95,6 +98,11 @@ _oneflash_sm90_kernels(sm90_backward Backward backward TAG masks
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG masks FEATURES mask block_mask SPECS
   "${d64} ${dkv} columns=128 stages=4 resident_stages=2 overlap=1 prefetch=4"
   "${d128} ${dkv} columns=64 stages=3 resident_stages=2")
+_oneflash_sm90_kernels(sm90_backward Backward backward TAG key_bias
+                       FEATURES block_mask bias deterministic SPECS
+  "${d64} ${dq} columns=128 stages=4 resident_stages=2 register_operands=2")
+_oneflash_sm90_kernels(sm90_backward Backward backward TAG key_bias FEATURES block_mask bias SPECS
+  "${d64} dk=1 dv=1 rows=128 columns=64 stages=4 resident_stages=2 overlap=1")
 _oneflash_sm90_kernels(sm90_backward Backward backward TAG options
                        FEATURES score_mods ${masks} deterministic center_keys dbias diagonal_dbias
                        mean_key SPECS
