@@ -57,8 +57,9 @@ class SplitChooser {
     return best_of_lanes(time_of(params, shared, limit), limit);
   }
 
+  // Every caller must get the same, so the rounding is not left to the compiler.
   OF_DEVICE static float splits_of(const SequenceLoad& load, float limit) {
-    return ptx::max(round_up_float(load.longest * ptx::reciprocal(limit) - 0.001F), 1.0F);
+    return ptx::max(round_up_float(ptx::fma(load.longest, ptx::reciprocal(limit), -0.001F)), 1.0F);
   }
 
  private:

@@ -23,8 +23,9 @@ struct Prepare {
     const Params::Side& side = params.sides[ptx::block_index() % sides];
     // Offsets that fall back can give sequences more rows than there are.
     const bool lists = block == 0;
-    if (lists && (side.schedule.table == nullptr || list_tiles(params.problem, side.schedule)))
+    if (lists && (side.schedule.table == nullptr || list_tiles(params.problem, side.schedule))) {
       return;
+    }
     fill_unused_rows(params.problem, side.unused,
                      (lists ? 0 : int64_t{block - 1} * kThreads) + ptx::thread_index(),
                      lists ? kThreads : int64_t{ptx::grid_size() / sides - 1} * kThreads, lists);

@@ -29,10 +29,6 @@ struct Forward {
   using Probs = uint32_t[kSpec.columns * bytes_of(Layout::kSumType) / 32][4];
   using Output = float[kSpec.value_dim / 2];
 
-  // With narrow heads a turn is so short that the warpgroups' softmaxes would run together, and
-  // queue for the same units. A longer one at each tile's end keeps them apart. Three warpgroups
-  // gain from that only with tiles of one block.
-  static constexpr bool kStaggers = kSpec.value_dim <= 80 && !Layout::kFp8;
   // Where instructions limit a tile of one block, masking only its last quarter saves 2%.
   static constexpr int kTailFrom =
       kSpec.value_dim <= 64 && Layout::kWarpgroups == 2 && !kSpec.has(Feature::kBlockMask) ? 96 : 0;
@@ -133,15 +129,15 @@ struct Forward {
       if (kLate && !outlook.ready) await_keys();
       draw<0, kStepsDrawnInTurn>(problem, consumer, kept);
       consumer.gemm_qk(scores);
-      const bool keeps_turn = kStaggers && last && (Layout::kWarpgroups == 2 || fresh);
-      if (!keeps_turn) consumer.ping_pong_arrive();
+      const bool prolongs = prolongs_turn(fresh, last);
+      end_turn_if(!prolongs, consumer);
 
       draw<kStepsDrawnInTurn, kProbSteps>(problem, consumer, kept);
       fresh = last;
       float factor[2] = {};
       if (OF_RARELY(last)) {
         epilogue_lse(problem, consumer, rows.softmax, factor);
-        if (keeps_turn) consumer.ping_pong_arrive();
+        end_turn_if(prolongs, consumer);
         if (more) rows.begin(problem, consumer);
       }
       await_gemms<1>(output, probs);
@@ -156,6 +152,16 @@ struct Forward {
       outlook = Outlook::take(problem, consumer, rows);
       await_gemms<0>(scores);
     }
+  }
+
+  // With narrow heads a turn is so short that the warpgroups' softmaxes would run together, and
+  // queue for the same units. A longer one at each tile's end keeps them apart. Three warpgroups
+  // gain from that only with tiles of one block.
+  OF_DEVICE static bool prolongs_turn(bool first, bool last) {
+    return kSpec.value_dim <= 80 && !Layout::kFp8 && last && (Layout::kWarpgroups == 2 || first);
+  }
+  OF_DEVICE static void end_turn_if(bool ends, const Consumer<kSpec>& consumer) {
+    if (ends) consumer.ping_pong_arrive();
   }
 
   template <int kFirstStep, int kEndStep>
