@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 from checks import assert_same_bits, cases, check
+from plans import launches, planning_only, plans_of
 from targets import allocate_with
 
 import oneflash
@@ -153,3 +154,21 @@ def test_a_workspace_is_given_back(target, monkeypatch):
         oneflash.varlen_attention(q, k, v, offsets)
     gc.collect()
     assert torch.cuda.memory_allocated() <= before
+
+
+@cases("dim, claims", [(40, True), (64, False)])
+def test_short_tiles_that_share_lines_are_claimed_sooner(target, dim, claims):
+    if target.backend != "sm90":
+        pytest.skip("only Hopper's kernels are persistent")
+    inputs = target.qkv(1, 128, 128, 8, 8, dim)
+
+    def plan_of(batch):
+        with planning_only():
+            return plans_of(
+                lambda: oneflash.attention(*(x.expand(batch, -1, -1, -1) for x in inputs))
+            )[0]
+
+    plans = (plan_of(round(1.3**n)) for n in range(30))
+    plan = next(plan for plan in plans if plan.estimated_microseconds > 70)
+    assert plan.estimated_microseconds < 150
+    assert launches(plan, "prepare") == claims

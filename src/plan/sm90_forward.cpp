@@ -35,11 +35,13 @@ bool can_gather(const Problem& problem) {
 bool needs_claims(const CostModel& model, const Choice& choice, const Problem& ready) {
   const bool hides_tiles =
       ready.tile_mask.tiles.present() && ready.keys.longest > tuning::kLongestShortStream;
-  const bool is_even = model.tiles_of(*choice.kernel, choice.packed_heads).even;
+  // Thread blocks drift apart, and heads that share a line of L2 then each fetch it.
+  const bool drifts = shares_lines(ready) && ready.keys.longest <= choice.kernel->spec.columns;
+  const bool deals_well = model.tiles_of(*choice.kernel, choice.packed_heads).even &&
+                          !ready.tile_mask.tiles.present() && !drifts;
   return has_index_arrays(ready) || hides_tiles ||
-         model.microseconds(choice) >= (is_even && !ready.tile_mask.tiles.present()
-                                            ? tuning::kLeastTimeToClaimEvenTiles
-                                            : tuning::kLeastTimeToClaim);
+         model.microseconds(choice) >=
+             (deals_well ? tuning::kLeastTimeToClaimEvenTiles : tuning::kLeastTimeToClaim);
 }
 
 // Keys from a cache would push the partial results out of L2, and the kernels' own code too.
