@@ -67,8 +67,8 @@ def calls_for(name, target):
             options["softcap"] = 4.0
     elif name.endswith("softcap"):
         options["softcap"] = 4.0
-    elif name.endswith("dense_bias"):
-        options.update(bias=target.randn(queries, keys), learned=())
+    elif name.endswith(("dense_bias", "key_bias")):
+        options.update(bias=target.randn(queries if "dense" in name else 1, keys), learned=())
     elif "short" in name and "dense" not in name:
         options["seqused_k"] = target.ints([keys - 1])
     if "decode" in name or "gather" in name:
