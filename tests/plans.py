@@ -46,6 +46,11 @@ def candidates_of(call):
     return found
 
 
+def first_candidate(is_wanted, call):
+    """Forces the first of the call's plans that is wanted. One must exist."""
+    return candidate(list(map(is_wanted, candidates_of(call))).index(True))
+
+
 def unchecked(
     checker, q, k, v, /, *rest, backward=True, normal=True, through_lse=False, learned=(), **options
 ):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from checks import BF16, CAUSAL, FP16, assert_same_bits, cases, check, check_cache
 from inputs import make_cache, make_option, new_keys
-from plans import candidate, candidates_of, check_plans, launches, planning_only, plans_of
+from plans import candidates_of, check_plans, first_candidate, launches, planning_only, plans_of
 
 import oneflash
 
@@ -110,7 +110,7 @@ def splits_on_device(plan):
 
 
 def result_with_splits(call):
-    with candidate(list(map(splits_on_device, candidates_of(call))).index(True)):
+    with first_candidate(splits_on_device, call):
         return call()
 
 
@@ -187,7 +187,7 @@ def test_a_bad_length_spoils_only_its_own_sequence(target):
     def call():
         return oneflash.cache_attention(q, *caches, lengths, **options)
 
-    with candidate(list(map(packs_and_splits, candidates_of(call))).index(True)):
+    with first_candidate(packs_and_splits, call):
         expected = call()
         lengths[1] = 10**6
         found = call()
@@ -235,7 +235,7 @@ def test_a_graph_replays_with_other_lengths(target, page):
     def call():
         return oneflash.cache_attention(q, *cache, cu_seqlens_q=offsets, causal=True, **options)
 
-    with candidate(list(map(packs_and_splits, candidates_of(call))).index(True)):
+    with first_candidate(packs_and_splits, call):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             out = call()
